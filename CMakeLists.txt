@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.18)
+project(gpuquota LANGUAGES C)
+
+# Where git wrote the links as plain files, the wheel would build and hold no code.
+if(NOT IS_DIRECTORY "${PROJECT_SOURCE_DIR}/src/gpuquota/quota")
+  message(FATAL_ERROR "src/gpuquota/quota must be a symbolic link to a folder. "
+                      "Clone again with: git clone -c core.symlinks=true")
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+include(cmake/headers.cmake)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Werror)
+include_directories(SYSTEM "${GPUQUOTA_CUDA_INCLUDE}")
+
+add_subdirectory(simulator)
+add_subdirectory(clients/shim)

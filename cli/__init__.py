@@ -1,0 +1,1 @@
+"""The gpuquota command, which puts the other packages together."""

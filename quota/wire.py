@@ -1,0 +1,167 @@
+"""The format between a job's process and the broker. The shim's C header is generated from this file.
+
+Messages travel on a unix SEQPACKET socket. Each is one `Frame`, followed by text. A request carries
+an `id`, and gets exactly one `OK`, `DENIED` or `REFUSED` with that id; replies may overtake each other.
+The text of a reply or a `NOTICE`, where there is any, is a finished message for the user's stderr.
+
+Credit lives in a `Page` that the broker shares with all processes of one job, so that any of them can
+add up the job's use without a message. Every field has one writer, and nobody takes a lock:
+
+    process, spending    used += n;  fence;  if used > granted: ask with CREDIT, and undo if denied
+    broker, taking back  granted = 0;  fence;  granted = min(what it had granted, used)
+
+One of the two always sees the other's write. `used` is the process's own total, slabs included, so a
+new broker needs nothing from the old one to know it. The broker believes its own record of `granted`,
+never the page's, and counts `min(used, granted)`.
+
+`version` and `kind` keep their place in every version, as does the text of `REFUSED`.
+"""
+
+import ctypes
+import enum
+from ctypes import c_uint8, c_uint16, c_uint32, c_uint64
+
+VERSION = 1
+SOCKET_NAME = "shim.sock"
+MAX_TEXT_BYTES = 8192
+MAX_GPUS = 64
+MAX_ROWS = 4096
+SLAB_UNIT_BYTES = 32 << 20  # the driver backs a pool in chunks of this size
+MAX_SLAB_BYTES = 4 << 30  # importing more than 128 chunks overruns a buffer in the driver
+FOREVER = 2**64 - 1
+
+
+class Kind(enum.IntEnum):
+    # From the process.
+    HELLO = 1
+    """First on every connection. Text: `key=value` entries, each ended by NUL (see `HELLO_KEYS`).
+    OK carries the page's descriptor, and in `size` GPUQUOTA_WAIT in milliseconds or `FOREVER`. Its
+    text is not a message but the job's key, to be sent as `resume` on any later connection."""
+    OPEN = 2
+    """Asks for a row for `gpu`, which admits to nothing. OK gives the index in `row`, and `Flag.POOL`
+    if slabs may be asked for. After a reconnection it has `Flag.RESUMED`, the bytes in use in `size`
+    and the live contexts in `count`; the broker has filled in `used` and `granted` when it answers."""
+    CONTEXT = 3
+    """A context is about to be made on `gpu`. Admits the job if need be, which may take long, and
+    charges an estimate. A `MEASURE` follows every OK, whether or not the driver made the context."""
+    MEASURE = 4
+    """Memory with no size argument may have changed; `count` is the live contexts on `gpu`. With
+    `Flag.CREATED` the answer is DENIED if the new context does not fit, and the process destroys it.
+    With no context and nothing used, the process has left the GPU."""
+    CREDIT = 5
+    """Asks that `granted` be at least `size`, for a block of `count` bytes that `used` already
+    includes. Admits the job if need be. With `Flag.QUIET` a denial is not counted or explained, and
+    nobody is waited for: the process has another way to serve the block."""
+    SLAB = 6
+    """Asks for a slab of `size` bytes, already charged to `used`. OK carries the pool's descriptor,
+    the pointer's export data in `blob`, and `slab`. With `Flag.VMM` the descriptor is of a cuMemCreate
+    handle, of any size. DENIED is quick and silent: the block goes direct."""
+    RETURN = 7
+    """The process has let go of `slab`. OK comes when the card has the memory back, or at once for a
+    slab that this broker does not know. Only then is it refunded."""
+    TRIMMED = 8
+    """Answers `TRIM`, and gets no reply."""
+
+    # From the broker.
+    OK = 64
+    DENIED = 65
+    """No room: the program gets out-of-memory. `size` is the job's limit and `count` its use."""
+    REFUSED = 66
+    """Cannot be served at all: a bad setting, an unknown GPU, another version."""
+    NOTICE = 67
+    TRIM = 68
+    """A sibling is short on `gpu`: give back empty slabs and what the program's pools keep unused."""
+    PRESSURE = 69
+    """Others wait for `size` bytes that the job holds on `gpu`: trim, and ask the program."""
+
+
+class Flag(enum.IntFlag):
+    OBSERVER = 1  # HELLO: only reads the page, as the NVML shim does
+    BUFFERS = 2  # HELLO: holds buffers of the Python API; the process's other memory is not this job's
+    RESUMED = 4
+    POOL = 8
+    CREATED = 16
+    QUIET = 32
+    VMM = 64
+    CARD_FULL = 128  # DENIED: the card is short, not the job's limit
+
+
+HELLO_KEYS = (
+    # The variable GPUQUOTA_<KEY>, as typed: only the broker parses them. Absent if it is not set.
+    "limit",
+    "request",
+    "allocator",
+    "name",
+    "wait",
+    "spill",
+    "scope",
+    "job",  # a random token that the root of a process tree made
+    "job_limit",  # GPUQUOTA_LIMIT as that root saw it: another size means another job
+    "job_name",  # the default name, from that root's command
+    "job_pid",  # that root, believed only if the kernel shows it to be an ancestor
+    # Found by the process itself.
+    "gpus",  # how many GPUs it sees
+    "ranked",  # 1 in a rank of a distributed launch
+    "resume",
+)
+
+
+class Frame(ctypes.Structure):
+    _fields_ = (
+        ("version", c_uint16),
+        ("kind", c_uint16),
+        ("id", c_uint32),
+        ("flags", c_uint32),
+        ("row", c_uint32),
+        ("size", c_uint64),
+        ("count", c_uint64),
+        ("slab", c_uint64),
+        ("gpu", c_uint8 * 16),  # the UUID
+        ("blob", c_uint8 * 64),
+    )
+
+
+class Share(ctypes.Structure):
+    """The job's standing on one GPU, written by the broker.
+
+    total = limit
+    free  = max(0, reach - fixed - sum(min(used, granted) - min(idle, used, granted) for the GPU's rows))
+    """
+
+    _fields_ = (
+        ("limit", c_uint64),
+        ("reach", c_uint64),  # the request, and as much above it as could be borrowed now
+        ("fixed", c_uint64),  # charged outside the rows: contexts, modules, silent and dead processes
+        ("spare", c_uint64),
+    )
+
+
+class Row(ctypes.Structure):
+    """One process on one GPU. Two whole cache lines, so that siblings never share one."""
+
+    _fields_ = (
+        # Written by the broker.
+        ("granted", c_uint64),
+        ("share", c_uint64),  # 1 + the index in `Page.shares`; 0 in a row that is not in use
+        # Written by the process.
+        ("used", c_uint64),
+        ("peak", c_uint64),  # the highest `used` that was within its grant
+        ("changes", c_uint64),  # moves with `used`: an NVML figure holds only if it stood still meanwhile
+        ("pooled", c_uint64),  # of `used`: slabs
+        ("stranded", c_uint64),  # of `pooled`: unused bytes in slabs that are partly used
+        ("idle", c_uint64),  # of `used`: what a TRIM would give back
+        ("unseen", c_uint64),  # of `used`: what NVML leaves out of the process's figure (managed memory)
+        ("imported", c_uint64),  # others' memory mapped here, which NVML may add to that figure
+        ("spare", c_uint64 * 6),
+    )
+
+
+class Page(ctypes.Structure):
+    """A sealed, sparse memfd: rows that were never used cost nothing."""
+
+    _fields_ = (
+        ("row_count", c_uint64),  # no row at or past this index is in use
+        ("spare", c_uint64 * 15),
+        ("shares", Share * MAX_GPUS),
+        ("rows", Row * MAX_ROWS),
+    )

@@ -1,0 +1,1 @@
+"""A simulated GPU: driver, NVML and a stand-in runtime."""

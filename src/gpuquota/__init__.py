@@ -1,0 +1,3 @@
+"""Per-job GPU memory limits."""
+
+__version__ = "0.1.0"
