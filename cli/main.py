@@ -1,0 +1,144 @@
+"""The `gpuquota` command: picks the subcommand, loads only its module, and turns errors into messages.
+
+A subcommand is a line in `COMMANDS` and the module `gpuquota.cli.<name>`, which has
+
+    __doc__              the text of its --help
+    EXAMPLES             optional: shown below the options
+    configure(parser)    adds its options
+    main(options)        does the work, and returns the exit status
+    FAILURE              optional: the exit status of every failure, in place of 1 and 2
+
+The parser is argparse because `run` and `status` must start within 150 ms, and Typer alone takes longer.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import gpuquota
+from gpuquota.cli.output import say
+
+COMMANDS = {
+    "demo": "Watch a greedy job starve its neighbour, then the same two jobs capped",
+    "run": "Run a command under a GPU memory limit",
+    "status": "Show the GPUs, the jobs on them and the queue",
+    "why": "Explain why a job waits or was refused memory",
+    "resize": "Change the limit or the request of a job while it runs",
+    "reclaim": "Ask a job to give back the memory that it does not need",
+    "stop": "End a job and all its processes",
+    "events": "Follow what the broker decides, as it happens",
+    "serve": "Run the broker",
+    "sim": "Run a command on simulated GPUs",
+}
+
+_OVERVIEW = """\
+usage: gpuquota COMMAND [options]
+
+A GPU memory limit for each job on a shared NVIDIA card.
+
+commands:
+{commands}
+
+options:
+  -h, --help  show this help; after a command, that command's
+  --version   show the version
+
+examples:
+  GPUQUOTA_LIMIT=4GiB python train.py      cap a Python job, with no change to it
+  gpuquota run --limit 4GiB -- ./render    cap any program
+  gpuquota status                          see who holds what
+"""
+
+_USAGE_ERROR = 2
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    error_status = _USAGE_ERROR
+
+    def error(self, message: str) -> NoReturn:
+        say(f"{message}\nSee: {self.prog} --help")
+        sys.exit(self.error_status)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    try:
+        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    except BrokenPipeError:
+        # The reader has all it wants, as with `| head`. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    sys.exit(status)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments:
+        sys.stderr.write(_overview())
+        return _USAGE_ERROR
+    name, *rest = arguments
+    if name == "help" and rest:
+        name, rest = rest[0], ["--help"]
+    if name in ("-h", "--help", "help"):
+        sys.stdout.write(_overview())
+        return 0
+    if name in ("-V", "--version"):
+        print(f"gpuquota {gpuquota.__version__}")
+        return 0
+    if name not in COMMANDS:
+        say(_unknown(name))
+        return _USAGE_ERROR
+    return _execute(name, rest)
+
+
+def _execute(name: str, arguments: list[str]) -> int:
+    command = importlib.import_module(f"gpuquota.cli.{name}")
+    parser = _Parser(
+        prog=f"gpuquota {name}",
+        description=command.__doc__,
+        epilog=f"examples:\n{command.EXAMPLES}" if hasattr(command, "EXAMPLES") else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.error_status = getattr(command, "FAILURE", _USAGE_ERROR)
+    command.configure(parser)
+    options = parser.parse_args(arguments)
+    try:
+        return int(command.main(options))
+    except BrokenPipeError:
+        raise
+    except argparse.ArgumentError as error:
+        parser.error(str(error))
+    except Exception as error:
+        if os.environ.get("GPUQUOTA_DEBUG"):
+            raise
+        say(_describe(error))
+        return int(getattr(command, "FAILURE", 1))
+
+
+def _describe(error: Exception) -> str:
+    from gpuquota.quota.errors import Error
+
+    if isinstance(error, Error | OSError):
+        return str(error)
+    return f"internal error: {type(error).__name__}: {error}\nSet GPUQUOTA_DEBUG=1 to see where."
+
+
+def _overview() -> str:
+    return _OVERVIEW.format(commands="\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items()))
+
+
+def _unknown(name: str) -> str:
+    from difflib import get_close_matches
+
+    if name.startswith("-"):
+        return f"a command must come before {name}, as in: gpuquota run --limit 4GiB -- python train.py"
+    guesses = get_close_matches(name, COMMANDS, n=1)
+    hint = f"Did you mean: gpuquota {guesses[0]}" if guesses else "See: gpuquota --help"
+    return f'there is no command "{name}".\n{hint}'

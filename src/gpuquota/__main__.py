@@ -1,0 +1,3 @@
+from gpuquota.cli.main import main
+
+main()
