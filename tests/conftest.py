@@ -1,0 +1,49 @@
+"""Fixtures for every test. With --gpu, `box` has a real card in place of the simulated ones."""
+
+import pytest
+
+from harness import GiB, MiB
+from harness.box import Box
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on the first real GPU, which must be idle")
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        if config.getoption("--gpu"):
+            return not (item.get_closest_marker("simulated") or item.get_closest_marker("machine"))
+        return not item.get_closest_marker("real")
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture
+def box(request):
+    """One 16 GiB card whose context costs 256 MiB. `@pytest.mark.machine(...)` takes `Machine`'s arguments.
+
+    A test with neither that mark nor `simulated` also runs on a real card, so it takes its sizes from
+    `box.context_bytes` and `box.card_bytes`.
+    """
+    if request.config.getoption("--gpu"):
+        from harness.real_machine import RealMachine
+
+        machine = RealMachine()
+        box = Box(machine, machine.context_bytes, machine.card_bytes)
+    else:
+        from gpuquota.simulator.machine import Machine
+
+        mark = request.node.get_closest_marker("machine")
+        arguments = {"gpus": [16 * GiB], "context_bytes": 256 * MiB} | (mark.kwargs if mark else {})
+        card_bytes = arguments["gpus"][0] - arguments.get("reserved_bytes", 0) if arguments["gpus"] else 0
+        box = Box(Machine(**arguments), arguments["context_bytes"], card_bytes)
+    yield box
+    box.close()
+
+
+@pytest.fixture(params=["direct", "pool"])
+def allocator(request):
+    """Runs the test once for each backing."""
+    return request.param
