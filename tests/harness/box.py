@@ -19,7 +19,9 @@ import textwrap
 from importlib import metadata
 from pathlib import Path
 
-from harness import wait_until
+import pytest
+
+from harness import users, wait_until
 from harness.puppet import PROGRAM, Puppet
 
 GPUQUOTA = str(Path(sysconfig.get_path("scripts")) / "gpuquota")
@@ -62,6 +64,7 @@ class Box:
         self.card_bytes = card_bytes  # of the first card
         self.folder = Path(tempfile.mkdtemp(prefix="box-"))  # short, for sockets
         self.folder.chmod(0o755)
+        self._shared = False
         self._numbers = itertools.count()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(shutil.rmtree, self.folder)
@@ -90,8 +93,27 @@ class Box:
     def socket_path(self):
         return str(self.folder / f"{next(self._numbers)}.sock")
 
-    def start(self, *command, options=None, **variables):
-        """Starts a `Process` in the background. `options` are Popen's, such as `user`."""
+    def share(self):
+        """From now on every command knows the accounts of users.py, and takes `user="user1"`.
+
+        The broker's folder and state go to the account `service`: start it with `serve(user="service")`.
+        """
+        if os.geteuid() != 0:
+            pytest.skip("only root can start processes under other uids")
+        users.write_accounts(self.folder)
+        self._shared = True
+        Path(self.machine.folder).chmod(0o755)
+        for name in ("GPUQUOTA_DIR", "GPUQUOTA_STATE_DIR"):
+            folder = Path(self.machine.env[name])
+            folder.mkdir(parents=True, exist_ok=True)
+            os.chown(folder, users.UIDS["service"], users.UIDS["service"])
+        Path(self.machine.env["GPUQUOTA_DIR"]).chmod(0o755)
+
+    def start(self, *command, user="root", options=None, **variables):
+        """Starts a `Process` in the background. `options` are Popen's."""
+        assert self._shared or user == "root", "call share() first"
+        if self._shared:
+            command = (sys.executable, "-IB", users.__file__, self.folder, user, *command)
         options = {"env": self.env(**variables), "cwd": self.folder} | (options or {})
         process = Process(command, self.folder / str(next(self._numbers)), **options)
         self.on_close(process.end)
@@ -114,7 +136,7 @@ class Box:
         return self.run(sys.executable, "-c", textwrap.dedent(source), *arguments, **keywords)
 
     def puppet(self, *, context=True, run=None, options=None, **variables):
-        """A `Puppet`, unmanaged unless it has a limit. `run=["--limit", "1GiB"]` goes through `gpuquota run`."""
+        """A `Puppet`, unmanaged unless it has a limit. `run` is a list of flags for `gpuquota run`."""
         prefix = [] if run is None else [GPUQUOTA, "run", *run, "--"]
         command = [*prefix, sys.executable, PROGRAM]
         puppet = Puppet(self, lambda address: self.start(*command, address, options=options, **variables))
