@@ -1,0 +1,356 @@
+"""The control protocol, between the command or the Python API and the broker.
+
+A client's DEALER socket sends one JSON frame per `Request`. Each gets exactly one final `Reply` with
+its id: the type that the request's docstring names, or `Failure`. `Waiting` and `Event` bodies are not
+final. Who is asking comes from the kernel, never from a message.
+
+Sizes travel as the user typed them (`str(parse_size(value))` for an `int`), and all text must encode as
+UTF-8 (`text.printable`). Fields may be added within a version, with defaults: unknown ones are ignored.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from gpuquota.quota import errors
+from gpuquota.quota.text import printable
+
+VERSION = 1
+STATUS_SCHEMA = 1
+MAX_REQUEST_BYTES = 64 << 10
+
+
+class _Body(msgspec.Struct, tag_field="type", tag=str.lower):
+    """The body of a request or a reply."""
+
+
+# What the broker reports. `msgspec.to_builtins(status)` is the output of `status --json`.
+
+
+class BrokerStatus(msgspec.Struct):
+    pid: int
+    version: str
+
+
+class GpuStatus(msgspec.Struct):
+    index: int
+    uuid: str
+    name: str
+    total_bytes: int
+    granted_bytes: int  # the requests of admitted jobs, and what they have borrowed
+    used_bytes: int | None  # all that is taken on the card, without the driver's reserve
+    broker_bytes: int  # the holder's context
+    unmanaged_bytes: int
+    available_bytes: int  # the largest request that would be admitted now
+    allocator: str  # what `auto` means here: "direct" once the self-test has failed, else "pool"
+    capacity_bytes: int = 0  # what can be promised on the empty card: 100%
+    reserved_bytes: int = 0  # kept free for reservations whose jobs are not running
+    context_bytes: int | None = None  # what a context was measured to cost
+    self_test: Literal["untested", "running", "passed", "failed"] = "untested"
+    self_test_detail: str | None = None
+    problem: str | None = None  # why the card cannot be read, if so
+
+
+class ShareStatus(msgspec.Struct):
+    """One job on one GPU."""
+
+    uuid: str
+    limit_bytes: int
+    request_bytes: int
+    used_bytes: int
+    pooled_bytes: int
+    spilled_bytes: int
+    peak_bytes: int
+    index: int = 0
+    overhead_bytes: int = 0  # of used: contexts, modules and other memory with no size argument
+    stranded_bytes: int = 0  # of pooled: unused bytes in slabs that are partly used
+    held_bytes: int = 0  # kept on the card for the job by `--hold`
+    estimated: bool = False  # NVML gives no figure, so `overhead_bytes` is an estimate
+
+
+class JobStatus(msgspec.Struct):
+    id: str
+    name: str
+    user: str
+    state: Literal["waiting", "running", "orphaned"]
+    reason: str | None  # why it waits, or why it gets no more memory
+    pids: list[int]
+    denials: int
+    idle_seconds: int | None
+    gpus: list[ShareStatus]  # of a waiting job: what it asks for, on the card that it is likeliest to get
+    command: str | None = None  # only for its owner and admins
+    age_seconds: int = 0
+
+
+class UnmanagedStatus(msgspec.Struct):
+    pid: int
+    user: str | None
+    command: str | None  # with arguments only for its owner and admins
+    uuid: str
+    used_bytes: int | None
+    idle_seconds: int | None
+    note: str | None = None  # for example, that it carries GPUQUOTA_LIMIT to no effect
+
+
+class Status(msgspec.Struct):
+    schema: int
+    broker: BrokerStatus
+    gpus: list[GpuStatus]
+    jobs: list[JobStatus]
+    unmanaged: list[UnmanagedStatus]
+
+
+class ShareRecord(msgspec.Struct):
+    uuid: str
+    index: int
+    limit_bytes: int
+    request_bytes: int
+    peak_bytes: int
+
+
+class JobRecord(msgspec.Struct):
+    """What is kept of a job that has ended. Times are seconds since the epoch."""
+
+    id: str
+    name: str
+    user: str
+    uid: int
+    submitted_at: float
+    ended_at: float
+    waited_seconds: float
+    denials: int
+    exit_status: int | None  # known only under `run`; negative for a signal
+    gib_hours: float  # of memory promised or borrowed
+    gpus: list[ShareRecord]
+    stopped_by: str | None = None
+
+
+EventKind = Literal["admitted", "waiting", "denied", "resized", "pressure", "idle", "ended", "over_limit"]
+
+
+class Event(_Body):
+    """Something that happened. It holds no command line, so every user may see it."""
+
+    kind: EventKind
+    time: float  # seconds since the epoch
+    message: str
+    job: str | None = None  # the id; none for an unmanaged process
+    name: str | None = None
+    user: str | None = None
+    uuid: str | None = None
+    size_bytes: int | None = None  # the request admitted, the block denied, the new limit, the bytes wanted
+    pid: int | None = None
+
+
+# Requests.
+
+
+class Reserve(_Body):
+    """Makes a job and admits it to all its GPUs or none. Final reply: `Reserved`.
+
+    `Waiting` comes first if it has to wait. Afterwards the job's pressure `Event`s come with the same id.
+    Sending it again with the same token is harmless, and is how a client finds its job, or its place in
+    the queue, after the broker has restarted. The job is the sending process's until `Release` or death.
+    """
+
+    token: str  # random, made by the client: the job's GPUQUOTA_JOB
+    name: str
+    limit: str | None = None  # none: the config's default
+    request: str | None = None
+    gpus: int | None = None  # how many; default: all of `devices`, else one
+    devices: list[str] = []  # indexes as in status, or UUIDs, in the order in which the job sees them
+    visible: str | None = None  # the caller's CUDA_VISIBLE_DEVICES
+    wait_seconds: float | None = None  # none: for ever
+    hold: bool = False
+    allocator: str | None = None
+    scope: str | None = None
+    spill: str | None = None
+    command: str = ""
+    runs_command: bool = False  # `run`: the owner only waits for a command, so `stop` does not signal it
+
+
+class Started(_Body):
+    """Names the command that `run` started, a child of the sender: the job's root. Final reply: `Done`."""
+
+    token: str
+    pid: int
+
+
+class Release(_Body):
+    """Lets go of a job, or leaves the queue. Final reply: `Released`, also for a job that has gone."""
+
+    token: str
+    exit_status: int | None = None
+
+
+class GetStatus(_Body):
+    """Final reply: `StatusReply`."""
+
+
+class GetUsage(_Body):
+    """Asks for the sending process's own job, or with `token` for that job. Final reply: `JobReply`."""
+
+    token: str | None = None
+
+
+class Why(_Body):
+    """Final reply: `Explanation`. `job` is an id, or a name among the caller's own jobs."""
+
+    job: str
+
+
+class Resize(_Body):
+    """Final reply: `JobReply`. A request that equalled the limit follows it; any other stays if it can."""
+
+    job: str
+    limit: str | None = None
+    request: str | None = None
+
+
+class Reclaim(_Body):
+    """Asks a job to give back what it does not need. Final reply, within seconds: `Reclaimed`."""
+
+    job: str
+
+
+class Stop(_Body):
+    """SIGTERM, then SIGKILL. Final reply, when the jobs have ended or just after the grace: `Stopped`."""
+
+    job: str | None = None
+    grace_seconds: float = 10.0
+    all: bool = False  # every job of that name; with no `job`, all the caller's own
+
+
+class Subscribe(_Body):
+    """Final reply: `Done`. Then every `Event` comes with the same id, until the client disconnects."""
+
+
+# Replies.
+
+
+class Done(_Body):
+    pass
+
+
+class Waiting(_Body):
+    message: str  # for stderr, with its "gpuquota: "
+
+
+class Reserved(_Body):
+    job: JobStatus  # `gpus` is in the order for CUDA_VISIBLE_DEVICES
+    limit: str  # as asked, or the default: for GPUQUOTA_LIMIT and GPUQUOTA_JOB_LIMIT
+
+
+class Released(_Body):
+    record: JobRecord | None  # as it stands now, if processes of the job live on
+
+
+class StatusReply(_Body):
+    status: Status
+
+
+class JobReply(_Body):
+    job: JobStatus
+
+
+class Explanation(_Body):
+    lines: list[str]
+
+
+class Reclaimed(_Body):
+    job: str
+    before_bytes: int  # in use, over all its GPUs
+    after_bytes: int
+
+
+class Stopped(_Body):
+    jobs: list[str]  # ids
+    remaining: list[str] = []  # of those, the ones whose memory is not back yet
+
+
+class Failure(_Body):
+    """An `errors.Error`, as data. The message has no "gpuquota: " before it."""
+
+    error: str
+    message: str
+    requested_bytes: int = 0
+    used_bytes: int = 0
+    limit_bytes: int = 0
+
+    @classmethod
+    def of(cls, error: errors.Error) -> "Failure":
+        if isinstance(error, errors.QuotaExceeded):
+            sizes = (error.requested_bytes, error.used_bytes, error.limit_bytes)
+            return cls("QuotaExceeded", str(error), *sizes)
+        return cls(type(error).__name__, str(error))
+
+    def exception(self) -> errors.Error:
+        if self.error == "QuotaExceeded":
+            return errors.QuotaExceeded(self.message, self.requested_bytes, self.used_bytes, self.limit_bytes)
+        known = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
+        return known.get(self.error, errors.Error)(self.message)
+
+
+RequestBody = Reserve | Started | Release | GetStatus | GetUsage | Why | Resize | Reclaim | Stop | Subscribe
+ReplyBody = (
+    Done | Waiting | Event | Reserved | Released | StatusReply | JobReply | Explanation | Reclaimed | Stopped
+) | Failure
+
+
+class Request(msgspec.Struct):
+    id: int
+    body: RequestBody
+    version: int = VERSION
+
+
+class Reply(msgspec.Struct):
+    id: int
+    body: ReplyBody
+    version: int = VERSION
+
+
+class _Envelope(msgspec.Struct):
+    """What every version keeps in place, as it keeps `Failure`."""
+
+    id: int
+    version: int
+
+
+def encode(message: Request | Reply) -> bytes:
+    return msgspec.json.encode(message)
+
+
+def decode_request(data: bytes) -> Request | Reply:
+    """The request, or else the reply that refuses it (with id 0 if not even that could be read)."""
+    request_id = 0
+    try:
+        if len(data) > MAX_REQUEST_BYTES:
+            raise errors.InvalidValue(f"the request is over the limit of {MAX_REQUEST_BYTES} bytes")
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        request_id = envelope.id
+        if envelope.version != VERSION:
+            raise _other_version(client=envelope.version, broker=VERSION)
+        return msgspec.json.decode(data, type=Request)
+    except errors.Error as error:
+        return Reply(request_id, Failure.of(error))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        return Reply(request_id, Failure("InvalidValue", printable(f"the request is malformed: {error}")))
+
+
+def decode_reply(data: bytes) -> Reply:
+    """Raises BrokerUnavailable if it cannot be read."""
+    try:
+        reply = msgspec.json.decode(data, type=Reply)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        cause = printable(str(error))
+        raise errors.BrokerUnavailable(f"the broker's reply cannot be read: {cause}") from None
+    if reply.version != VERSION:
+        raise _other_version(client=VERSION, broker=reply.version)
+    return reply
+
+
+def _other_version(client: int, broker: int) -> errors.Error:
+    return errors.BrokerUnavailable(
+        f"the broker speaks version {broker} of the control protocol and this client version {client}. "
+        "Install the same release of gpuquota for both"
+    )
