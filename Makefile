@@ -1,0 +1,45 @@
+# Every target does its own set-up, in .venv. It needs Python 3.11 or later, a C compiler and make.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+NATIVE := CMakeLists.txt quota/wire.py $(shell find cmake clients simulator -type f ! -name '*.pyc' \
+	\( ! -name '*.py' -o -path 'clients/shim/*' \))
+
+.PHONY: demo test test-frameworks test-slow lint clean
+
+demo: .venv/installed
+	$(BIN)/gpuquota demo
+
+test: .venv/test
+	$(PYTEST) -n auto -m "not frameworks and not slow"
+
+test-frameworks: .venv/frameworks
+	$(PYTEST) -n 2 -m "frameworks and not slow"
+
+test-slow: .venv/test
+	$(PYTEST) -n 2 -m slow
+
+lint: .venv/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf .venv build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# Only an extra's requirements are installed here, which saves building the C again.
+.venv/test .venv/lint .venv/frameworks: pyproject.toml | .venv/installed
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))\
+	['project']['optional-dependencies']['$(@F)'], sep='\n')" > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	touch $@
+
+.venv/frameworks: | .venv/test
