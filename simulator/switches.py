@@ -1,0 +1,112 @@
+"""What can be changed about a simulated machine. Run as a script, it writes the same list as a C header."""
+
+import sys
+from typing import NamedTuple
+
+MIB = 1 << 20
+
+Value = bool | int | str
+
+
+class Switch(NamedTuple):
+    default: Value
+    meaning: str
+    choices: tuple[str, ...] = ()
+
+
+def _choice(meaning: str, *choices: str) -> Switch:
+    """The first choice is the default."""
+    return Switch(choices[0], meaning, choices)
+
+
+SWITCHES: dict[str, Switch] = {
+    "driver": _choice(
+        "Which libcuda new processes find: all of it, one with no stream-ordered calls, CUDA 11.1's, or none",
+        *("current", "no_async", "cuda11", "none"),
+    ),
+    "nvml": Switch(True, "New processes find libnvidia-ml"),
+    "lost_gpu": Switch(-1, "The index of a card that has fallen off the bus"),
+    "cuda_order": _choice("CUDA's order of the cards, against NVML's", "same", "reversed"),
+    "peer_access": Switch(True, "The cards can reach each other"),
+    "reentrant_init": Switch(False, "cuInit looks itself up with dlsym and calls the answer once"),
+    "context_bytes": Switch(256 * MIB, "The cost of a context"),
+    "green_context_bytes": Switch(4 * MIB, "The cost of a green context, beside the primary one"),
+    "reserved_bytes": Switch(0, "What the driver keeps of each card"),
+    "module_bytes": Switch(8 * MIB, "The cost of a module, or of a library in one context"),
+    "function_bytes": Switch(0, "The cost of the first look-up of a function"),
+    "graph_exec_bytes": Switch(0, "The cost of an instantiated graph"),
+    "launch_stack_bytes": Switch(0, "The stack per thread that a launch grows its context to"),
+    "kernels": _choice("A launch fails with a message, or succeeds and computes nothing", "fail", "skip"),
+    "fresh_memory": _choice("What new device memory holds: zeros, or 0xA5 in every byte", "zero", "garbage"),
+    "pool_ipc": _choice(
+        "Pools can be shared; or the card claims so but refuses to make one, as on WSL; or it says no",
+        *("works", "refused", "absent"),
+    ),
+    "pool_chunk_bytes": Switch(32 * MIB, "The step in which a new pool takes memory from the card"),
+    "large_import": _choice("Importing a pointer that spans over 128 chunks", "breaks", "works"),
+    "import_window": _choice("The address space of an imported pool: twice the card, or its size", "card", "pool"),
+    "address_space_bytes": Switch(128 << 40, "The address space that a process has for pools"),
+    "importer_survives_exporter": Switch(True, "Imported pool memory outlives its exporter"),
+    "killed_importer_releases": Switch(True, "If off, a killed importer pins a pool until the exporter ends"),
+    "free_under_fork_releases": Switch(True, "If off, an import held at a fork stays until both sides end"),
+    "exported_fd_cloexec": Switch(True, "Exported descriptors are closed by exec"),
+    "nvml_charges": _choice("Whom NVML charges for shared memory", "owner", "importer", "both", "nobody"),
+    "nvml_process_bytes": _choice(
+        "NVML's figure for a process: right, not available, zero, or the process is not listed",
+        *("exact", "unavailable", "zero", "unlisted"),
+    ),
+    "nvml_pids": _choice(
+        "NVML's pids: in the caller's namespace, in the machine's, or in one that nobody here is in",
+        *("caller", "host", "foreign"),
+    ),
+    "nvml_wide_records": Switch(False, "NVML's process records take 32 bytes, not 24, under the same names"),
+    "nvml_used_includes_reserved": Switch(False, "Version 2 of NVML's memory query counts the reserve as used"),
+    "utilization": _choice(
+        "NVML's utilization samples: right, not supported, or with a nonsense entry",
+        *("supported", "unsupported", "garbage"),
+    ),
+    "cgroup_limits": Switch(False, "The driver is R615 and has memory limits per cgroup"),
+    "fast": Switch(False, "For benchmarks: an allocation ignores other processes, and no peak is kept"),
+    "trace": Switch(False, "Record every call, for Machine.calls()"),
+}
+
+_TRUTH = {"1": True, "on": True, "true": True, "yes": True, "0": False, "off": False, "false": False, "no": False}
+
+
+def encode(name: str, value: Value) -> int:
+    """The number that the C side reads. Text is taken as typed on a command line."""
+    if name not in SWITCHES:
+        raise ValueError(f"the simulator has no switch {name!r}. It has: {', '.join(SWITCHES)}")
+    switch = SWITCHES[name]
+    if switch.choices:
+        if value not in switch.choices:
+            raise ValueError(f"switch {name} is one of {', '.join(switch.choices)}, not {value!r}")
+        return switch.choices.index(str(value))
+    if isinstance(switch.default, bool):
+        if str(value).lower() not in _TRUTH:
+            raise ValueError(f"switch {name} is on or off, not {value!r}")
+        return _TRUTH[str(value).lower()]
+    try:
+        number = int(value)
+    except ValueError:
+        raise ValueError(f"switch {name} is a whole number, not {value!r}") from None
+    if not min(int(switch.default), 0) <= number < 1 << 60:
+        raise ValueError(f"switch {name} cannot be {number}")
+    if name == "pool_chunk_bytes" and (number == 0 or number % (2 * MIB)):
+        raise ValueError(f"switch {name} is a multiple of 2 MiB, not {number}")
+    return number
+
+
+def _header() -> str:
+    lines = ["/* Generated from switches.py. */", "#pragma once", "enum {"]
+    lines += [f"    SWITCH_{name.upper()}," for name in SWITCHES]
+    lines += ["    SWITCH_COUNT", "};"]
+    for name, switch in SWITCHES.items():
+        if switch.choices:
+            lines.append("enum { " + ", ".join(f"{name}_{choice}".upper() for choice in switch.choices) + " };")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1], "w") as header:
+        header.write(_header())
