@@ -1,0 +1,23 @@
+set(wire_py "${PROJECT_SOURCE_DIR}/quota/wire.py")
+set(wire_h "${CMAKE_CURRENT_BINARY_DIR}/generated/wire.h")
+add_custom_command(
+  OUTPUT "${wire_h}"
+  COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/cmake/wire_header.py" "${wire_py}" "${wire_h}"
+  DEPENDS "${wire_py}" "${PROJECT_SOURCE_DIR}/cmake/wire_header.py")
+
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+
+# Reaching the broker, with no CUDA in it. The NVML shim links this too.
+file(GLOB link_sources CONFIGURE_DEPENDS link/*.c)
+add_library(shim_link STATIC ${link_sources} "${wire_h}")
+target_include_directories(shim_link PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}" "${CMAKE_CURRENT_BINARY_DIR}/generated")
+target_link_libraries(shim_link PUBLIC pthread)
+
+file(GLOB shim_sources CONFIGURE_DEPENDS core/*.c memory/*.c paths/*.c loader/*.c)
+add_library(shim SHARED ${shim_sources})
+target_link_libraries(shim PRIVATE shim_link ${CMAKE_DL_LIBS})
+# Its threads and its exit and fork handlers must outlast a dlclose.
+target_link_options(shim PRIVATE "LINKER:-z,nodelete")
+
+# The shim's name and place, and the libraries that put it before the driver.
+include(loader/libraries.cmake OPTIONAL)

@@ -1,0 +1,30 @@
+/* What this process uses on a GPU, against the credit that the broker has granted it.
+ *
+ * Charge first, call the driver, refund on failure. On free, release first and refund after.
+ * A charge may run the keepers' `trim` and `refresh`, so hold no lock that those take. */
+#pragma once
+#include <stddef.h>
+
+#include "core/gpu.h"
+
+/* Asks the broker if short, and trims before it takes no for an answer. A denial is counted and
+ * explained to the user. May wait as long as GPUQUOTA_WAIT allows. On false, return out-of-memory. */
+bool account_charge(struct gpu *gpu, uint64_t bytes);
+
+/* For a caller with another way: may ask the broker, but neither trims, waits nor explains. */
+bool account_try_charge(struct gpu *gpu, uint64_t bytes);
+
+/* From credit alone: never sends a message. */
+bool account_spend(struct gpu *gpu, uint64_t bytes);
+
+/* For memory that is already taken and cannot be given back. Past the limit, the job gets no more. */
+void account_force(struct gpu *gpu, uint64_t bytes);
+
+void account_refund(struct gpu *gpu, uint64_t bytes);
+
+/* Moves a figure of the row that only describes: account_note(gpu, unseen, -bytes). */
+#define account_note(gpu, figure, delta) account_add(gpu, offsetof(struct wire_row, figure), delta)
+void account_add(struct gpu *gpu, size_t offset, uint64_t delta);
+
+/* Carries the process's figures over to `row`, while other threads go on spending and refunding. */
+void account_move(struct gpu *gpu, struct wire_row *row);

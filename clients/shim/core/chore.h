@@ -1,0 +1,22 @@
+/* Background work. The service thread only moves messages, so that nothing can keep a reply from its
+ * caller. Whatever may block is a chore, and has a thread for as long as there is something to do. */
+#pragma once
+#include <stdbool.h>
+
+struct chore {
+    bool (*step)(void); /* true asks for another step */
+    unsigned delay_ms;  /* before each step */
+    bool may_hang;      /* the process's exit does not wait for a step to end */
+    _Atomic unsigned state;
+};
+
+/* Sees to it that a step begins after this call. Costs one load if that is arranged already. */
+void chore_start(struct chore *chore);
+
+/* At exit, before the driver takes itself apart: lets steps end, and begins no more. */
+void chores_stop(void);
+bool chores_stopped(void);
+void chores_forget(void);
+
+/* Starts a detached thread that takes none of the program's signals. */
+bool thread_start(void *(*run)(void *), void *argument);

@@ -1,0 +1,30 @@
+/* The process's contexts. A green context counts as its primary, which owns its memory. */
+#pragma once
+#include "core/gpu.h"
+
+enum { MAX_CONTEXTS = 1024 };
+
+/* Never freed, but used again for a later context: keep no pointer past a keeper's `context_ended`. */
+struct context {
+    CUcontext _Atomic handle;
+    struct gpu *gpu;
+    unsigned index;      /* below MAX_CONTEXTS */
+    bool adopted;        /* made out of the shim's sight, so it may end that way too */
+    _Atomic bool ending; /* the driver is being asked to end it */
+};
+
+/* The calling thread's context. With none, or before cuInit, a hook returns the failure it gets here. */
+CUresult context_current(struct context **context);
+CUresult context_of_handle(CUcontext handle, struct context **context);
+CUresult context_of_stream(CUstream stream, struct context **context);
+struct context *context_at(unsigned index);
+
+/* Makes `context` current for the shim's own calls, until context_leave is given what this returned. */
+bool context_enter(struct context *context);
+void context_leave(bool entered);
+
+/* For the hooks that make and end contexts. */
+struct context *context_find(CUcontext handle);
+struct context *context_add(CUcontext handle, struct gpu *gpu, bool adopted);
+void context_remove(struct context *context);
+void contexts_forget(void);

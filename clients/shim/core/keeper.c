@@ -1,0 +1,66 @@
+#include "core/keeper.h"
+
+#include "core/capture.h"
+#include "core/chore.h"
+
+/* Written only by constructors. */
+static struct keeper *keepers;
+
+#define EACH_KEEPER_WITH(member)                                                                             \
+    for (struct keeper *keeper = keepers; keeper; keeper = keeper->next)                                     \
+        if (keeper->member)
+
+void keepers_add(struct keeper *keeper) {
+    keeper->next = keepers;
+    keepers = keeper;
+}
+
+void keepers_trim(struct gpu *gpu) {
+    CUstreamCaptureMode mode = capture_relax();
+    EACH_KEEPER_WITH(trim) keeper->trim(gpu);
+    capture_restore(mode);
+}
+
+bool keepers_refresh(struct gpu *gpu) {
+    bool again = false;
+    CUstreamCaptureMode mode = capture_relax();
+    EACH_KEEPER_WITH(refresh) again |= keeper->refresh(gpu);
+    capture_restore(mode);
+    return again;
+}
+
+static bool refresh_all(void) {
+    bool again = false;
+    for (CUdevice device = 0; device < gpus_count(); device++) {
+        struct gpu *gpu = gpu_if_open(device);
+        again |= gpu && keepers_refresh(gpu);
+    }
+    return again;
+}
+
+void keepers_poll(void) {
+    static struct chore poll = {.step = refresh_all, .delay_ms = 50};
+    chore_start(&poll);
+}
+
+void keepers_context_ending(struct context *context) {
+    CUstreamCaptureMode mode = capture_relax();
+    EACH_KEEPER_WITH(context_ending) keeper->context_ending(context);
+    capture_restore(mode);
+}
+
+void keepers_context_ended(struct context *context) {
+    CUstreamCaptureMode mode = capture_relax();
+    EACH_KEEPER_WITH(context_ended) keeper->context_ended(context);
+    capture_restore(mode);
+}
+
+bool keepers_free(CUdeviceptr address, CUresult (*release)(CUdeviceptr), CUresult *result) {
+    bool freed = false;
+    EACH_KEEPER_WITH(free) freed = freed || keeper->free(address, release, result);
+    return freed;
+}
+
+void keepers_forked(void) {
+    EACH_KEEPER_WITH(forked) keeper->forked();
+}

@@ -1,0 +1,25 @@
+/* Blocks: memory that belongs to a context and is freed by cuMemFree, on either backing. */
+#pragma once
+#include "core/context.h"
+
+/* The driver rounds a block up to whole pages, except that blocks up to half a page share pages. */
+#define PAGE_BYTES (UINT64_C(2) << 20)
+#define SMALL_BYTES (PAGE_BYTES / 2)
+
+/* Saturates, so that an absurd size stays absurd. */
+static inline uint64_t round_up(uint64_t bytes, uint64_t unit) {
+    return bytes > UINT64_MAX - unit ? UINT64_MAX / unit * unit : (bytes + unit - 1) / unit * unit;
+}
+
+/* A driver call that makes a block. `bytes` comes in as expected, and is corrected if it proves wrong. */
+typedef CUresult block_maker(void *argument, CUdeviceptr *address, uint64_t *bytes);
+
+/* Charges for a direct block in the current context, has `make` allocate it (perhaps twice), and records
+ * it, so that cuMemFree or the context's end refunds it. `unseen` is for managed memory. */
+CUresult block_make(uint64_t bytes, bool unseen, block_maker *make, void *argument, CUdeviceptr *address);
+
+/* Whether the address is in a slab, or in a page where a direct block starts. Takes no lock. */
+bool block_owns(CUdeviceptr address);
+
+/* cuMemFree, if block_owns(address). It never hands a pooled address to the driver. */
+bool block_free(CUdeviceptr address, CUresult *result);
