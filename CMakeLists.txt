@@ -18,3 +18,4 @@ include_directories(SYSTEM "${GPUQUOTA_CUDA_INCLUDE}")
 
 add_subdirectory(simulator)
 add_subdirectory(clients/shim)
+add_subdirectory(clients/dlpack)

@@ -40,7 +40,8 @@ class Kind(enum.IntEnum):
     OPEN = 2
     """Asks for a row for `gpu`, which admits to nothing. OK gives the index in `row`, and `Flag.POOL`
     if slabs may be asked for. After a reconnection it has `Flag.RESUMED`, the bytes in use in `size`
-    and the live contexts in `count`; the broker has filled in `used` and `granted` when it answers."""
+    and the live contexts in `count`; the broker has filled in `used` and `granted` when it answers.
+    A process that closed its descriptors reconnects to the same broker in this way, and keeps its slabs."""
     CONTEXT = 3
     """A context is about to be made on `gpu`. Admits the job if need be, which may take long, and
     charges an estimate. A `MEASURE` follows every OK, whether or not the driver made the context."""
@@ -55,12 +56,18 @@ class Kind(enum.IntEnum):
     SLAB = 6
     """Asks for a slab of `size` bytes, already charged to `used`. OK carries the pool's descriptor,
     the pointer's export data in `blob`, and `slab`. With `Flag.VMM` the descriptor is of a cuMemCreate
-    handle, of any size. DENIED is quick and silent: the block goes direct."""
+    handle, of any size. DENIED is silent: the block goes direct. A slab's id is random and not 0, so
+    that no later broker uses it again."""
     RETURN = 7
     """The process has let go of `slab`. OK comes when the card has the memory back, or at once for a
     slab that this broker does not know. Only then is it refunded."""
     TRIMMED = 8
     """Answers `TRIM`, and gets no reply."""
+    ATTACH = 9
+    """Asks for a sibling's `slab`, to open a block that it shared through cuIpc. OK is as for `SLAB`,
+    with the slab's `size`, and charges nothing. DENIED, with no text, if it is not this job's. If its
+    owner returns it or dies meanwhile, it stays charged in `Share.fixed` until the last `DETACH`."""
+    DETACH = 10
 
     # From the broker.
     OK = 64
@@ -137,7 +144,11 @@ class Share(ctypes.Structure):
 
 
 class Row(ctypes.Structure):
-    """One process on one GPU. Two whole cache lines, so that siblings never share one."""
+    """One process on one GPU. Two whole cache lines, so that siblings never share one.
+
+    It is zeroed when given out, and goes to no other process while this one lives. A process that has
+    moved to another row sets the top bit of the fields that it wrote here, so readers mask that bit.
+    """
 
     _fields_ = (
         # Written by the broker.
@@ -149,10 +160,11 @@ class Row(ctypes.Structure):
         ("changes", c_uint64),  # moves with `used`: an NVML figure holds only if it stood still meanwhile
         ("pooled", c_uint64),  # of `used`: slabs
         ("stranded", c_uint64),  # of `pooled`: unused bytes in slabs that are partly used
-        ("idle", c_uint64),  # of `used`: what a TRIM would give back
+        ("idle", c_uint64),  # of `used`: empty slabs, which count as free
         ("unseen", c_uint64),  # of `used`: what NVML leaves out of the process's figure (managed memory)
         ("imported", c_uint64),  # others' memory mapped here, which NVML may add to that figure
-        ("spare", c_uint64 * 6),
+        ("cached", c_uint64),  # of `used`: the program's pools and graph memory; a TRIM may shrink it
+        ("spare", c_uint64 * 5),
     )
 
 
