@@ -1,0 +1,129 @@
+"""The variables that make a process and its children one job.
+
+The start-up hook imports this, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from gpuquota.quota.errors import Error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, MutableMapping, Sequence
+
+AUDIT_MODULE = "libgpuquota-audit.so"
+SETTINGS = ("LIMIT", "REQUEST", "ALLOCATOR", "NAME", "WAIT", "SPILL", "SCOPE")
+IDENTITY = ("JOB", "JOB_LIMIT", "JOB_NAME", "JOB_PID")
+
+_MAX_NAME_CHARS = 64
+
+
+def job_environment(
+    environ: Mapping[str, str], *, token: str, name: str, pid: int | None = None, **settings: str | None
+) -> dict[str, str]:
+    """A copy of `environ` under which any program is part of the job `token`.
+
+    `name` is the job's default name, and `pid` its root (by default this process). `settings` are the
+    user's variables in lower case, such as `limit="4GiB"`. None removes one, and one that is left out
+    stays as it is in `environ`.
+    """
+    result = dict(environ)
+    for key, value in settings.items():
+        if key.upper() not in SETTINGS:
+            raise TypeError(f"{key!r} is not a setting of a job")
+        _put(result, f"GPUQUOTA_{key.upper()}", value)
+    start_job(result, token, name, os.getpid() if pid is None else pid)
+    cap_children(result)
+    return result
+
+
+def without_job(environ: Mapping[str, str]) -> dict[str, str]:
+    """A copy of `environ` under which nothing is capped. The choice of broker stays."""
+    dropped = {f"GPUQUOTA_{key}" for key in (*SETTINGS, *IDENTITY)}
+    result = {key: value for key, value in environ.items() if key not in dropped}
+    _put(result, "LD_AUDIT", ":".join(_other_audit_modules(environ)))
+    return result
+
+
+def start_job(environ: MutableMapping[str, str], token: str, name: str, pid: int) -> None:
+    """Makes `pid` the root of a job, with the limit that `environ` names."""
+    environ["GPUQUOTA_JOB"] = token
+    environ["GPUQUOTA_JOB_PID"] = str(pid)
+    _put(environ, "GPUQUOTA_JOB_NAME", name)
+    _put(environ, "GPUQUOTA_JOB_LIMIT", environ.get("GPUQUOTA_LIMIT"))
+    _put(environ, "GPUQUOTA_PYTHON", sys.executable)
+
+
+def cap_children(environ: MutableMapping[str, str]) -> None:
+    """Has every program that is started under `environ` load the shim with the driver."""
+    module = library_path(AUDIT_MODULE)
+    if ":" in module:
+        raise Error(f"the dynamic linker cannot take a path with a colon. Install elsewhere than {module}")
+    # Last, so that it sees the files that other modules have chosen.
+    environ["LD_AUDIT"] = ":".join([*_other_audit_modules(environ), module])
+
+
+def new_token() -> str:
+    return os.urandom(16).hex()
+
+
+def default_name(command: Sequence[str]) -> str:
+    """What people would call a command: `train` for `python -u jobs/train.py --fast`.
+
+    Other users see the name, so it never comes from the program's own arguments.
+    """
+    program = os.path.basename(command[0]) if command else ""
+    if program.startswith(("python", "pypy")):
+        kind, target = python_target(command)
+        if kind == "module":
+            program = target
+        elif kind == "script":
+            program = os.path.basename(target.rstrip("/")).removesuffix(".py") or program
+    else:
+        program = program.removesuffix(".py").removesuffix(".sh")
+    return "".join(c if c.isprintable() else "_" for c in program[:_MAX_NAME_CHARS]).strip() or "job"
+
+
+def python_target(command: Sequence[str]) -> tuple[str, str]:
+    """What a Python command line runs: ("script", path), ("module", name) or ("", "")."""
+    arguments = iter(command[1:])
+    for argument in arguments:
+        if argument == "-":
+            break
+        if argument == "--" or not argument.startswith("-"):
+            return "script", next(arguments, "") if argument == "--" else argument
+        if argument == "--check-hash-based-pycs":
+            next(arguments, "")
+        elif not argument.startswith("--"):
+            # Short options can be run together, up to the first that takes a value.
+            at = next((at for at, letter in enumerate(argument) if letter in "cmWX"), 0)
+            value = (argument[at + 1 :] or next(arguments, "")) if at else ""
+            if argument[at] in "cm":
+                return ("module", value) if argument[at] == "m" else ("", "")
+    return "", ""
+
+
+def library_path(name: str) -> str:
+    """The absolute path of a file in gpuquota/lib. Raises Error if it is not installed."""
+    # In an editable install the built files are in another of the package's folders than this one.
+    # importlib.resources would look in the same places, and takes longer to import than the hook may.
+    for folder in sys.modules["gpuquota"].__path__:
+        path = os.path.abspath(os.path.join(folder, "lib", name))
+        if os.path.exists(path):
+            return path
+    raise Error(f"lib/{name} is missing from the gpuquota package. Install it again")
+
+
+def _other_audit_modules(environ: Mapping[str, str]) -> list[str]:
+    modules = environ.get("LD_AUDIT", "").split(":")
+    return [module for module in modules if module and os.path.basename(module) != AUDIT_MODULE]
+
+
+def _put(environ: MutableMapping[str, str], key: str, value: str | None) -> None:
+    if value:
+        environ[key] = value
+    else:
+        environ.pop(key, None)

@@ -1,0 +1,120 @@
+/* The LD_AUDIT module. It lets the dynamic linker search as it always does. When the search arrives at a
+ * file that is NVIDIA's driver or NVML, under any name, the linker gets a front library (front/front.c)
+ * instead, and that file is kept as the front's dependency. Where there is no driver, nothing changes.
+ *
+ * It binds no symbols and watches no calls. */
+#include <limits.h>
+#include <link.h>
+
+#include "bare.h"
+#include "soname.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+#define MODULE_NAME "libgpuquota-audit.so"
+
+/* With no libc in common, a program talks to the module by asking dlopen for these. */
+#define ASK_IF_PRESENT "gpuquota-audit-present"
+#define ASK_TO_STOP "gpuquota-audit-stop"
+#define ALWAYS_LOADED "libc.so.6"
+
+static struct library {
+    const char *soname;
+    const char *stem; /* for a library that has no SONAME */
+    const char *front;
+    const char *shim;
+    const char *real; /* the front's name for the real library */
+} const libraries[] = {
+    {"libcuda.so.1", "libcuda.so", "front/libcuda.so.1", "libgpuquota-cuda.so", "gpuquota-real-cuda"},
+    {"libnvidia-ml.so.1", "libnvidia-ml.so", "front/libnvidia-ml.so.1", "libgpuquota-nvml.so",
+     "gpuquota-real-nvml"},
+};
+#define LIBRARY_COUNT (sizeof libraries / sizeof *libraries)
+
+static char real_paths[LIBRARY_COUNT][PATH_MAX];
+static char own_folder[PATH_MAX];
+static bool stopped;
+
+/* Writes `head_length` bytes of `head`, then `tail`. Returns `path`, or NULL if they do not fit. */
+static char *join(char path[PATH_MAX], const char *head, size_t head_length, const char *tail) {
+    size_t at = 0;
+    for (; at < PATH_MAX && at < head_length && head[at]; at++)
+        path[at] = head[at];
+    for (; at < PATH_MAX && *tail; at++)
+        path[at] = *tail++;
+    path[at < PATH_MAX ? at : 0] = '\0';
+    return at < PATH_MAX ? path : NULL;
+}
+
+static char *own_file(const char *name) {
+    static char path[PATH_MAX];
+    return join(path, own_folder, PATH_MAX, name);
+}
+
+/* The other libraries lie beside this one, wherever the folder is mounted. */
+__attribute__((constructor)) static void find_own_folder(int count, char **arguments, char **environment) {
+    (void)count, (void)arguments;
+    for (; environment && *environment; environment++) {
+        const char *entry = after(*environment, "LD_AUDIT=");
+        for (const char *at = entry; at && *at; at++) {
+            const char *rest = after(at, "/" MODULE_NAME);
+            if (*at == ':')
+                entry = at + 1;
+            else if (rest && (*rest == ':' || !*rest))
+                join(own_folder, entry, (size_t)(at + 1 - entry), "");
+        }
+    }
+}
+
+/* The linker expands $ORIGIN in a path that was given to dlopen only after it has asked here. */
+static const char *expand_origin(const char *name, const struct link_map *caller) {
+    static char path[PATH_MAX];
+    const char *rest = after(name, "$ORIGIN/") ? after(name, "$ORIGIN/") : after(name, "${ORIGIN}/");
+    if (!rest)
+        return name;
+    const char *origin = caller->l_name;
+    if (!*origin) {
+        long length = bare_syscall(SYS_readlinkat, AT_FDCWD, (long)"/proc/self/exe", (long)path, PATH_MAX - 1);
+        path[length < 0 ? 0 : length] = '\0';
+        origin = path;
+    }
+    return join(path, origin, (size_t)(base_name(origin) - origin), rest) ? path : name;
+}
+
+static const char *front_for(const char *path) {
+    char soname[32];
+    if (!read_soname(path, soname, sizeof soname))
+        return NULL;
+    for (size_t i = 0; i < LIBRARY_COUNT; i++) {
+        const struct library *library = &libraries[i];
+        if (*soname ? same(soname, library->soname) : after(base_name(path), library->stem) != NULL)
+            return join(real_paths[i], "", 0, path) ? own_file(library->front) : NULL;
+    }
+    return NULL;
+}
+
+static const char *answer_to_own_name(const char *name) {
+    stopped |= same(name, ASK_TO_STOP);
+    if (same(name, ASK_TO_STOP) || same(name, ASK_IF_PRESENT))
+        return ALWAYS_LOADED;
+    for (size_t i = 0; i < LIBRARY_COUNT; i++) {
+        if (same(name, libraries[i].shim))
+            return own_file(name);
+        if (same(name, libraries[i].real))
+            return real_paths[i];
+    }
+    return NULL;
+}
+
+EXPORTED unsigned la_version(unsigned version) {
+    /* Every version has the one call that is used here, so agree to the linker's. */
+    return *own_folder ? version : 0;
+}
+
+EXPORTED char *la_objsearch(const char *name, uintptr_t *cookie, unsigned stage) {
+    const char *answer = NULL;
+    if (stage == LA_SER_ORIG && base_name(name) == name)
+        answer = answer_to_own_name(name); /* any other bare name comes back with each folder tried */
+    else if (!stopped)
+        answer = front_for(stage == LA_SER_ORIG ? expand_origin(name, (const struct link_map *)*cookie) : name);
+    return (char *)(answer ? answer : name);
+}

@@ -1,0 +1,105 @@
+#include "symbols.h"
+
+#include <errno.h>
+#include <link.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+struct object {
+    uintptr_t inside;
+    uintptr_t base;
+    const ElfW(Phdr) *segments;
+    size_t segment_count;
+};
+
+static const ElfW(Phdr) *segment_at(const struct object *object, uintptr_t address) {
+    for (size_t i = 0; i < object->segment_count; i++) {
+        const ElfW(Phdr) *segment = &object->segments[i];
+        if (segment->p_type == PT_LOAD && address - object->base - segment->p_vaddr < segment->p_memsz)
+            return segment;
+    }
+    return NULL;
+}
+
+static int holds_address(struct dl_phdr_info *info, size_t size, void *data) {
+    (void)size;
+    struct object *object = data;
+    object->base = info->dlpi_addr;
+    object->segments = info->dlpi_phdr;
+    object->segment_count = info->dlpi_phnum;
+    return segment_at(object, object->inside) != NULL;
+}
+
+static void *dynamic_table(const struct object *object, ElfW(Sxword) tag) {
+    for (size_t i = 0; i < object->segment_count; i++) {
+        if (object->segments[i].p_type != PT_DYNAMIC)
+            continue;
+        const ElfW(Dyn) *entry = (const void *)(object->base + object->segments[i].p_vaddr);
+        for (; entry->d_tag != DT_NULL; entry++) {
+            /* The linker has added the base, unless the section is read-only. */
+            uintptr_t address = entry->d_un.d_ptr;
+            if (entry->d_tag == tag)
+                return (void *)(address < object->base ? address + object->base : address);
+        }
+    }
+    return NULL;
+}
+
+/* Only the hash tables know how long the symbol table is. */
+static size_t symbol_count(const struct object *object) {
+    const uint32_t *hash = dynamic_table(object, DT_HASH);
+    if (hash)
+        return hash[1];
+    hash = dynamic_table(object, DT_GNU_HASH);
+    if (!hash)
+        return 0;
+    uint32_t bucket_count = hash[0], first_hashed = hash[1], bloom_words = hash[2], last = 0;
+    const uint32_t *buckets = (const void *)((const ElfW(Addr) *)&hash[4] + bloom_words);
+    const uint32_t *chain = buckets + bucket_count;
+    for (uint32_t i = 0; i < bucket_count; i++)
+        last = buckets[i] > last ? buckets[i] : last;
+    if (last < first_hashed)
+        return 0;
+    while (!(chain[last - first_hashed] & 1))
+        last++;
+    return last + 1;
+}
+
+static int overwrite(const struct object *object, ElfW(Sym) *symbol, ElfW(Sym) value) {
+    const ElfW(Phdr) *segment = segment_at(object, (uintptr_t)symbol);
+    if (!segment)
+        return EFAULT;
+    int protection = PROT_READ | (segment->p_flags & PF_W ? PROT_WRITE : 0) |
+                     (segment->p_flags & PF_X ? PROT_EXEC : 0);
+    char *page = (char *)((uintptr_t)symbol & -(uintptr_t)sysconf(_SC_PAGESIZE));
+    size_t bytes = (size_t)((char *)(symbol + 1) - page);
+    /* Execution stays allowed throughout: a policy that forbids this would forbid giving it back too. */
+    if (mprotect(page, bytes, protection | PROT_WRITE) != 0)
+        return errno;
+    *symbol = value;
+    mprotect(page, bytes, protection);
+    return 0;
+}
+
+int symbol_redirect(const void *inside, const char *name, const void *target) {
+    struct object object = {.inside = (uintptr_t)inside};
+    if (!dl_iterate_phdr(holds_address, &object))
+        return EFAULT;
+    ElfW(Sym) *symbols = dynamic_table(&object, DT_SYMTAB);
+    const char *names = dynamic_table(&object, DT_STRTAB);
+    int error = ENOENT;
+    /* A name has one entry for each symbol version. */
+    for (size_t i = 0, count = symbol_count(&object); i < count; i++) {
+        ElfW(Sym) symbol = symbols[i];
+        if (symbol.st_shndx == SHN_UNDEF || strcmp(names + symbol.st_name, name) != 0)
+            continue;
+        symbol.st_info = ELF64_ST_INFO(ELF64_ST_BIND(symbol.st_info), STT_FUNC);
+        symbol.st_value = target ? (uintptr_t)target - object.base : 0;
+        symbol.st_shndx = target ? symbol.st_shndx : SHN_UNDEF;
+        if ((error = overwrite(&object, &symbols[i], symbol)))
+            break;
+    }
+    return error;
+}
