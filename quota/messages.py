@@ -166,7 +166,7 @@ class Reserve(_Body):
     scope: str | None = None
     spill: str | None = None
     command: str = ""
-    runs_command: bool = False  # `run`: the owner only waits for a command, so `stop` does not signal it
+    runs_command: bool = False  # `run`: after `stop` the owner will release the job, with an exit status
 
 
 class Started(_Body):

@@ -1,0 +1,262 @@
+"""The config file: its model, and how it is read from bytes."""
+
+import codecs
+import difflib
+import tomllib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from gpuquota.quota.errors import ConfigError, InvalidValue
+from gpuquota.quota.limits import MAX_CONFIG_BYTES
+from gpuquota.quota.sizes import Size, parse_bytes, parse_duration, parse_size
+from gpuquota.quota.text import printable, quoted
+
+T = TypeVar("T")
+_Path = tuple[str, ...]
+
+_KEYS = {
+    "": ("admins", "headroom", "driver_limit", "defaults", "users", "groups", "reservations", "idle"),
+    "defaults": ("limit", "quota"),
+    "users": ("quota",),
+    "groups": ("quota",),
+    "reservations": ("user", "device", "request"),
+    "idle": ("after", "action", "dry_run", "unmanaged"),
+}
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """Memory kept free for one user's job of this name."""
+
+    name: str
+    user: str
+    device: str  # an index or a UUID
+    request: Size
+
+
+@dataclass(frozen=True)
+class Idle:
+    after_seconds: float
+    stop: bool = False
+    dry_run: bool = False  # only say what would be stopped
+    unmanaged: bool = False  # stop unmanaged processes too
+
+
+@dataclass(frozen=True)
+class Config:
+    admins: frozenset[str] = frozenset()
+    headroom_bytes: int | None = None  # None: one context and 256 MiB
+    driver_limit: bool = False  # back each job's limit with the driver's own, per cgroup
+    default_limit: Size | None = None
+    default_quota_bytes: int | None = None
+    user_quota_bytes: Mapping[str, int] = field(default_factory=dict)
+    group_quota_bytes: Mapping[str, int] = field(default_factory=dict)
+    reservations: tuple[Reservation, ...] = ()
+    idle: Idle | None = None
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+
+
+def parse_config(
+    data: bytes,
+    source: str = "config.toml",
+    user_exists: Callable[[str], bool] = lambda name: True,
+    group_exists: Callable[[str], bool] = lambda name: True,
+) -> Config:
+    """Reads a config file that messages call `source`. Raises ConfigError, with the place."""
+    file = _File(printable(source), data)
+    top = file.table(())
+    idle = file.table(("idle",))
+    defaults = file.table(("defaults",))
+    admins = top.get("admins", _names) or []
+    users = {table.name: table for table in file.tables("users")}
+    groups = {table.name: table for table in file.tables("groups")}
+    reservations = {table.name: _reservation(table) for table in file.tables("reservations")}
+
+    strangers: list[tuple[_Path, str, str]] = [(("admins",), "user", name) for name in admins]
+    strangers += [(table.path, "user", name) for name, table in users.items()]
+    strangers += [(table.path, "group", name) for name, table in groups.items()]
+    strangers += [(("reservations", name, "user"), "user", kept.user) for name, kept in reservations.items()]
+    exists = {"user": user_exists, "group": group_exists}
+    return Config(
+        admins=frozenset(admins),
+        headroom_bytes=top.get("headroom", _bytes_or_zero),
+        driver_limit=bool(top.get("driver_limit", _flag)),
+        default_limit=defaults.get("limit", _size),
+        default_quota_bytes=defaults.get("quota", _bytes_or_zero),
+        user_quota_bytes=_quotas(users),
+        group_quota_bytes=_quotas(groups),
+        reservations=tuple(reservations.values()),
+        idle=_idle(idle) if idle.values else None,
+        warnings=tuple(
+            f"{file.source}: {_dotted(path)}: this machine has no {kind} {quoted(name)}"
+            for path, kind, name in strangers
+            if not (name.isprintable() and exists[kind](name))
+        ),
+    )
+
+
+def _quotas(tables: Mapping[str, "_Table"]) -> dict[str, int]:
+    quotas = {name: table.get("quota", _bytes_or_zero) for name, table in tables.items()}
+    return {name: quota for name, quota in quotas.items() if quota is not None}
+
+
+def _reservation(table: "_Table") -> Reservation:
+    user, device = table.require("user", _text), table.require("device", _device)
+    return Reservation(table.name, user, device, table.require("request", _size))
+
+
+def _idle(table: "_Table") -> Idle:
+    return Idle(
+        after_seconds=table.require("after", _duration),
+        stop=table.get("action", _action) == "stop",
+        dry_run=bool(table.get("dry_run", _flag)),
+        unmanaged=bool(table.get("unmanaged", _flag)),
+    )
+
+
+class _File:
+    def __init__(self, source: str, data: bytes) -> None:
+        self.source = source
+        self.lines = self._decode(data).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        try:
+            self.values = tomllib.loads("\n".join(self.lines))
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{source}: {printable(str(error))}. {self._syntax_hint(str(error))}") from None
+
+    def _decode(self, data: bytes) -> str:
+        if len(data) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{self.source}: the file is over the limit of {MAX_CONFIG_BYTES} bytes")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            return data.decode("utf-16" if wide else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ConfigError(f"{self.source}:{line}: this is not UTF-8. Save the file as UTF-8") from None
+
+    def _syntax_hint(self, problem: str) -> str:
+        number = problem.rpartition("(at line ")[2].partition(",")[0]
+        line = self.lines[int(number) - 1] if number.isdigit() else self.lines[-1]
+        if odd := [c for c in line.partition("#")[0] if c == "\0" or not c.isascii()]:
+            return f"That line has the character {odd[0]!a}: use plain quotes and spaces, in UTF-8"
+        return 'Write each setting once, with text and sizes in quotes, like quota = "24GiB"'
+
+    def table(self, path: _Path, *, any_keys: bool = False) -> "_Table":
+        values: Any = self.values
+        for key in path:
+            values = values.get(key, {})
+        if not isinstance(values, dict):
+            header = _dotted(path) + (".NAME" if any_keys else "")
+            raise self.error(path, f"this must be a table. Write [{header}], with its settings beneath")
+        known = _KEYS[path[0] if path else ""]
+        for key in values:
+            if key not in known and not any_keys:
+                raise self.error((*path, key), f"unknown key. {_suggest_key(key, known)}")
+        return _Table(self, path, values)
+
+    def tables(self, section: str) -> Iterator["_Table"]:
+        for name in self.table((section,), any_keys=True).values:
+            yield self.table((section, name))
+
+    def error(self, path: _Path, problem: str) -> ConfigError:
+        return ConfigError(f"{self.source}:{self._line_of(path)}: {_dotted(path)}: {problem}")
+
+    def _line_of(self, path: _Path) -> int:
+        """The first line that spells the most of `path`. tomllib keeps no positions."""
+        table: list[str] = []
+        best, best_depth = 1, 0
+        for number, line in enumerate(self.lines, 1):
+            is_header = line.lstrip().startswith("[")
+            spelled = line.partition("]" if is_header else "=")[0]
+            keys = [key.strip("[ \t\"'") for key in spelled.split(".")]
+            if is_header:
+                table = keys
+            common = list(zip(keys if is_header else table + keys, path, strict=False))
+            if len(common) > best_depth and all(here == wanted for here, wanted in common):
+                best, best_depth = number, len(common)
+        return best
+
+
+@dataclass
+class _Table:
+    file: _File
+    path: _Path
+    values: dict[str, object]
+
+    @property
+    def name(self) -> str:
+        return self.path[-1].strip()
+
+    def get(self, key: str, read: Callable[[object], T]) -> T | None:
+        return self.require(key, read) if key in self.values else None
+
+    def require(self, key: str, read: Callable[[object], T]) -> T:
+        if key not in self.values:
+            raise self.file.error(self.path, f"{key} is missing")
+        try:
+            return read(self.values[key])
+        except InvalidValue as error:
+            raise self.file.error((*self.path, key), str(error)) from None
+
+
+def _dotted(path: _Path) -> str:
+    return printable(".".join(path), 200)
+
+
+def _suggest_key(key: str, known: Collection[str]) -> str:
+    if key in _KEYS[""]:
+        return f"{key} belongs at the top of the file, before the first [table]"
+    if close := difflib.get_close_matches(key[:64].strip().lower(), known, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"The keys here are {', '.join(known)}"
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise InvalidValue("this must be text, in quotes")
+    return value.strip()
+
+
+def _names(value: object) -> list[str]:
+    if not isinstance(value, list):
+        raise InvalidValue('this must be a list, like ["alice", "bob"]')
+    return [_text(name) for name in value]
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidValue("this must be true or false, without quotes")
+    return value
+
+
+def _spelled(value: object) -> str:
+    """A bare number is read as text too, so that it is refused for having no unit."""
+    return str(value) if isinstance(value, int | float) and abs(value) < 1e30 else _text(value)
+
+
+def _size(value: object) -> Size:
+    return parse_size(_spelled(value))
+
+
+def _bytes_or_zero(value: object) -> int:
+    return parse_bytes(_spelled(value), allow_zero=True)
+
+
+def _duration(value: object) -> float:
+    if seconds := parse_duration(_spelled(value)):
+        return seconds
+    raise InvalidValue('this must be above zero, like "8h"')
+
+
+def _device(value: object) -> str:
+    device = _spelled(value)
+    if not ((device.isascii() and device.isdigit()) or device.upper().startswith("GPU-")):
+        raise InvalidValue('this must be a GPU\'s index, like 0, or its UUID, like "GPU-8f3a..."')
+    return device
+
+
+def _action(value: object) -> str:
+    action = _text(value).lower()
+    if action not in ("warn", "stop"):
+        raise InvalidValue(f'{quoted(action)} is not an action. Write "warn" or "stop"')
+    return action

@@ -1,0 +1,271 @@
+"""What the broker tells the rules: the events of the state machine.
+
+A `gpu` is a UUID as NVML spells it. A `member` is the key that `Welcome` gave: one process in one job,
+the same after a reconnection or a restart. A `ticket` is whatever the broker needs to route the answer.
+Each gets exactly one final answer, unless its member or caller has gone first. An event about a member,
+job or GPU that the rules do not know is harmless, and its ticket is refused.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from gpuquota.quota.config import Config
+from gpuquota.quota.messages import RequestBody
+
+Ticket = Hashable
+
+
+class Process(NamedTuple):
+    """A pid that cannot be mistaken for a later one."""
+
+    pid: int
+    started: int  # in clock ticks since boot, as /proc gives it
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """Who is at the other end of a socket, according to the kernel."""
+
+    process: Process
+    uid: int
+    user: str  # the uid in digits if it has no name
+    groups: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()  # needed only in Hello
+    ancestors: tuple[Process, ...] = ()  # the parent first; needed only in Hello
+
+
+class Reading(NamedTuple):
+    """A row of the credit page as it is now, garbage and all."""
+
+    used: int
+    peak: int = 0
+    pooled: int = 0
+    stranded: int = 0
+    idle: int = 0
+
+
+class Rows(Protocol):
+    """The credit pages: all that the rules reach in the midst of an event, as a take-back cannot wait.
+
+    Asked only for rows that an `Opened` has named, until the member's `Forget`.
+    """
+
+    def read(self, member: str, gpu: str) -> Reading: ...
+
+    def take_back(self, member: str, gpu: str, at_most: int, pending: int) -> int:
+        """granted = 0;  fence;  held = max(0, used - pending);  granted = min(at_most, held);  returns held.
+
+        `pending` is what `used` includes for CREDIT requests that have not been answered.
+        """
+
+
+# The machine.
+
+
+@dataclass(slots=True)
+class CardFound:
+    """Comes before anything else about the card, and may be repeated. A first `Sampled` should follow."""
+
+    gpu: str
+    index: int
+    name: str
+    total_bytes: int
+    reserved_bytes: int  # the driver's own
+
+
+@dataclass(slots=True)
+class Restore:
+    """What `Store` instructions left in the same boot of this machine. Once, after the `CardFound`s.
+
+    Records that cannot be read are dropped, with a `Log`. Every process in them gets a `Watch`.
+    """
+
+    records: Mapping[str, bytes]
+
+
+@dataclass(slots=True)
+class Configure:
+    config: Config
+
+
+@dataclass(slots=True)
+class Tick:
+    """`Rules.deadline` has come."""
+
+
+@dataclass(slots=True)
+class Seen:
+    """A process that NVML lists on a card. Who it is matters only if it is no member."""
+
+    pid: int
+    used_bytes: int | None
+    busy: bool | None = None  # has it done GPU work since the last sample? None if NVML cannot say
+    started: int | None = None  # None if there is no such process here
+    uid: int | None = None
+    user: str | None = None
+    command: tuple[str, ...] = ()
+    carries_limit: bool = False  # has GPUQUOTA_LIMIT in its environment
+
+
+@dataclass(slots=True)
+class Sampled:
+    """One look at a card: about once a second, and after each `Sample`.
+
+    The `Measured` events that come of the same look go first.
+    """
+
+    gpu: str
+    began_at: float  # on the clock of `now`, before NVML was asked
+    free_bytes: int
+    processes: Sequence[Seen]  # members, dead ones and strangers alike; not the broker's own children
+    broker_bytes: int = 0  # holder, self-test and ballast as they were on the card; not members' slabs
+    quiet: bool = True  # no row's `changes` moved from `began_at` until now, nor did the broker's own use
+
+
+@dataclass(slots=True)
+class SampleFailed:
+    """NVML cannot read the card. Its jobs run on, and none is admitted until a sample succeeds."""
+
+    gpu: str
+    problem: str
+
+
+@dataclass(slots=True)
+class BrokerUse:
+    """What the holder and the self-test take or are about to take, ballast and members' slabs aside.
+
+    Ask `Rules.spare_bytes` first, send this before starting either, and again whenever it changes.
+    """
+
+    gpu: str
+    size_bytes: int
+    can_leave: bool = True  # `Evict` would free it
+
+
+@dataclass(slots=True)
+class SelfTested:
+    gpu: str
+    outcome: Literal["untested", "running", "passed", "failed"]
+    detail: str | None = None
+
+
+@dataclass(slots=True)
+class Held:
+    """Answers each `Ballast`, when it is done: the size that the ballast has now."""
+
+    job: str
+    gpu: str
+    size_bytes: int
+    problem: str | None = None  # why it is less than was asked
+
+
+@dataclass(slots=True)
+class Died:
+    """A watched process has ended. Deliver it before requests that arrived in the same poll.
+
+    Its memory stays charged until samples show that the card has it back, so its slabs must be freed
+    without waiting for `Forget`.
+    """
+
+    process: Process
+
+
+# A job's processes: one event for each request of the wire format, but for slabs.
+
+
+@dataclass(slots=True)
+class Hello:
+    """Answer: `Welcome` or `Refuse`."""
+
+    ticket: Ticket
+    peer: Peer
+    text: bytes  # the frame's, unparsed
+    observer: bool = False
+    buffers: bool = False
+
+
+@dataclass(slots=True)
+class Open:
+    """Answer: `Opened` or `Refuse`. The row exists already, with `used` filled in if it is resumed.
+
+    Follow a resumed one with a `Measured`.
+    """
+
+    ticket: Ticket
+    member: str
+    gpu: str
+    resumed: bool = False
+    used_bytes: int = 0
+    contexts: int = 0
+
+
+@dataclass(slots=True)
+class WantContext:
+    """Answer: `Allow`, `Deny` or `Refuse`."""
+
+    ticket: Ticket
+    member: str
+    gpu: str
+
+
+@dataclass(slots=True)
+class WantCredit:
+    """Answer: `Allow`, `Deny` or `Refuse`."""
+
+    ticket: Ticket
+    member: str
+    gpu: str
+    total_bytes: int  # the frame's `size`
+    block_bytes: int  # the frame's `count`
+    quiet: bool = False
+
+
+@dataclass(slots=True)
+class Measured:
+    """A member's memory with no size argument, all its contexts together.
+
+    With a ticket and `contexts` it is a MEASURE request. Answer: `Allow`, or `Deny` if `created`.
+    Without, it is a correction from a periodic sample: send one only when the figure has changed.
+    """
+
+    member: str
+    gpu: str
+    overhead_bytes: int | None  # None if NVML gives no figure: the rules then estimate
+    ticket: Ticket | None = None
+    contexts: int | None = None
+    created: bool = False
+    estimated: bool = False  # the figure is the broker's own estimate
+
+
+@dataclass(slots=True)
+class Trimmed:
+    member: str
+    gpu: str
+
+
+@dataclass(slots=True)
+class Disconnected:
+    """The member's last connection has closed. Its tickets get no answer, and it may come back."""
+
+    member: str
+    replaced: bool = False  # it has exec'd, so what it held counts as a dead process's
+
+
+# The control socket.
+
+
+@dataclass(slots=True)
+class Control:
+    """Any request but `Subscribe`, which the broker serves from `Publish`. Answer: `Respond`."""
+
+    ticket: Ticket
+    peer: Peer
+    body: RequestBody
+
+
+Input = (
+    (CardFound | Restore | Configure | Tick | Sampled | SampleFailed | BrokerUse | SelfTested | Held | Died)
+    | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Disconnected)
+    | Control
+)

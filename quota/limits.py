@@ -1,0 +1,9 @@
+"""Bounds on what one user can ask of a broker. All are far above real use."""
+
+MAX_JOBS_PER_USER = 4096
+MAX_MEMBERS_PER_USER = 8192  # processes, each counted once for every job and way in which it is connected
+MAX_CONNECTIONS_PER_USER = 8192
+MAX_PENDING_PER_USER = 256  # control requests that wait for an answer, reservations aside
+MAX_DEMANDS_PER_MEMBER = 1024  # a process's requests that wait for an answer, on one GPU
+MAX_TOKEN_CHARS = 128
+MAX_CONFIG_BYTES = 1 << 20
