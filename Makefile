@@ -5,19 +5,22 @@ PYTEST := $(BIN)/python -m pytest
 NATIVE := CMakeLists.txt quota/wire.py $(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))
 
-.PHONY: demo test test-frameworks test-slow lint clean
+.PHONY: demo test test-frameworks test-slow soak lint clean
 
 demo: .venv/installed
 	$(BIN)/gpuquota demo
 
 test: .venv/test
-	$(PYTEST) -n auto -m "not frameworks and not slow"
+	$(PYTEST) -n auto -m "not frameworks and not slow and not soak"
 
 test-frameworks: .venv/frameworks
 	$(PYTEST) -n 2 -m "frameworks and not slow"
 
 test-slow: .venv/test
 	$(PYTEST) -n 2 -m slow
+
+soak: .venv/test
+	$(PYTEST) -m soak -s
 
 lint: .venv/lint
 	$(BIN)/ruff check .
