@@ -1,0 +1,1 @@
+"""What gpuquota costs. Run it with `make bench`; docs/performance.md has the method and the figures."""
