@@ -11,9 +11,9 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 #define MODULE_NAME "libgpuquota-audit.so"
+#define REFUSAL "/refusal/libcuda.so.1" /* has the driver's name, and is none */
 
-/* With no libc in common, a program talks to the module by asking dlopen for these. */
-#define ASK_IF_PRESENT "gpuquota-audit-present"
+/* With no libc in common, a program talks to the module by asking dlopen for this. */
 #define ASK_TO_STOP "gpuquota-audit-stop"
 #define ALWAYS_LOADED "libc.so.6"
 
@@ -82,7 +82,7 @@ static const char *expand_origin(const char *name, const struct link_map *caller
 
 static const char *front_for(const char *path) {
     char soname[32];
-    if (!read_soname(path, soname, sizeof soname))
+    if (ends_with(path, REFUSAL) || !read_soname(path, soname, sizeof soname))
         return NULL;
     for (size_t i = 0; i < LIBRARY_COUNT; i++) {
         const struct library *library = &libraries[i];
@@ -93,9 +93,10 @@ static const char *front_for(const char *path) {
 }
 
 static const char *answer_to_own_name(const char *name) {
-    stopped |= same(name, ASK_TO_STOP);
-    if (same(name, ASK_TO_STOP) || same(name, ASK_IF_PRESENT))
+    if (same(name, ASK_TO_STOP)) {
+        stopped = true;
         return ALWAYS_LOADED;
+    }
     for (size_t i = 0; i < LIBRARY_COUNT; i++) {
         if (same(name, libraries[i].shim))
             return own_file(name);

@@ -55,3 +55,10 @@ static inline const char *base_name(const char *path) {
             base = path + 1;
     return base;
 }
+
+static inline bool ends_with(const char *text, const char *suffix) {
+    for (; *text; text++)
+        if (same(text, suffix))
+            return true;
+    return false;
+}

@@ -1,0 +1,114 @@
+"""Makes this Python and its children a job: at start-up, from gpuquota.pth, or on `gpuquota.limit()`.
+
+Nothing here contacts the broker. The shim does that, at the program's first CUDA call.
+"""
+
+import os
+import sys
+
+from gpuquota.clients import environment
+from gpuquota.quota.errors import Error, InvalidValue
+
+_ENTRY_POINT = b"gpuquota.cli.main"
+_MAX_SCRIPT_BYTES = 8192
+
+_started = False
+
+
+def start() -> None:
+    """The start-up hook. Python would print an exception from here and run on uncapped, so none leaves."""
+    global _started
+    if _started:  # a virtual environment can have its .pth files read twice
+        return
+    _started = True
+    try:
+        _start()
+    except Exception as error:
+        _hide_gpus(str(error) if isinstance(error, Error) else f"the start-up hook failed: {error!r}")
+
+
+def limit(size: str | int, request: str | int | None = None, **settings: str | None) -> None:
+    """Makes this process, and the children that it starts from now on, a job of their own.
+
+    `settings` are the other variables in lower case, such as `name="eval"`; None leaves one as it is.
+    Raises InvalidValue for a bad size, and Error if CUDA was loaded first. Then nothing has changed.
+    """
+    from gpuquota.clients import loading
+    from gpuquota.quota.sizes import parse_size
+
+    changed = environment.job_environment(
+        os.environ,
+        token=environment.new_token(),
+        name=environment.default_name(sys.orig_argv),
+        limit=str(parse_size(size)),
+        request=None if request is None else str(parse_size(request)),
+        **{key: value for key, value in settings.items() if value is not None},
+    )
+    if any("\0" in value for value in changed.values()):
+        raise InvalidValue("a job's settings cannot hold a NUL character")
+    if loading.is_too_late():
+        raise Error(
+            "CUDA was loaded before gpuquota.limit(), so no limit can be put in force. "
+            "Call it before any import that loads CUDA, or set GPUQUOTA_LIMIT"
+        )
+    loading.load_shims()
+    for key in os.environ.keys() - changed.keys():
+        del os.environ[key]
+    os.environ.update(changed)
+
+
+def _start() -> None:
+    own_command = _is_own_command(sys.orig_argv)
+    if own_command and environment.AUDIT_MODULE not in os.environ.get("LD_AUDIT", ""):
+        return
+    if not own_command and _is_new_job():
+        name = environment.default_name(sys.orig_argv)
+        environment.start_job(os.environ, environment.new_token(), name, os.getpid())
+    if not own_command:
+        environment.cap_children(os.environ)
+
+    from gpuquota.clients import loading
+
+    if own_command:
+        loading.stop_audit_module()
+        return
+    try:
+        loading.load_shims()
+    except Error as error:
+        loading.refuse(str(error))
+
+
+def _is_own_command(command: list[str]) -> bool:
+    """Whether this is `gpuquota` or its broker, which must see the cards as they are."""
+    kind, target = environment.python_target(command)
+    if kind == "module":
+        return target == "gpuquota" or f"{target}.".startswith("gpuquota.broker.")
+    if kind != "script" or not os.path.isfile(target):
+        return False
+    if os.path.basename(os.path.realpath(target)) != "gpuquota":
+        return False
+    with open(target, "rb") as script:  # a user's script may have the same name
+        return _ENTRY_POINT in script.read(_MAX_SCRIPT_BYTES)
+
+
+def _is_new_job() -> bool:
+    """A child stays in its parent's job, unless it was given a limit of another size."""
+    if not os.environ.get("GPUQUOTA_JOB"):
+        return True
+    own, inherited = os.environ.get("GPUQUOTA_LIMIT"), os.environ.get("GPUQUOTA_JOB_LIMIT")
+    if own is None or own == inherited:
+        return False
+
+    from gpuquota.quota.sizes import parse_size
+
+    try:
+        return inherited is None or parse_size(own) != parse_size(inherited)
+    except InvalidValue:
+        return True  # the broker explains it, if the program ever uses a GPU
+
+
+def _hide_gpus(cause: str) -> None:
+    """The last resort, where not even a refusal can be put before the driver."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if sys.stderr is not None:
+        print(f"gpuquota: this program gets no GPU, as it cannot be capped: {cause}", file=sys.stderr)
