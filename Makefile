@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 NATIVE := CMakeLists.txt quota/wire.py $(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))
 
-.PHONY: demo test test-frameworks test-slow soak lint clean
+.PHONY: demo test test-frameworks test-slow soak bench lint clean
 
 demo: .venv/installed
 	$(BIN)/gpuquota demo
@@ -21,6 +21,10 @@ test-slow: .venv/test
 
 soak: .venv/test
 	$(PYTEST) -m soak -s
+
+# For example: make bench ARGS="--peer-preload /path/to/libvgpu.so"
+bench: .venv/bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/lint
 	$(BIN)/ruff check .
@@ -39,10 +43,10 @@ $(BIN)/python:
 	touch $@
 
 # Only an extra's requirements are installed here, which saves building the C again.
-.venv/test .venv/lint .venv/frameworks: pyproject.toml | .venv/installed
+.venv/test .venv/lint .venv/frameworks .venv/bench: pyproject.toml | .venv/installed
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))\
 	['project']['optional-dependencies']['$(@F)'], sep='\n')" > $@.txt
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@
 
-.venv/frameworks: | .venv/test
+.venv/frameworks .venv/bench: | .venv/test

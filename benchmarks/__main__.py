@@ -1,10 +1,10 @@
-"""Measures what gpuquota costs, and prints a Markdown table. Exits with 1 if a target is missed."""
+"""Measures what gpuquota costs, and prints a Markdown table."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import calls, plot, scale, slabs, startup
+from benchmarks import calls, card, plot, scale, slabs, startup
 from benchmarks.figures import HEADER
 from benchmarks.rig import Options
 
@@ -21,11 +21,13 @@ GROUPS = {
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=GROUPS, help="run this group alone (repeatable)")
     parser.add_argument("--peer-preload", type=Path, metavar="PATH", help="HAMi-core's libvgpu.so")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw cost against live blocks")
-    parser.add_argument("--quick", action="store_true", help="only check that it runs; ignore the targets")
+    parser.add_argument("--quick", action="store_true", help="few rounds: only checks that it runs")
+    parser.add_argument("--strict", action="store_true", help="exit with 1 if a target is missed")
+    parser.add_argument("--gpu", action="store_true", help="measure the rows that need a real, idle card")
     arguments = parser.parse_args()
     if arguments.peer_preload and not arguments.peer_preload.is_file():
         parser.error(f"--peer-preload: there is no file {arguments.peer_preload}")
@@ -33,14 +35,16 @@ def main() -> int:
 
     figures = []
     print(HEADER)
-    for group in arguments.only or GROUPS:
-        for figure in GROUPS[group](options):
+    for group in [card.on_a_real_card] if arguments.gpu else map(GROUPS.get, arguments.only or GROUPS):
+        for figure in group(options):
             figures.append(figure)
             if not plot.POINT.fullmatch(figure.what):
                 print(figure.row(), flush=True)
     if arguments.plot:
         plot.draw(figures, arguments.plot)
-    return int(not options.quick and any(figure.holds is False for figure in figures))
+    verdicts = [figure.holds for figure in figures if figure.holds is not None]
+    print(f"\n{sum(verdicts)} of {len(verdicts)} targets hold.")
+    return int(arguments.strict and not all(verdicts))
 
 
 try:
