@@ -13,6 +13,7 @@ The parser is argparse because `run` and `status` must start within 150 ms, and 
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -64,7 +65,15 @@ class _Parser(argparse.ArgumentParser):
         sys.exit(self.error_status)
 
 
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        # As wide as the descriptions. To ask the terminal, argparse would import shutil on every start.
+        super().__init__(prog, max_help_position=28, width=100)
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's name need not fit our locale
     try:
         status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         if sys.stdout is not None:
@@ -103,7 +112,7 @@ def _execute(name: str, arguments: list[str]) -> int:
         prog=f"gpuquota {name}",
         description=command.__doc__,
         epilog=f"examples:\n{command.EXAMPLES}" if hasattr(command, "EXAMPLES") else None,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=_Formatter,
         allow_abbrev=False,
     )
     parser.error_status = getattr(command, "FAILURE", _USAGE_ERROR)

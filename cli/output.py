@@ -26,3 +26,12 @@ def say(message: str) -> None:
 
 def wants_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    """All in ASCII, so that it is the same in every locale and no name can drive a terminal."""
+    import json
+
+    import msgspec
+
+    print(json.dumps(msgspec.to_builtins(value), indent=indent), flush=True)

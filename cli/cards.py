@@ -1,0 +1,55 @@
+"""`status` with no broker: what the driver alone can tell. The rest is unknown, never zero."""
+
+import contextlib
+import sys
+
+import psutil
+
+from gpuquota.broker.nvml import CardReading, read_cards
+from gpuquota.cli.output import plain, print_json
+from gpuquota.cli.report import process_row, table
+from gpuquota.cli.table import Style
+from gpuquota.quota.messages import STATUS_SCHEMA, GpuStatus, UnmanagedStatus
+from gpuquota.quota.sizes import format_bytes
+from gpuquota.quota.text import printable
+
+
+def show_cards(as_json: bool) -> None:
+    cards = read_cards()
+    if as_json:
+        gpus = [_gpu(card) for card in cards]
+        unmanaged = [process for card in cards for process in _processes(card)]
+        print_json(
+            {"schema": STATUS_SCHEMA, "broker": None, "gpus": gpus, "jobs": [], "unmanaged": unmanaged}
+        )
+        return
+    style = Style.of(sys.stdout)
+    for card in cards:
+        used_bytes = _used_bytes(card)
+        print(style.paint(plain(f"GPU {card.index}  {card.name}"), "bold"))
+        bar = style.bar(used_bytes, used_bytes, card.total_bytes)
+        print(f"  {bar}  {format_bytes(used_bytes)} of {format_bytes(card.total_bytes)} used")
+        rows = [process_row(process) for process in _processes(card)]
+        for line in table(("PROCESS", "COMMAND", "USER", "USED"), "<<<>", rows, style):
+            print(line)
+        print(flush=True)
+
+
+def _gpu(card: CardReading) -> dict[str, object]:
+    known = {"index": card.index, "uuid": card.uuid, "name": card.name, "total_bytes": card.total_bytes}
+    return dict.fromkeys(GpuStatus.__struct_fields__) | known | {"used_bytes": _used_bytes(card)}
+
+
+def _used_bytes(card: CardReading) -> int:
+    return max(0, card.total_bytes - card.reserved_bytes - card.free_bytes)
+
+
+def _processes(card: CardReading) -> list[UnmanagedStatus]:
+    found = []
+    for pid, used_bytes in sorted((card.processes or {}).items()):
+        user = name = None
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            user, name = printable(process.username()), printable(process.name())
+        found.append(UnmanagedStatus(pid, user, name, card.uuid, used_bytes, None))
+    return found

@@ -1,0 +1,129 @@
+"""The broker's status, laid out for people. All that it repeats goes through `plain`."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpuquota.cli.output import plain
+from gpuquota.cli.table import Style, align
+from gpuquota.quota.messages import GpuStatus, JobStatus, ShareStatus, Status, UnmanagedStatus
+from gpuquota.quota.sizes import MIB, format_bytes, format_duration
+
+_WIDTH = 80
+_IDLE_SECONDS = 60  # shorter pauses are part of any job
+_COMMAND_CHARS = 24
+
+
+class Row(NamedTuple):
+    cells: Sequence[str]
+    notes: Sequence[str] = ()
+    colour: str | None = None  # of the notes
+
+
+def render(status: Status, style: Style) -> Iterator[str]:
+    admitted = [job for job in status.jobs if job.state != "waiting"]
+    for gpu in status.gpus:
+        yield from _heading(gpu, style)
+        rows = [_job(job, share) for job in admitted for share in job.gpus if share.uuid == gpu.uuid]
+        yield from table(("JOB", "NAME", "USER", "USED", "PEAK", "REQUEST", "LIMIT"), "<<<>>>>", rows, style)
+        rows = [process_row(process) for process in status.unmanaged if process.uuid == gpu.uuid]
+        yield from table(("UNMANAGED", "COMMAND", "USER", "USED"), "<<<>", rows, style)
+        yield ""
+    if queue := [_waiting(job) for job in status.jobs if job.state == "waiting"]:
+        yield style.paint("Waiting", "bold")
+        yield from table(("JOB", "NAME", "USER", "REQUEST", "FOR"), "<<<>>", queue, style)
+        yield ""
+    if resting := [Row((job.id, job.name, job.user)) for job in admitted if not job.gpus]:
+        yield style.paint("On no GPU", "bold")
+        yield from table(("JOB", "NAME", "USER"), "<<<", resting, style)
+        yield ""
+    counts = f"{len(admitted)} running, {len(queue)} waiting" if status.jobs else "No jobs"
+    yield style.paint(plain(f"{counts}. Broker {status.broker.version}, pid {status.broker.pid}."), "dim")
+
+
+def table(titles: Sequence[str], sides: str, rows: Sequence[Row], style: Style) -> Iterator[str]:
+    if not rows:
+        return
+    heading, *lines = align([titles, *([plain(cell) for cell in row.cells] for row in rows)], sides)
+    yield "  " + style.paint(heading, "dim")
+    for line, row in zip(lines, rows, strict=True):
+        yield "  " + line
+        yield from _notes(row.notes, "    ", row.colour, style)
+
+
+def process_row(process: UnmanagedStatus) -> Row:
+    command = plain(process.command or "?")
+    if len(command) > _COMMAND_CHARS:
+        program, space, arguments = command.partition(" ")
+        command = textwrap.shorten(program.rpartition("/")[2] + space + arguments, 2 * _COMMAND_CHARS)
+    notes = [*_idle(process.idle_seconds), *filter(None, [process.note])]
+    return Row(
+        (f"pid {process.pid}", command, process.user or "?", _size(process.used_bytes)), notes, "yellow"
+    )
+
+
+def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
+    yield style.paint(plain(f"GPU {gpu.index}  {gpu.name}"), "bold")
+    if gpu.problem:
+        yield from _notes([f"cannot be read: {gpu.problem}"], "  ", "red", style)
+    bar = style.bar(gpu.used_bytes or 0, gpu.total_bytes - gpu.available_bytes, gpu.total_bytes)
+    available = style.paint(f"{format_bytes(gpu.available_bytes)} available", "green")
+    yield f"  {bar}  {_size(gpu.used_bytes)} of {format_bytes(gpu.total_bytes)} used, {available}"
+    parts = (
+        (gpu.granted_bytes, "granted"),
+        (gpu.reserved_bytes, "reserved"),
+        (gpu.unmanaged_bytes, "unmanaged"),
+        (gpu.broker_bytes, "for the broker"),
+    )
+    notes = [f"{format_bytes(size_bytes)} {what}" for size_bytes, what in parts if size_bytes]
+    if gpu.self_test == "failed":
+        yield from _notes(notes, "  ", "dim", style)
+        failure = f"allocator direct: the pool self-test failed ({gpu.self_test_detail or 'no detail'})"
+        yield from _notes([failure], "  ", "yellow", style)
+    else:
+        outcome = "not run yet" if gpu.self_test == "untested" else gpu.self_test
+        yield from _notes([*notes, f"pool self-test {outcome}"], "  ", "dim", style)
+
+
+def _job(job: JobStatus, share: ShareStatus) -> Row:
+    warnings = ["orphaned"] if job.state == "orphaned" else []
+    warnings += _idle(job.idle_seconds)
+    if job.denials:
+        warnings.append("1 denial" if job.denials == 1 else f"{job.denials} denials")
+    if job.reason:
+        warnings.append(job.reason)
+    parts = (
+        (min(share.used_bytes, share.limit_bytes) - share.request_bytes, "borrowed"),
+        (share.pooled_bytes, "pooled"),
+        (share.stranded_bytes, "stranded in slabs"),
+        (share.held_bytes, "held"),
+        (share.spilled_bytes, "spilled"),
+    )
+    notes = [f"{format_bytes(size_bytes)} {what}" for size_bytes, what in parts if size_bytes >= MIB]
+    if share.estimated:
+        notes.append(f"context estimated at {format_bytes(share.overhead_bytes)}")
+    used = ("~" if share.estimated else "") + format_bytes(share.used_bytes)
+    sizes = map(format_bytes, (share.peak_bytes, share.request_bytes, share.limit_bytes))
+    return Row((job.id, job.name, job.user, used, *sizes), warnings + notes, "yellow" if warnings else "dim")
+
+
+def _waiting(job: JobStatus) -> Row:
+    request = _size(job.gpus[0].request_bytes if job.gpus else None)
+    if len(job.gpus) > 1:
+        request = f"{len(job.gpus)} x {request}"
+    cells = (job.id, job.name, job.user, request, format_duration(job.age_seconds))
+    return Row(cells, [job.reason] if job.reason else [], "yellow")
+
+
+def _notes(notes: Sequence[str], indent: str, colour: str | None, style: Style) -> Iterator[str]:
+    text = plain("; ".join(note.replace("\n", " ") for note in notes))
+    for line in textwrap.wrap(text, _WIDTH - len(indent), break_long_words=False, break_on_hyphens=False):
+        yield indent + style.paint(line, colour)
+
+
+def _idle(seconds: int | None) -> list[str]:
+    return [f"idle for {format_duration(seconds)}"] if seconds and seconds >= _IDLE_SECONDS else []
+
+
+def _size(size_bytes: int | None) -> str:
+    return "?" if size_bytes is None else format_bytes(size_bytes)

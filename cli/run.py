@@ -1,0 +1,212 @@
+"""Runs a command, and every process that it starts, under one GPU memory limit.
+
+It waits until the request fits, and the command sees only the GPUs that it was given. Input, the
+terminal, signals and the exit status pass through. Its own failures are 125, 126 (the command cannot be
+executed) and 127 (it was not found). A GPUQUOTA_ variable is the default for the option of its name.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import errno
+import os
+import signal
+import threading
+from collections.abc import Mapping, Sequence
+
+from gpuquota.cli.options import add_command, checked, command_of
+from gpuquota.cli.output import say
+from gpuquota.cli.supervisor import Supervisor, exit_like
+from gpuquota.clients import terms
+from gpuquota.clients.control import Control
+from gpuquota.clients.environment import without_job
+from gpuquota.clients.rendezvous import CannotStart, Rendezvous
+from gpuquota.clients.reservation import Reservation, environment_for
+from gpuquota.quota import messages
+from gpuquota.quota.errors import InvalidValue
+from gpuquota.quota.sizes import parse_duration, parse_size
+from gpuquota.quota.text import quoted
+
+EXAMPLES = """\
+  gpuquota run --limit 4GiB -- python train.py
+  gpuquota run --limit 20GiB --request 8GiB --name chat -- ./server
+  gpuquota run --limit 50% --gpus 2 --wait 2h -- torchrun --nproc-per-node 2 train.py
+  gpuquota run --measure -- python train.py
+"""
+
+FAILURE = 125
+_CANNOT_EXECUTE = 126
+_NOT_FOUND = 127
+_CHECKS = {"limit": parse_size, "request": parse_size, "wait": parse_duration}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "gpuquota run --limit SIZE [options] -- CMD..."
+    add = parser.add_argument
+    size = checked(parse_size)
+    add("--limit", metavar="SIZE", type=size, help="the cap per GPU, context included: 4GiB, 25%% or max")
+    add("--request", metavar="SIZE", type=size, help="the guaranteed part of it (default: all)")
+    add("--name", help="the job's name (default: from the command)")
+    add(
+        "--wait",
+        metavar="TIME",
+        type=checked(parse_duration),
+        help="give up after 0, 30s, 2h (default: never)",
+    )
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--gpus", metavar="N", type=int, help="how many GPUs, all of them or none (default: 1)")
+    where("--device", metavar="LIST", help="these GPUs in this order: indexes as in status, or UUIDs")
+    add("--hold", action="store_true", help="take the request from the card now, out of unmanaged reach")
+    add("--on-pressure", metavar="CMD", help="a shell command to run when the job is asked to give back")
+    add("--measure", action="store_true", help="print the job's peak and the limit to ask for")
+    add("--allocator", metavar="KIND", help="auto (default), pool or direct")
+    add("--scope", help="tree: one limit for all its processes (default); process: one each")
+    add("--spill", metavar="TIERS", help="where blocks go past the limit, like peer:8GiB,host:16GiB")
+    add_command(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    command = command_of(options)
+    request = _request(options, command)
+    if not _exists(command[0]):  # a misspelt command should not queue for hours first
+        return _explain(command[0], errno.ENOENT)
+    environ = _callers_environment()
+    try:
+        reservation = Reservation(Control(Rendezvous()), request, say)
+    except KeyboardInterrupt:
+        return exit_like(-signal.SIGINT)
+    except CannotStart:
+        if options.measure or request.gpus or request.devices or request.hold or _has_driver():
+            raise
+        # With no driver there is nothing to reserve. The shim explains that to a command that wants a GPU.
+        return exit_like(_supervise(command, environment_for(request, environ, os.getpid())))
+
+    status = FAILURE
+    try:
+        status = _supervise(command, reservation.environment(environ), reservation, options.on_pressure)
+    finally:
+        record = reservation.release(status)
+    if options.measure:
+        from gpuquota.cli.measure import report
+
+        say(report(record))
+    return exit_like(status)
+
+
+def _request(options: argparse.Namespace, command: Sequence[str]) -> messages.Reserve:
+    def setting(name: str) -> str | None:
+        if (given := getattr(options, name)) is not None:
+            return str(given)
+        variable = f"GPUQUOTA_{name.upper()}"
+        if (value := os.environ.get(variable) or None) and name in _CHECKS:
+            try:
+                _CHECKS[name](value)
+            except InvalidValue as error:
+                raise InvalidValue(f"{variable}: {error}") from None
+        return value
+
+    # Inside another job, the request in the environment goes with that job's limit.
+    is_nested = options.limit is not None and "GPUQUOTA_JOB" in os.environ
+    request = terms.reservation_request(
+        command,
+        limit=(options.limit or "max") if options.measure else setting("limit"),
+        request=options.request if is_nested else setting("request"),
+        name=setting("name"),
+        gpus=options.gpus,
+        device=options.device,
+        wait=setting("wait"),
+        hold=options.hold,
+        # The unused part of a slab is no need of the job's.
+        allocator=setting("allocator") or ("direct" if options.measure else None),
+        scope=setting("scope"),
+        spill=setting("spill"),
+    )
+    if options.measure and request.scope == "process":
+        raise InvalidValue("--measure measures one job, and the scope `process` makes one of each process")
+    request.runs_command = True
+    return request
+
+
+def _supervise(
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    reservation: Reservation | None = None,
+    on_pressure: str | None = None,
+) -> int:
+    try:
+        supervisor = Supervisor(command, environ)
+    except OSError as error:
+        return _explain(command[0], error.errno or errno.ENOEXEC)
+    if reservation is not None:
+        hook = _PressureHook(supervisor, on_pressure, reservation.job.id) if on_pressure else None
+        reservation.keep(supervisor.pid, hook)
+    return supervisor.wait()
+
+
+class _PressureHook:
+    """Runs the user's command on pressure, but never twice at once."""
+
+    def __init__(self, supervisor: Supervisor, script: str, job_id: str) -> None:
+        self._supervisor = supervisor
+        self._script = script
+        self._job_id = job_id
+        self._running = threading.Lock()
+
+    def __call__(self, event: messages.Event) -> None:
+        if not self._running.acquire(blocking=False):
+            return
+        environ = without_job(os.environ) | {
+            "GPUQUOTA_PRESSURE_JOB": self._job_id,
+            "GPUQUOTA_PRESSURE_PID": str(self._supervisor.pid),
+            "GPUQUOTA_PRESSURE_GPU": event.uuid or "",
+            "GPUQUOTA_PRESSURE_BYTES": str(event.size_bytes or 0),
+        }
+        try:
+            self._supervisor.run_aside(self._script, environ, self._ended)
+        except OSError as error:
+            say(f"the --on-pressure command could not be started: {error.strerror}")
+            self._running.release()
+
+    def _ended(self, status: int) -> None:
+        if status:
+            say(f"the --on-pressure command failed with status {status}")
+        self._running.release()
+
+
+def _exists(program: str) -> bool:
+    for folder in [""] if "/" in program else os.get_exec_path():
+        try:
+            os.stat(os.path.join(folder, program))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            pass  # the attempt to execute it will say what is wrong
+        return bool(program)
+    return False
+
+
+def _explain(program: str, number: int) -> int:
+    if number != errno.ENOENT:
+        say(f"cannot execute {quoted(program)}: {os.strerror(number)}")
+        return _CANNOT_EXECUTE
+    cause = "the interpreter that it names was not found" if _exists(program) else "command not found"
+    say(f"cannot run {quoted(program)}: {cause}")
+    return _NOT_FOUND
+
+
+def _callers_environment() -> dict[str, str]:
+    """Ours, without the LC_CTYPE that Python gives itself under the C locale."""
+    environ = dict(os.environ)
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        entries = os.fsdecode(file.read()).split("\0")
+        environ.pop("LC_CTYPE", None)
+        environ.update(entry.split("=", 1) for entry in entries if entry.startswith("LC_CTYPE="))
+    return environ
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,50 @@
+"""Shows each GPU, the jobs and unmanaged processes on it, and the queue.
+
+It starts no broker. With none running it shows what the driver says, and exits 1 only if the folder is
+not yours, so that no job of yours could start one.
+"""
+
+import argparse
+import sys
+
+from gpuquota.cli.output import print_json, say
+from gpuquota.cli.table import Style
+from gpuquota.clients.control import Control
+from gpuquota.clients.rendezvous import BrokerLost, Rendezvous
+from gpuquota.quota import messages
+from gpuquota.quota.errors import BrokerUnavailable, NotPermitted
+
+EXAMPLES = """\
+  gpuquota status
+  gpuquota status --json | jq '.gpus[].available_bytes'
+"""
+
+_TIMEOUT_SECONDS = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print it for programs, with sizes in bytes")
+
+
+def main(options: argparse.Namespace) -> int:
+    rendezvous = Rendezvous()
+    try:
+        control = Control(rendezvous, start=False, timeout=_TIMEOUT_SECONDS)
+        with control.open() as channel:
+            status = channel.call(messages.GetStatus(), messages.StatusReply, control.timeout).status
+    except (BrokerUnavailable, NotPermitted) as error:
+        from gpuquota.cli.cards import show_cards
+
+        is_normal = isinstance(error, BrokerLost) and rendezvous.is_own()
+        try:
+            show_cards(options.json)
+        finally:
+            say(f"{error}\nOr just run a job, which starts one by itself." if is_normal else str(error))
+        return 0 if is_normal else 1
+    if options.json:
+        print_json(status)
+    else:
+        from gpuquota.cli.report import render
+
+        print("\n".join(render(status, Style.of(sys.stdout))))
+    return 0

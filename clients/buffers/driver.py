@@ -1,0 +1,218 @@
+"""Every CUDA call that buffers make. Each leaves the caller's current context as it found it."""
+
+import contextlib
+import os
+import threading
+import uuid as uuids
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from gpuquota.quota.errors import Error, InvalidValue
+
+LEGACY_STREAM = 1
+_PER_THREAD_STREAM = 2
+_POOL_CALLS = threading.Lock()  # the driver has crashed when threads import and destroy pools at once
+
+Release = Callable[[], object]
+
+
+class DriverError(Error):
+    """The driver failed a call."""
+
+
+def _forget_parents_lock() -> None:
+    global _POOL_CALLS
+    _POOL_CALLS = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_parents_lock)
+
+
+def _call(function: Any, *arguments: object) -> Any:
+    status, *results = function(*arguments)
+    if status != cuda.CUresult.CUDA_SUCCESS:
+        raise DriverError(f"{function.__name__} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def stream_handle(stream: Any) -> int | None:
+    """The driver's handle for a stream of cuda-python, cuda.core, PyTorch or CuPy, or for an integer."""
+    if stream is None:
+        return None
+    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+        stream = (protocol() if callable(protocol) else protocol)[1]
+    stream = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(stream, bool | float) or not hasattr(stream, "__int__") or not 0 <= int(stream) < 1 << 64:
+        raise InvalidValue(f"{stream!r} is not a CUDA stream, nor the integer handle of one")
+    return int(stream) or LEGACY_STREAM
+
+
+class Event:
+    """Marks the work that a stream has been given so far. Made with the stream's context current."""
+
+    def __init__(self, stream: int) -> None:
+        self._pid = 0
+        flags = cuda.CUevent_flags
+        self._event = _call(cuda.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)
+        self._pid = os.getpid()
+        _call(cuda.cuEventRecord, self._event, stream)
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid, destroy: Any = cuda.cuEventDestroy) -> None:
+        if self._pid == getpid():
+            destroy(self._event)
+
+    def is_done(self) -> bool:
+        """Also true after an error: the context is then gone or broken, and runs nothing more."""
+        return bool(cuda.cuEventQuery(self._event)[0] != cuda.CUresult.CUDA_ERROR_NOT_READY)
+
+    def wait(self) -> None:
+        cuda.cuEventSynchronize(self._event)
+
+    def precede(self, stream: int | None) -> None:
+        """Holds back `stream` until the marked work is done. With no stream, holds back the caller."""
+        # A stream that is being captured cannot depend on work outside its graph.
+        if stream is None or is_capturing(stream) or cuda.cuStreamWaitEvent(stream, self._event, 0)[0]:
+            self.wait()
+
+
+def is_capturing(stream: int) -> bool:
+    status, capture = cuda.cuStreamIsCapturing(stream)
+    return bool(not status and capture != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+
+@contextlib.contextmanager
+def _beside_capture() -> Iterator[None]:
+    """Lets this thread make calls that would otherwise invalidate a graph that is being captured."""
+    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    status, mode = cuda.cuThreadExchangeStreamCaptureMode(relaxed)
+    try:
+        yield
+    finally:
+        if not status:
+            cuda.cuThreadExchangeStreamCaptureMode(mode)
+
+
+class Device:
+    """One GPU, as this process sees it. The primary context is retained only if the caller has none."""
+
+    def __init__(self, uuid: str) -> None:
+        try:
+            _call(cuda.cuInit, 0)
+        except (DriverError, RuntimeError, OSError) as error:
+            raise DriverError(f"CUDA cannot start in this process: {error}") from None
+        self.uuid_bytes = uuids.UUID(uuid.partition("-")[2]).bytes
+        for ordinal in range(_call(cuda.cuDeviceGetCount)):
+            self._device = _call(cuda.cuDeviceGet, ordinal)
+            if bytes(_call(cuda.cuDeviceGetUuid, self._device).bytes) == self.uuid_bytes:
+                self.ordinal: int = ordinal
+                break
+        else:
+            raise DriverError(f"the job is on {uuid}, which CUDA_VISIBLE_DEVICES hides from this process")
+        self._primary: int | None = None
+        self._retaining = threading.RLock()
+        self._access = cuda.CUmemAccessDesc()
+        self._access.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        self._access.location.id = self.ordinal
+        self._access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+
+    def close(self) -> None:
+        with self._retaining:
+            if self._primary is not None:
+                self._primary = None
+                cuda.cuDevicePrimaryCtxRelease(self._device)
+
+    @contextlib.contextmanager
+    def entered(self, stream: int | None = None, fallback: int | None = None) -> Iterator[int]:
+        """Makes a context current: the stream's, else the caller's or `fallback`, else the primary one."""
+        if stream is not None and stream > _PER_THREAD_STREAM:
+            context = int(_call(cuda.cuStreamGetCtx, stream))
+            _call(cuda.cuCtxPushCurrent, context)
+        else:
+            usable = (c for c in (self._current(), fallback) if c and self._push_if_ours(c))
+            if not (context := next(usable, 0)):
+                context = self._retain_primary()
+                _call(cuda.cuCtxPushCurrent, context)
+        try:
+            with _beside_capture():
+                yield context
+        finally:
+            cuda.cuCtxPopCurrent()
+
+    def finish_work(self, context: int) -> None:
+        """Waits for every context that may have used memory which was allocated in `context`."""
+        contexts = {context, self._current()}
+        status, _, is_active = cuda.cuDevicePrimaryCtxGetState(self._device)
+        with contextlib.ExitStack() as undo:
+            if not status and is_active:
+                contexts.add(int(_call(cuda.cuDevicePrimaryCtxRetain, self._device)))
+                undo.callback(cuda.cuDevicePrimaryCtxRelease, self._device)
+            for each in contexts:
+                if each and self._push_if_ours(each):
+                    cuda.cuCtxSynchronize()  # a kernel's failure is for the program's own next call to find
+                    cuda.cuCtxPopCurrent()
+
+    def granularity_bytes(self) -> int:
+        properties = cuda.CUmemAllocationProp()
+        properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location = self._access.location
+        minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        return int(_call(cuda.cuMemGetAllocationGranularity, properties, minimum))
+
+    def import_pooled(self, fd: int, blob: bytes) -> tuple[int, Release]:
+        """Maps the one allocation of a pool. Returns its address, and what lets go of it."""
+        export = cuda.CUmemPoolPtrExportData()
+        export.reserved = blob
+        with _POOL_CALLS, contextlib.ExitStack() as undo:
+            pool = _call(cuda.cuMemPoolImportFromShareableHandle, fd, _by_descriptor(), 0)
+            undo.callback(cuda.cuMemPoolDestroy, pool)
+            _call(cuda.cuMemPoolSetAccess, pool, [self._access], 1)
+            address = int(_call(cuda.cuMemPoolImportPointer, pool, export))
+            undo.pop_all()
+
+        def release() -> None:
+            with _POOL_CALLS:
+                cuda.cuMemFree(address)
+                cuda.cuMemPoolDestroy(pool)
+
+        return address, release
+
+    def import_virtual(self, fd: int, size_bytes: int) -> tuple[int, Release]:
+        """The same for a cuMemCreate handle."""
+        handle = _call(cuda.cuMemImportFromShareableHandle, fd, _by_descriptor())
+        try:
+            with contextlib.ExitStack() as undo:
+                address = int(_call(cuda.cuMemAddressReserve, size_bytes, 0, 0, 0))
+                undo.callback(cuda.cuMemAddressFree, address, size_bytes)
+                _call(cuda.cuMemMap, address, size_bytes, 0, handle, 0)
+                undo.callback(cuda.cuMemUnmap, address, size_bytes)
+                _call(cuda.cuMemSetAccess, address, size_bytes, [self._access], 1)
+                return address, undo.pop_all().close
+        finally:
+            cuda.cuMemRelease(handle)  # the mapping holds the memory
+
+    def _retain_primary(self) -> int:
+        with self._retaining:
+            if self._primary is None:
+                self._primary = int(_call(cuda.cuDevicePrimaryCtxRetain, self._device))
+            return self._primary
+
+    @staticmethod
+    def _current() -> int:
+        status, context = cuda.cuCtxGetCurrent()
+        return 0 if status else int(context)
+
+    def _push_if_ours(self, context: int) -> bool:
+        """Not if it is on another GPU, or has been destroyed."""
+        if cuda.cuCtxPushCurrent(context)[0]:
+            return False
+        status, device = cuda.cuCtxGetDevice()
+        if not status and int(device) == int(self._device):
+            return True
+        cuda.cuCtxPopCurrent()
+        return False
+
+
+def _by_descriptor() -> Any:
+    return cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR

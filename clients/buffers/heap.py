@@ -1,0 +1,266 @@
+"""One job's buffers in this process.
+
+A large buffer has a slab to itself, and small ones share. A slab goes back to the card as soon as it is
+empty and the work that used it has finished.
+
+One lock guards everything. The garbage collector may free a buffer in a thread that already holds it, or in
+the thread that reads the broker's answers, so such frees are queued, and whoever next has the lock does them.
+"""
+
+import collections
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from gpuquota.clients.buffers.account import Account
+from gpuquota.clients.buffers.driver import Device, DriverError, Event
+from gpuquota.clients.buffers.link import Link, Session, is_reading_thread
+from gpuquota.clients.buffers.slab import Slab
+from gpuquota.clients.control import Control
+from gpuquota.quota import wire
+from gpuquota.quota.errors import DeviceFull, Error, QuotaExceeded
+from gpuquota.quota.sizes import format_bytes
+
+ALIGNMENT_BYTES = 512  # what cuMemAlloc gives in practice, and PyTorch counts on
+_REFUND_SECONDS = 2.0  # a free does not wait longer for a slow broker
+
+
+@dataclass
+class _Arena:
+    """The slabs on one GPU."""
+
+    device: Device
+    account: Account
+    slabs: list[Slab] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Block:
+    arena: _Arena
+    slab: Slab
+    address: int
+    size_bytes: int
+    context: int
+    events: list[Event] | None = None  # set by a free on a stream; else all work is waited for
+
+
+class _Worker:
+    """Runs chores in turn on a thread. `put` is safe in a finalizer."""
+
+    def __init__(self, name: str) -> None:
+        self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self.put = self._chores.put
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def _work(self) -> None:
+        while chore := self._chores.get():
+            with contextlib.suppress(Error):  # the program's own next call will meet the same trouble
+                chore()
+            del chore
+
+
+class Heap:
+    def __init__(self, control: Control, hello: Mapping[str, str], patience_seconds: float) -> None:
+        """`patience_seconds` is how long an allocation waits for a broker that has gone."""
+        self._patience_seconds = patience_seconds
+        self._control = control
+        self._pid = os.getpid()
+        self._arenas: dict[str, _Arena] = {}
+        self._lock = threading.Lock()
+        self._freed: collections.deque[Block] = collections.deque()
+        self._is_closing = False
+        self._link = Link(control.rendezvous, hello, control.timeout, self._on_request, self._resume)
+        self._janitor = _Worker("gpuquota-janitor")
+        self._waiter = _Worker("gpuquota-waiter")  # apart, since a stream's work may take hours
+        _HEAPS.add(self)
+
+    @property
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    def allocate(self, uuid: str, size_bytes: int, stream: int | None) -> Block:
+        """A block that is ready for work on `stream`, or with none, for any work."""
+        with self._locked():
+            if uuid not in self._arenas:
+                device = Device(uuid)
+                self._arenas[uuid] = _Arena(device, Account(device.uuid_bytes))
+            arena = self._arenas[uuid]
+            taken_bytes = _round_up(size_bytes, ALIGNMENT_BYTES)
+            with arena.device.entered(stream) as context:
+                slab, address, events = self._place(arena, taken_bytes, size_bytes, context)
+                self._report(arena)
+        with arena.device.entered(stream, context):
+            for event in events:
+                event.precede(stream)
+        return Block(arena, slab, address, taken_bytes, context)
+
+    def free(self, block: Block) -> None:
+        """Safe in a finalizer. The refund is made before it returns, unless the heap is busy."""
+        if self.is_inherited:
+            return
+        self._freed.append(block)
+        if is_reading_thread() or self._lock.locked():
+            self._janitor.put(self.settle)
+        else:
+            self.settle()
+
+    def settle(self) -> None:
+        """Gives back all that can be given back without waiting for a stream."""
+        with self._locked():
+            pass
+
+    def close(self) -> None:
+        """Ends the connection, now or when the last block that a tensor still uses has been freed."""
+        self._is_closing = True
+        with self._locked():
+            for arena in self._arenas.values():
+                self._drain(arena)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._lock:
+            self._collect()
+            try:
+                yield
+            finally:
+                if self._is_closing and not any(arena.slabs for arena in self._arenas.values()):
+                    self._shut_down()
+
+    def _collect(self) -> None:
+        while self._freed:
+            block = self._freed.popleft()
+            if block.events is None:
+                block.arena.device.finish_work(block.context)
+            with block.arena.device.entered(None, block.context):
+                block.slab.give(block.address, block.size_bytes, block.events or [])
+                if block.slab.is_empty and (events := block.slab.unfinished()):
+                    self._waiter.put(partial(self._settle_after, events))
+        for arena in self._arenas.values():
+            self._drain(arena, wait=False)
+
+    def _settle_after(self, events: list[Event]) -> None:
+        for event in events:
+            event.wait()
+        self.settle()
+
+    def _drain(self, arena: _Arena, wait: bool = True) -> bool:
+        """Gives back the empty slabs; with `wait`, also those that work still uses. True if there were any."""
+        refunds = []
+        for slab in [slab for slab in arena.slabs if slab.is_empty]:
+            with arena.device.entered(None, slab.context):
+                events = slab.unfinished()
+                if events and not wait:
+                    continue
+                for event in events:
+                    event.wait()
+                arena.slabs.remove(slab)
+                slab.release()
+            refunds.append(arena.account.give_back(slab.ticket))
+        self._report(arena)
+        with contextlib.suppress(TimeoutError):
+            for refund in refunds:
+                refund.result(_REFUND_SECONDS)
+        return bool(refunds)
+
+    def _place(
+        self, arena: _Arena, taken_bytes: int, asked_bytes: int, context: int
+    ) -> tuple[Slab, int, list[Event]]:
+        def first_fit(slabs: list[Slab]) -> tuple[Slab, int, list[Event]] | None:
+            return next(((slab, *found) for slab in slabs if (found := slab.take(taken_bytes))), None)
+
+        # A small buffer in the tail of a large slab would keep all of it from the card.
+        unit = wire.SLAB_UNIT_BYTES
+        alike = [s for s in arena.slabs if _round_up(s.size_bytes, unit) == _round_up(taken_bytes, unit)]
+        if found := first_fit(alike):
+            return found
+        grow = partial(self._grow, arena, taken_bytes, asked_bytes, context)
+        while True:
+            try:
+                found = first_fit([self._link.persist(grow, self._patience_seconds)])
+            except (QuotaExceeded, DeviceFull):
+                found = first_fit(arena.slabs)
+                if not found and not self._drain(arena):
+                    raise
+            if found:
+                return found
+
+    def _grow(
+        self, arena: _Arena, taken_bytes: int, asked_bytes: int, context: int, session: Session
+    ) -> Slab:
+        """A new slab: from a pool if one can be had and fits, else from cuMemCreate, which is finer."""
+        arena.account.open(session)
+        pooled_bytes = _round_up(taken_bytes, wire.SLAB_UNIT_BYTES)
+        if arena.account.may_pool and pooled_bytes <= wire.MAX_SLAB_BYTES:
+            with contextlib.suppress(DriverError):
+                if slab := self._import(arena, pooled_bytes, asked_bytes, context, virtual=False):
+                    return slab
+        virtual_bytes = _round_up(taken_bytes, arena.device.granularity_bytes())
+        for _ in range(2):  # a holder that has just died is replaced on the next request
+            if slab := self._import(arena, virtual_bytes, asked_bytes, context, virtual=True):
+                return slab
+        raise DeviceFull(
+            f"the job may have {format_bytes(asked_bytes)} more, but the broker could not get it from the card. "
+            "See what else uses the card with: gpuquota status"
+        )
+
+    @staticmethod
+    def _import(arena: _Arena, size_bytes: int, asked_bytes: int, context: int, virtual: bool) -> Slab | None:
+        if not (bought := arena.account.buy(size_bytes, asked_bytes, virtual=virtual)):
+            return None
+        ticket, answer = bought
+        try:
+            with contextlib.closing(answer):
+                if answer.fd is None:
+                    raise DriverError("a slab cannot be imported: this process has too many open files")
+                if virtual:
+                    address, release = arena.device.import_virtual(answer.fd, size_bytes)
+                else:
+                    address, release = arena.device.import_pooled(answer.fd, bytes(answer.frame.blob))
+        except BaseException:
+            with contextlib.suppress(TimeoutError):
+                arena.account.give_back(ticket).result(_REFUND_SECONDS)
+            raise
+        arena.slabs.append(Slab(address, size_bytes, ticket, context, release))
+        return arena.slabs[-1]
+
+    @staticmethod
+    def _report(arena: _Arena) -> None:
+        stranded_bytes = sum(slab.free_bytes for slab in arena.slabs if not slab.is_empty)
+        arena.account.report(stranded_bytes, sum(slab.size_bytes for slab in arena.slabs if slab.is_empty))
+
+    def _on_request(self, session: Session, frame: wire.Frame) -> None:
+        self._janitor.put(self.settle)
+        if frame.kind == wire.Kind.TRIM:
+            self._janitor.put(partial(session.tell, wire.Kind.TRIMMED, frame.id, gpu=bytes(frame.gpu)))
+
+    def _resume(self, session: Session) -> None:
+        with self._lock:
+            for arena in self._arenas.values():
+                arena.account.open(session)
+
+    def _shut_down(self) -> None:
+        self._link.close()
+        while self._arenas:
+            self._arenas.popitem()[1].device.close()
+        self._janitor.put(None)
+        self._waiter.put(None)
+
+
+_HEAPS: "weakref.WeakSet[Heap]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for heap in _HEAPS:
+        heap._link.close_in_child()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
+
+def _round_up(size_bytes: int, unit_bytes: int) -> int:
+    return -(-size_bytes // unit_bytes) * unit_bytes

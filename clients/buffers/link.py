@@ -1,0 +1,234 @@
+"""This process's connection to the broker for one job's buffers: the protocol of `quota.wire`.
+
+A thread reads it. When the broker dies the thread finds the next one and tells it what the process holds,
+so that buffers stay charged even if the program never calls again.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from gpuquota.clients.rendezvous import BrokerLost, Rendezvous, tell_user
+from gpuquota.quota import wire
+from gpuquota.quota.errors import BrokerUnavailable, Error
+
+_FRAME_BYTES = ctypes.sizeof(wire.Frame)
+_RETRY_SECONDS = 0.2
+_THREAD = threading.local()
+
+Result = TypeVar("Result")
+
+
+def is_reading_thread() -> bool:
+    """Such a thread must not wait for an answer: it is the one that would read it."""
+    return hasattr(_THREAD, "reads")
+
+
+@dataclass
+class Answer:
+    frame: wire.Frame
+    text: str
+    fd: int | None  # the receiver's to close
+
+    @property
+    def is_ok(self) -> bool:
+        return bool(self.frame.kind == wire.Kind.OK)
+
+    @property
+    def cause(self) -> str:
+        return self.text.strip().removeprefix("gpuquota: ")
+
+    def close(self) -> None:
+        if self.fd is not None:
+            os.close(self.fd)
+            self.fd = None
+
+
+class Session:
+    """One connection to one broker. Rows and slab ids mean nothing to the next."""
+
+    def __init__(
+        self, rendezvous: Rendezvous, connection: socket.socket, hello: Mapping[str, str], timeout: float
+    ) -> None:
+        self._rendezvous = rendezvous
+        self._connection = connection
+        self._timeout = timeout
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, Future[Answer]] = {}
+        self.is_over = False
+        text = "".join(f"{key}={value}\0" for key, value in hello.items()).encode(errors="replace")
+        try:
+            self._connection.send(self._frame(wire.Kind.HELLO, 0, flags=wire.Flag.BUFFERS) + text)
+            while (answer := self._receive()) and answer.frame.kind == wire.Kind.NOTICE:
+                pass
+        except TimeoutError:
+            raise rendezvous.silence(timeout) from None
+        except OSError:
+            answer = None
+        if answer is None:
+            raise rendezvous.loss()
+        with contextlib.closing(answer):
+            if not answer.is_ok or answer.fd is None:
+                raise Error(answer.cause or "the broker refused the connection")
+            self.page = wire.Page.from_buffer(mmap.mmap(answer.fd, ctypes.sizeof(wire.Page)))
+        self.job_key = answer.text
+        connection.settimeout(None)
+
+    def submit(self, kind: wire.Kind, **fields: Any) -> Future[Answer]:
+        """The answer, or BrokerLost if the connection ends first."""
+        request_id = next(self._ids) & 0xFFFFFFFF
+        future = self._waiting[request_id] = Future()
+        if not self.tell(kind, request_id, **fields) or self.is_over:
+            self._abandon(request_id)
+        return future
+
+    def ask(
+        self, kind: wire.Kind, on_late: Callable[[Answer], object] = Answer.close, **fields: Any
+    ) -> Answer:
+        """Waits for the answer. If the caller gives up, `on_late` gets it when it comes."""
+        future = self.submit(kind, **fields)
+        try:
+            return future.result(self._timeout)
+        except BaseException as error:
+            future.add_done_callback(lambda late: late.exception() or on_late(late.result()))
+            if isinstance(error, TimeoutError):
+                raise self._rendezvous.silence(self._timeout) from None
+            raise
+
+    def tell(self, kind: wire.Kind, request_id: int = 0, **fields: Any) -> bool:
+        try:
+            frame = self._frame(kind, request_id, **fields)
+            self._connection.send(frame, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+        except OSError:
+            self.end()  # also if the broker has stopped reading: the next connection starts afresh
+            return False
+        return True
+
+    def read(self, on_request: Callable[["Session", wire.Frame], object]) -> None:
+        """Hands out answers, and the broker's own requests, until the connection ends."""
+        with contextlib.suppress(OSError):
+            while answer := self._receive():
+                if answer.frame.kind in (wire.Kind.TRIM, wire.Kind.PRESSURE):
+                    on_request(self, answer.frame)
+                elif answer.frame.kind != wire.Kind.NOTICE and (
+                    future := self._waiting.pop(answer.frame.id, None)
+                ):
+                    future.set_result(answer)
+                    continue
+                answer.close()
+        self.is_over = True
+        for request_id in list(self._waiting):
+            self._abandon(request_id)
+
+    def end(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _abandon(self, request_id: int) -> None:
+        if future := self._waiting.pop(request_id, None):
+            future.set_exception(self._rendezvous.loss())
+
+    def _receive(self) -> Answer | None:
+        size = _FRAME_BYTES + wire.MAX_TEXT_BYTES
+        data, fds, _, _ = socket.recv_fds(self._connection, size, 1)
+        for fd in fds:
+            os.set_inheritable(fd, False)  # a child that kept one would pin the slab
+        if not data:
+            return None
+        frame = wire.Frame.from_buffer_copy(data.ljust(_FRAME_BYTES, b"\0"))
+        return Answer(
+            frame, data[_FRAME_BYTES:].decode(errors="replace").rstrip("\0"), fds[0] if fds else None
+        )
+
+    @staticmethod
+    def _frame(kind: wire.Kind, request_id: int, gpu: bytes = b"", **fields: Any) -> bytes:
+        return bytes(wire.Frame(version=wire.VERSION, kind=kind, id=request_id, gpu=tuple(gpu), **fields))
+
+
+class Link:
+    """The current session. `on_resume` is called, on a thread of its own, with each one after the first."""
+
+    def __init__(
+        self,
+        rendezvous: Rendezvous,
+        hello: Mapping[str, str],
+        timeout: float,
+        on_request: Callable[[Session, wire.Frame], object],
+        on_resume: Callable[[Session], object],
+    ) -> None:
+        self._rendezvous = rendezvous
+        self._hello = dict(hello)
+        self._timeout = timeout
+        self._on_request = on_request
+        self._on_resume = on_resume
+        self._session: Session | None = None
+        self._connecting = threading.Lock()
+        self._closed = threading.Event()
+
+    def session(self, start: bool = True) -> Session:
+        """Raises BrokerLost if no broker is there just now."""
+        with self._connecting:
+            if self._closed.is_set():
+                raise Error("the job has been closed")
+            if self._session is None or self._session.is_over:
+                connection = self._rendezvous.connect(start=start, timeout=self._timeout)
+                try:
+                    self._session = Session(self._rendezvous, connection, self._hello, self._timeout)
+                except BaseException:
+                    connection.close()
+                    raise
+                self._hello["resume"] = self._session.job_key
+                threading.Thread(
+                    target=self._serve, args=(self._session,), name="gpuquota-link", daemon=True
+                ).start()
+            return self._session
+
+    def persist(self, attempt: Callable[[Session], Result], patience_seconds: float) -> Result:
+        """Tries `attempt` on each broker in turn, until one has been missing for too long."""
+        deadline = None
+        while True:
+            try:
+                return attempt(self.session())
+            except BrokerLost as error:
+                if deadline is None and not self._rendezvous.is_own():
+                    tell_user(f"gpuquota: an allocation waits for the broker: {error}")
+                deadline = deadline or time.monotonic() + patience_seconds
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(_RETRY_SECONDS / 4)
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._connecting:
+            if self._session is not None:
+                self._session.end()
+
+    def close_in_child(self) -> None:
+        """After a fork: our copy of the socket would hide the parent's death from the broker."""
+        if self._session is not None:
+            self._session.close()
+
+    def _serve(self, session: Session) -> None:
+        _THREAD.reads = True
+        session.read(self._on_request)
+        session.close()
+        while not self._closed.wait(_RETRY_SECONDS):
+            try:
+                self._on_resume(self.session(start=False))
+            except (BrokerUnavailable, OSError):
+                continue
+            except Error:
+                pass  # refused: the next allocation will say why
+            return

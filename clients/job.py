@@ -1,0 +1,136 @@
+"""A job that a program has reserved through the Python API."""
+
+import math
+import os
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, Self
+
+from gpuquota.clients.control import Control
+from gpuquota.clients.reservation import Reservation
+from gpuquota.clients.terms import size_text
+from gpuquota.clients.usage import Usage
+from gpuquota.quota import messages
+from gpuquota.quota.errors import Error, InvalidValue
+from gpuquota.quota.sizes import parse_bytes
+
+if TYPE_CHECKING:
+    from gpuquota.clients.buffers.buffer import Buffer
+    from gpuquota.clients.buffers.heap import Heap
+
+
+class Job:
+    """A share of one or more GPUs, kept until `close` or the end of the process. Made by `Client.reserve`.
+
+    Its limit covers the buffers from `allocate` and every process that is started with `env`. It does not
+    cover this process's own context, nor what the process allocates in other ways: `gpuquota.limit` does.
+    """
+
+    def __init__(self, control: Control, reservation: Reservation) -> None:
+        self.id = reservation.job.id
+        self.name = reservation.job.name
+        self.gpus = tuple(reservation.uuids)
+        self._control = control
+        self._reservation = reservation
+        self._pid = os.getpid()
+        self._heaps: dict[int, Heap] = {}  # by pid, since a forked child needs its own
+        self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self.is_closed = False
+        reservation.keep(on_pressure=_relieve)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """This process's environment, changed so that any program started with it is part of the job."""
+        self._check_open()
+        return self._reservation.environment(os.environ)
+
+    def allocate(self, size: str | int, stream: Any = None, *, gpu: int = 0) -> "Buffer":
+        """A buffer on `gpus[gpu]`, ready for work on `stream`, or with no stream for any work.
+
+        Raises QuotaExceeded past the job's limit, and DeviceFull if it cannot borrow past its request.
+        """
+        from gpuquota.clients.buffers.buffer import Buffer  # with cuda-python, which is slow to import
+
+        size_bytes = parse_bytes(size)
+        if type(gpu) is not int or not 0 <= gpu < len(self.gpus):
+            raise InvalidValue(f"gpu={gpu!r} is no position among the job's {len(self.gpus)} GPUs")
+        buffer = Buffer(self._heap(), self.gpus[gpu], size_bytes, stream)
+        with self._lock:
+            if not self.is_closed:
+                self._buffers.add(buffer)
+                return buffer
+        buffer.free()
+        raise self._closed_error()
+
+    def usage(self) -> Usage:
+        self._check_open()
+        return Usage.of(self._control.call(messages.GetUsage(self._reservation.token), messages.JobReply).job)
+
+    def resize(self, limit: str | int | None = None, request: str | int | None = None) -> Usage:
+        """As `Client.resize`, for this job."""
+        self._check_open()
+        return Usage.of(self._control.call(resize_request(self.id, limit, request), messages.JobReply).job)
+
+    def close(self) -> None:
+        """Frees the buffers and lets go of the share. In a forked child, only the child's buffers.
+
+        Children that still run, and tensors that still use a buffer, stay charged until they are gone.
+        """
+        self._leave_parent()
+        with self._lock:
+            self.is_closed = True
+            buffers, heap = list(self._buffers), self._heaps.pop(self._pid, None)
+        try:
+            for buffer in buffers:
+                buffer.free()
+            if heap is not None:
+                heap.close()
+        finally:
+            self._reservation.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<gpuquota.Job {self.id} {self.name!r}{', closed' if self.is_closed else ''}>"
+
+    def _heap(self) -> "Heap":
+        from gpuquota.clients.buffers.heap import Heap
+
+        self._leave_parent()
+        with self._lock:
+            self._check_open()
+            if self._pid not in self._heaps:
+                wait_seconds = self._reservation.wait_seconds
+                patience = math.inf if wait_seconds is None else max(wait_seconds, self._control.timeout)
+                self._heaps[self._pid] = Heap(self._control, self._reservation.hello(), patience)
+            return self._heaps[self._pid]
+
+    def _leave_parent(self) -> None:
+        if self._pid != os.getpid():
+            self._lock = threading.RLock()  # a thread of the parent may have held it
+            self._pid = os.getpid()
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise self._closed_error()
+
+    def _closed_error(self) -> Error:
+        return Error(f'job "{self.name}" has been closed')
+
+
+def resize_request(job: str, limit: str | int | None, request: str | int | None) -> messages.Resize:
+    if limit is None and request is None:
+        raise InvalidValue("there is nothing to change: give a limit, a request or both")
+    return messages.Resize(job, size_text(limit), size_text(request))
+
+
+def _relieve(_: messages.Event) -> None:
+    from gpuquota.clients import pressure
+
+    # Apart from the reservation's thread, since a callback may take long, or close the job.
+    threading.Thread(target=pressure.relieve, name="gpuquota-pressure", daemon=True).start()

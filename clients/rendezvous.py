@@ -1,0 +1,154 @@
+"""Finds the broker's folder, connects to its sockets, and starts the user's own broker."""
+
+import contextlib
+import os
+import socket
+import stat
+import sys
+from collections.abc import Iterator
+
+from gpuquota.quota.errors import BrokerUnavailable, Error, NotPermitted
+from gpuquota.quota.folder import choose_folder
+from gpuquota.quota.text import printable
+
+_SHIM_SOCKET_NAME = "shim.sock"  # as in `wire`, which would cost `status` the import of ctypes
+_MAX_ADDRESS_BYTES = 107
+_START_SECONDS = 60
+
+
+class BrokerLost(BrokerUnavailable):
+    """Nobody listens, or the connection has ended. Unlike a silence, this is worth another try."""
+
+
+class Silence(BrokerUnavailable):
+    """A broker is there, and has not answered in time."""
+
+
+class CannotStart(BrokerUnavailable):
+    """The user's own broker was started, and failed."""
+
+
+def tell_user(message: str) -> None:
+    """A closed stderr is no reason to stop waiting."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"{message}\n")
+        sys.stderr.flush()
+
+
+class Rendezvous:
+    """The folder that the environment named when this was made, or `path`."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        environ = os.environ if path is None else {"GPUQUOTA_DIR": os.fspath(path)}
+        folder = choose_folder(environ, os.geteuid(), os.path.exists)
+        self.path = os.path.abspath(folder.path)
+        self.kind = folder.kind
+        self.is_named = bool(environ.get("GPUQUOTA_DIR"))
+
+    def connect(self, *, start: bool, timeout: float) -> socket.socket:
+        """A connection to the broker's SEQPACKET socket. With `start`, to a new broker if need be."""
+        try:
+            return self._connect(timeout)
+        except BrokerLost:
+            if not (start and self.is_own()):
+                raise
+        self._start_broker()
+        return self._connect(timeout)
+
+    def is_own(self) -> bool:
+        """Whether this user may start a broker here."""
+        try:
+            return self.kind != "system" and os.stat(self.path).st_uid == os.geteuid()
+        except OSError:
+            return self.kind == "own"
+
+    @contextlib.contextmanager
+    def address(self, name: str) -> Iterator[str]:
+        """A path of the socket `name` that is short enough to connect to."""
+        path = f"{self.path}/{name}"
+        if path.isascii() and len(path) <= _MAX_ADDRESS_BYTES:
+            yield path
+            return
+        folder = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{folder}/{name}"
+        finally:
+            os.close(folder)
+
+    def silence(self, seconds: float) -> Silence:
+        return Silence(
+            f"the broker in {printable(self.path)} did not answer within {seconds:g}s. "
+            "See whether its process is stopped or hung, and restart it"
+        )
+
+    def loss(self) -> BrokerLost:
+        return BrokerLost(f"the broker in {printable(self.path)} has gone away. {self._cure()}")
+
+    def _connect(self, timeout: float) -> socket.socket:
+        self._check_owner()
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            connection.settimeout(timeout)
+            with self.address(_SHIM_SOCKET_NAME) as address:
+                connection.connect(address)
+        except OSError as error:
+            connection.close()
+            raise self._explain(error) from None
+        return connection
+
+    def _explain(self, error: OSError) -> Error:
+        shown = printable(self.path)
+        if isinstance(error, PermissionError):
+            return NotPermitted(
+                f"you may not use the broker in {shown}. Ask its owner to let you in (gpuquota serve --group)"
+            )
+        if self.kind == "named" and not os.path.isdir(self.path):
+            return BrokerLost(f"no broker can be reached: GPUQUOTA_DIR names {shown}, which is not a folder")
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            return BrokerLost(f"no broker is running in {shown}. {self._cure()}")
+        return BrokerLost(f"the broker in {shown} cannot be reached: {error.strerror or error}")
+
+    def _cure(self) -> str:
+        who = "Start one" if self.is_own() else "Ask the folder's owner to start one"
+        return f"{who} with: gpuquota serve"
+
+    def _check_owner(self) -> None:
+        """Anyone can make a name in /tmp first, and would then be this user's broker."""
+        if self.kind != "own":
+            return
+        try:
+            found = os.lstat(self.path)
+        except FileNotFoundError:
+            return
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+            raise BrokerUnavailable(
+                f"{self.path} should be your own folder, but is another user's or no folder at all. "
+                "Have it removed, or name another with GPUQUOTA_DIR"
+            )
+
+    def _start_broker(self) -> None:
+        import subprocess
+
+        from gpuquota.clients.environment import without_job
+
+        environ = without_job(os.environ)
+        environ.pop("CUDA_VISIBLE_DEVICES", None)
+        if self.kind == "own":
+            environ.pop("GPUQUOTA_DIR", None)  # so that the broker makes and checks the folder
+        else:
+            environ["GPUQUOTA_DIR"] = self.path
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-m", "gpuquota.broker", "--detach"],
+                env=environ,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                timeout=_START_SECONDS,
+                start_new_session=True,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise CannotStart(f"the broker could not be started: {error}") from None
+        if done.returncode != 0:
+            cause = done.stderr.decode(errors="replace").strip().removeprefix("gpuquota: ")
+            raise CannotStart(cause or f"the broker could not be started: status {done.returncode}")
