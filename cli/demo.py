@@ -72,9 +72,7 @@ def _show_starvation(env: dict[str, str], needed_bytes: int) -> None:
     with contextlib.ExitStack() as jobs:
         _prompt("python greedy.py &")
         greedy = jobs.enter_context(_job(env))
-        print(
-            f"   greedy     sees {format_bytes(greedy.total_bytes)}, and takes {format_bytes(greedy.held_bytes)}"
-        )
+        _report_greedy(greedy)
         _prompt("python neighbour.py")
         _report_neighbour(jobs.enter_context(_job(env, needed_bytes)), needed_bytes)
 
@@ -92,10 +90,7 @@ def _show_sharing(env: dict[str, str], needed_bytes: int, quarter_bytes: int) ->
             return jobs.enter_context(_job(env | variables, wanted_bytes))
 
         greedy = start("greedy", 2 * quarter_bytes, None)
-        print(
-            f"   greedy     sees {format_bytes(greedy.total_bytes)}, takes {format_bytes(greedy.held_bytes)}, "
-            "and is refused more"
-        )
+        _report_greedy(greedy)
         neighbour = start("neighbour", quarter_bytes, needed_bytes)
         _report_neighbour(neighbour, needed_bytes)
         _prompt("gpuquota status")
@@ -104,11 +99,15 @@ def _show_sharing(env: dict[str, str], needed_bytes: int, quarter_bytes: int) ->
         raise Error("the limits did not work on this GPU. Please report it, with the output above")
 
 
+def _report_greedy(greedy: _Outcome) -> None:
+    total, held = format_bytes(greedy.total_bytes), format_bytes(greedy.held_bytes)
+    print(f"   greedy     sees {total}, and takes {held}: all that it can get")
+
+
 def _report_neighbour(neighbour: _Outcome, needed_bytes: int) -> None:
     verdict = "runs" if neighbour.held_bytes >= needed_bytes else "fails: out of memory"
-    print(
-        f"   neighbour  needs {format_bytes(needed_bytes)}, gets {format_bytes(neighbour.held_bytes)}, and {verdict}"
-    )
+    needed, held = format_bytes(needed_bytes), format_bytes(neighbour.held_bytes)
+    print(f"   neighbour  needs {needed}, gets {held}, and {verdict}")
 
 
 @contextlib.contextmanager

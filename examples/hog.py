@@ -1,4 +1,4 @@
-"""A stand-in for TensorFlow or vLLM, used by the other examples. It knows nothing of gpuquota.
+"""A stand-in for TensorFlow or vLLM, for take_everything.py. It knows nothing of gpuquota.
 
 It takes nearly all that the driver says is free, or the GiB that it is given, and holds it until stdin ends.
 """

@@ -42,7 +42,7 @@ with subprocess.Popen([sys.executable, "-c", NOTEBOOK], env=env, stdin=pipe, std
         job = wait_for(client, lambda job: (job.idle_seconds or 0) >= IDLE_SECONDS)  # None is unknown
         print(f"idle for {job.idle_seconds:.0f} s, holding {job.gpus[0].used_bytes >> 20} MiB", flush=True)
 
-        subprocess.run(["gpuquota", "reclaim", "notebook"], check=True)
+        subprocess.run([sys.executable, "-m", "gpuquota", "reclaim", "notebook"], check=True)
         job = wait_for(client, lambda job: job.gpus[0].used_bytes <= job.gpus[0].request_bytes)
         print(f"now holding {job.gpus[0].used_bytes >> 20} MiB")
 sys.exit(notebook.returncode)

@@ -8,16 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+GPUQUOTA = [sys.executable, "-m", "gpuquota"]
 HOG = [sys.executable, str(Path(__file__).with_name("hog.py"))]
 
 
 def start(name: str, limit: str, *arguments: str) -> subprocess.Popen[str]:
-    command = ["gpuquota", "run", "--device", "0", "--name", name, "--limit", limit, "--", *HOG, *arguments]
+    command = [*GPUQUOTA, "run", "--device", "0", "--name", name, "--limit", limit, "--", *HOG, *arguments]
     job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     print(name, job.stdout.readline(), end="", flush=True)
     return job
 
 
 with start("framework", "50%") as framework, start("small", "2GiB", "1") as small:
-    subprocess.run(["gpuquota", "status"], check=True)
+    subprocess.run([*GPUQUOTA, "status"], check=True)
 sys.exit(framework.returncode or small.returncode)

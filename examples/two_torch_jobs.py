@@ -16,8 +16,8 @@ try:
     while True:
         blocks.append(torch.empty(1 << 30, dtype=torch.uint8, device="cuda"))
 except torch.OutOfMemoryError:
-    total_gib = torch.cuda.mem_get_info()[1] >> 30
-    print(f"{os.environ['GPUQUOTA_NAME']} sees {total_gib} GiB and holds {len(blocks)} GiB of tensors", flush=True)
+    name, total_gib = os.environ["GPUQUOTA_NAME"], torch.cuda.mem_get_info()[1] >> 30
+    print(f"{name} sees {total_gib} GiB and holds {len(blocks)} GiB of tensors", flush=True)
 sys.stdin.read()
 """
 
@@ -31,5 +31,5 @@ def start(name: str, limit: str) -> subprocess.Popen[str]:
 with start("train", "4GiB") as train, start("evaluate", "2GiB") as evaluate:
     for job in (train, evaluate):
         print(job.stdout.readline(), end="", flush=True)
-    subprocess.run(["gpuquota", "status"], check=True)
+    subprocess.run([sys.executable, "-m", "gpuquota", "status"], check=True)
 sys.exit(train.returncode or evaluate.returncode)

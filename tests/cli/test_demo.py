@@ -23,7 +23,7 @@ def test_card_that_is_in_use_is_left_alone_for_a_simulated_one(box):
     box.puppet()
     printed = box.gpuquota("demo").stdout
     assert "none is idle" in printed and "This GPU is simulated" in printed
-    assert "sees 16.0 GiB, and takes 15.8 GiB" in printed and "sees 8.0 GiB, takes 7.8 GiB" in printed
+    assert "sees 16.0 GiB, and takes 15.8 GiB" in printed and "sees 8.0 GiB, and takes 7.8 GiB" in printed
     assert box.machine.peak_bytes() == 256 * MiB
 
 

@@ -70,7 +70,7 @@ def free_and_total():
 
 
 def begin_capture(size):
-    """Captures a copy of the first tensor through a new block, which the allocator must get from the driver."""
+    """Captures a copy of the first tensor through a new block, which must come from the driver."""
     global graph, copied
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()

@@ -1,4 +1,4 @@
-"""Moves a language model to the GPU, and falls back to a small tensor. Reports as JSON, then waits on stdin."""
+"""Moves a language model to the GPU, or else a small tensor. Reports as JSON, then waits on stdin."""
 
 import json
 import sys
