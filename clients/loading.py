@@ -13,11 +13,14 @@ _ASK_AUDIT_TO_STOP = "gpuquota-audit-stop"
 
 _driver: ctypes.CDLL | None = None  # the one that the shim stands before
 _loaded = False
+_refusal_cause: str | None = None
 
 
 def load_shims() -> None:
     """Raises Error if the driver could now be used with no limit. With no driver, its users are told so."""
     global _loaded
+    if _refusal_cause:
+        raise Error(_refusal_cause)
     if _loaded:
         return
     early = _if_loaded(_DRIVER)
@@ -41,7 +44,7 @@ def load_shims() -> None:
 
 def is_too_late() -> bool:
     """Whether the program has reached a driver with no shim, or has begun its job through the shim."""
-    if _loaded:
+    if _loaded or _refusal_cause:
         return _driver is not None and _is_initialised(_driver)
     driver = _if_loaded(_DRIVER)
     return driver is not None and (not _is_front(driver) or _is_initialised(driver))
@@ -49,6 +52,8 @@ def is_too_late() -> bool:
 
 def refuse(cause: str) -> None:
     """Lets the program run with no GPU, and gives `cause` when it asks for one."""
+    global _refusal_cause
+    _refusal_cause = cause
     driver = _if_loaded(_DRIVER)
     if driver and _is_initialised(driver):
         os.write(2, os.fsencode(f"gpuquota: this program already uses a GPU, uncapped, and ends: {cause}\n"))

@@ -58,21 +58,20 @@ def limit(size: str | int, request: str | int | None = None, **settings: str | N
 
 
 def _start() -> None:
-    own_command = _is_own_command(sys.orig_argv)
-    if own_command and environment.AUDIT_MODULE not in os.environ.get("LD_AUDIT", ""):
+    if _is_own_command(sys.orig_argv):
+        if environment.AUDIT_MODULE in os.environ.get("LD_AUDIT", ""):
+            from gpuquota.clients.loading import stop_audit_module
+
+            stop_audit_module()
         return
-    if not own_command and _is_new_job():
+    if _is_new_job():
         name = environment.default_name(sys.orig_argv)
         environment.start_job(os.environ, environment.new_token(), name, os.getpid())
-    if not own_command:
-        environment.cap_children(os.environ)
 
     from gpuquota.clients import loading
 
-    if own_command:
-        loading.stop_audit_module()
-        return
     try:
+        environment.cap_children(os.environ)
         loading.load_shims()
     except Error as error:
         loading.refuse(str(error))

@@ -2,6 +2,21 @@
 set(GPUQUOTA_LOADER "${CMAKE_CURRENT_LIST_DIR}")
 set(GPUQUOTA_ATTACH_SOURCES "${GPUQUOTA_LOADER}/driver.c" "${GPUQUOTA_LOADER}/symbols.c")
 
+# Whatever links `old_glibc` also loads on glibc 2.28, wherever it was built.
+set(baseline_h "${CMAKE_CURRENT_BINARY_DIR}/generated/glibc_baseline.h")
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/cmake/glibc_baseline.py"
+          "${CMAKE_C_COMPILER}" "${CMAKE_OBJDUMP}" "${baseline_h}"
+  RESULT_VARIABLE baseline_failed)
+if(baseline_failed)
+  message(FATAL_ERROR "The symbol versions of glibc could not be read. gpuquota needs glibc and objdump.")
+endif()
+add_library(old_glibc STATIC "${GPUQUOTA_LOADER}/baseline/stat.c")
+target_compile_options(old_glibc PUBLIC "SHELL:-include \"${baseline_h}\"")
+# These were merged into libc in 2.34, where the linker would drop them as unused.
+target_link_libraries(old_glibc INTERFACE "-Wl,--push-state,--no-as-needed,-l:libdl.so.2,-l:libpthread.so.0,--pop-state")
+target_link_libraries(shim_link PUBLIC old_glibc)
+
 # Gives `target` its file name and SONAME, and installs it in gpuquota/lib/<folder>.
 function(gpuquota_library target folder name)
   set_target_properties(${target} PROPERTIES
@@ -14,7 +29,7 @@ endfunction()
 # Makes `shim` lib/libgpuquota-<kind>.so, and builds the front that stands for NVIDIA's `soname`.
 function(gpuquota_shim shim kind soname)
   gpuquota_library(${shim} "" "libgpuquota-${kind}.so")
-  target_link_libraries(${shim} PRIVATE dl pthread)
+  target_link_libraries(${shim} PRIVATE old_glibc)
 
   # Only lends the front a name to depend on. The audit module says which file that is.
   add_library(real_${kind} SHARED "${GPUQUOTA_LOADER}/front/empty.c")
@@ -25,17 +40,18 @@ function(gpuquota_shim shim kind soname)
   target_compile_definitions(front_${kind} PRIVATE
     SHIM_NAME="libgpuquota-${kind}.so" REAL_NAME="gpuquota-real-${kind}")
   target_link_options(front_${kind} PRIVATE "LINKER:--no-as-needed")
-  target_link_libraries(front_${kind} PRIVATE ${shim} real_${kind} dl)
+  target_link_libraries(front_${kind} PRIVATE ${shim} real_${kind} old_glibc)
 endfunction()
 
-add_library(audit SHARED "${GPUQUOTA_LOADER}/audit/audit.c" "${GPUQUOTA_LOADER}/audit/soname.c")
+file(GLOB audit_sources CONFIGURE_DEPENDS "${GPUQUOTA_LOADER}/audit/*.c")
+add_library(audit SHARED ${audit_sources})
 gpuquota_library(audit "" libgpuquota-audit.so)
 target_compile_options(audit PRIVATE -ffreestanding -fno-stack-protector -fno-sanitize=all)
 target_link_options(audit PRIVATE -nostdlib -fno-sanitize=all "LINKER:--no-undefined")
 
 add_library(refusal SHARED "${GPUQUOTA_LOADER}/refusal/refusal.c" ${GPUQUOTA_ATTACH_SOURCES})
 gpuquota_library(refusal refusal libcuda.so.1)
-target_link_libraries(refusal PRIVATE dl)
+target_link_libraries(refusal PRIVATE old_glibc)
 
 install(FILES "${GPUQUOTA_LOADER}/../../gpuquota.pth" DESTINATION .)
 

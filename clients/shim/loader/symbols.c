@@ -10,11 +10,11 @@
 struct object {
     uintptr_t inside;
     uintptr_t base;
-    const ElfW(Phdr) *segments;
+    const ElfW(Phdr) * segments;
     size_t segment_count;
 };
 
-static const ElfW(Phdr) *segment_at(const struct object *object, uintptr_t address) {
+static const ElfW(Phdr) * segment_at(const struct object *object, uintptr_t address) {
     for (size_t i = 0; i < object->segment_count; i++) {
         const ElfW(Phdr) *segment = &object->segments[i];
         if (segment->p_type == PT_LOAD && address - object->base - segment->p_vaddr < segment->p_memsz)
@@ -67,12 +67,12 @@ static size_t symbol_count(const struct object *object) {
     return last + 1;
 }
 
-static int overwrite(const struct object *object, ElfW(Sym) *symbol, ElfW(Sym) value) {
+static int overwrite(const struct object *object, ElfW(Sym) * symbol, ElfW(Sym) value) {
     const ElfW(Phdr) *segment = segment_at(object, (uintptr_t)symbol);
     if (!segment)
         return EFAULT;
-    int protection = PROT_READ | (segment->p_flags & PF_W ? PROT_WRITE : 0) |
-                     (segment->p_flags & PF_X ? PROT_EXEC : 0);
+    int protection =
+        PROT_READ | (segment->p_flags & PF_W ? PROT_WRITE : 0) | (segment->p_flags & PF_X ? PROT_EXEC : 0);
     char *page = (char *)((uintptr_t)symbol & -(uintptr_t)sysconf(_SC_PAGESIZE));
     size_t bytes = (size_t)((char *)(symbol + 1) - page);
     /* Execution stays allowed throughout: a policy that forbids this would forbid giving it back too. */

@@ -7,7 +7,8 @@
 #include <link.h>
 
 #include "bare.h"
-#include "soname.h"
+#include "library_file.h"
+#include "restart.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 #define MODULE_NAME "libgpuquota-audit.so"
@@ -32,28 +33,19 @@ static struct library {
 
 static char real_paths[LIBRARY_COUNT][PATH_MAX];
 static char own_folder[PATH_MAX];
-static bool stopped;
-
-/* Writes `head_length` bytes of `head`, then `tail`. Returns `path`, or NULL if they do not fit. */
-static char *join(char path[PATH_MAX], const char *head, size_t head_length, const char *tail) {
-    size_t at = 0;
-    for (; at < PATH_MAX && at < head_length && head[at]; at++)
-        path[at] = head[at];
-    for (; at < PATH_MAX && *tail; at++)
-        path[at] = *tail++;
-    path[at < PATH_MAX ? at : 0] = '\0';
-    return at < PATH_MAX ? path : NULL;
-}
+static bool started, stopped;
 
 static char *own_file(const char *name) {
     static char path[PATH_MAX];
-    return join(path, own_folder, PATH_MAX, name);
+    join(path, own_folder, PATH_MAX, name);
+    return path;
 }
 
 /* The other libraries lie beside this one, wherever the folder is mounted. */
-__attribute__((constructor)) static void find_own_folder(int count, char **arguments, char **environment) {
-    (void)count, (void)arguments;
-    for (; environment && *environment; environment++) {
+__attribute__((constructor)) static void begin(int count, char **arguments, char **environment) {
+    (void)count;
+    restart_prepare(arguments, environment);
+    for (; *environment; environment++) {
         const char *entry = after(*environment, "LD_AUDIT=");
         for (const char *at = entry; at && *at; at++) {
             const char *rest = after(at, "/" MODULE_NAME);
@@ -71,23 +63,38 @@ static const char *expand_origin(const char *name, const struct link_map *caller
     const char *rest = after(name, "$ORIGIN/") ? after(name, "$ORIGIN/") : after(name, "${ORIGIN}/");
     if (!rest)
         return name;
-    const char *origin = caller->l_name;
-    if (!*origin) {
-        long length = bare_syscall(SYS_readlinkat, AT_FDCWD, (long)"/proc/self/exe", (long)path, PATH_MAX - 1);
-        path[length < 0 ? 0 : length] = '\0';
-        origin = path;
-    }
+    const char *origin = *caller->l_name ? caller->l_name : bare_own_program(path);
     return join(path, origin, (size_t)(base_name(origin) - origin), rest) ? path : name;
 }
 
+/* The linker would go on to report that the driver is missing, which misleads. */
+static void check_installed(const char *name) {
+    static bool said;
+    static char message[PATH_MAX];
+    struct library_file file;
+    if (said || read_library_file(own_file(name), &file))
+        return;
+    said = true;
+    if (join(message, "gpuquota: this program gets no GPU: gpuquota's shim cannot be loaded (", PATH_MAX,
+             own_file(name)) &&
+        join(message, message, PATH_MAX, " is missing or damaged). Install the package again\n"))
+        bare_say(message);
+}
+
 static const char *front_for(const char *path) {
-    char soname[32];
-    if (ends_with(path, REFUSAL) || !read_soname(path, soname, sizeof soname))
+    struct library_file file;
+    if (ends_with(path, REFUSAL) || !read_library_file(path, &file))
         return NULL;
     for (size_t i = 0; i < LIBRARY_COUNT; i++) {
         const struct library *library = &libraries[i];
-        if (*soname ? same(soname, library->soname) : after(base_name(path), library->stem) != NULL)
-            return join(real_paths[i], "", 0, path) ? own_file(library->front) : NULL;
+        if (*file.soname ? !same(file.soname, library->soname) : !after(base_name(path), library->stem))
+            continue;
+        /* A program may open a front by the path that the linker reported for it. */
+        if (!same(path, own_file(library->front)))
+            join(real_paths[i], "", 0, path);
+        check_installed(library->front);
+        check_installed(library->shim);
+        return own_file(library->front);
     }
     return NULL;
 }
@@ -107,8 +114,21 @@ static const char *answer_to_own_name(const char *name) {
 }
 
 EXPORTED unsigned la_version(unsigned version) {
-    /* Every version has the one call that is used here, so agree to the linker's. */
+    /* Every version has the calls that are used here, so agree to the linker's. */
     return *own_folder ? version : 0;
+}
+
+EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t namespace, uintptr_t *cookie) {
+    (void)namespace, (void)cookie;
+    struct library_file file;
+    if (!started && base_name(map->l_name) != map->l_name && read_library_file(map->l_name, &file))
+        restart_if_short(file.tls_bytes);
+    return 0;
+}
+
+EXPORTED void la_activity(uintptr_t *cookie, unsigned state) {
+    (void)cookie;
+    started |= state == LA_ACT_CONSISTENT;
 }
 
 EXPORTED char *la_objsearch(const char *name, uintptr_t *cookie, unsigned stage) {
@@ -116,6 +136,7 @@ EXPORTED char *la_objsearch(const char *name, uintptr_t *cookie, unsigned stage)
     if (stage == LA_SER_ORIG && base_name(name) == name)
         answer = answer_to_own_name(name); /* any other bare name comes back with each folder tried */
     else if (!stopped)
-        answer = front_for(stage == LA_SER_ORIG ? expand_origin(name, (const struct link_map *)*cookie) : name);
+        answer =
+            front_for(stage == LA_SER_ORIG ? expand_origin(name, (const struct link_map *)*cookie) : name);
     return (char *)(answer ? answer : name);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <sys/syscall.h>
@@ -33,6 +34,31 @@ static inline long bare_pread(long file, void *buffer, size_t bytes, size_t offs
 
 static inline void bare_close(long file) {
     bare_syscall(SYS_close, file, 0, 0, 0);
+}
+
+/* The running program's file, or an empty path. */
+static inline char *bare_own_program(char path[PATH_MAX]) {
+    long length = bare_syscall(SYS_readlinkat, AT_FDCWD, (long)"/proc/self/exe", (long)path, PATH_MAX - 1);
+    path[length < 0 ? 0 : length] = '\0';
+    return path;
+}
+
+static inline void bare_say(const char *text) {
+    long length = 0;
+    while (text[length])
+        length++;
+    bare_syscall(SYS_write, 2, (long)text, length, 0);
+}
+
+/* Writes `head_length` bytes of `head`, then `tail`. Returns `path`, or NULL if they do not fit. */
+static inline char *join(char path[PATH_MAX], const char *head, size_t head_length, const char *tail) {
+    size_t at = 0;
+    for (; at < PATH_MAX && at < head_length && head[at]; at++)
+        path[at] = head[at];
+    for (; at < PATH_MAX && *tail; at++)
+        path[at] = *tail++;
+    path[at < PATH_MAX ? at : 0] = '\0';
+    return at < PATH_MAX ? path : NULL;
 }
 
 /* What follows `prefix` in `text`, or NULL if it does not start so. */

@@ -1,4 +1,4 @@
-#include "soname.h"
+#include "library_file.h"
 
 #include <elf.h>
 
@@ -35,7 +35,7 @@ static Elf64_Addr soname_address(long file, const Elf64_Phdr *dynamic) {
     return name ? names + name : 0;
 }
 
-static bool inspect(long file, char *soname, size_t capacity) {
+static bool inspect(long file, struct library_file *library) {
     Elf64_Ehdr header;
     if (!read_table(file, &header, sizeof header, 1, 0) || !after((const char *)header.e_ident, ELFMAG) ||
         header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_machine != THIS_MACHINE || header.e_type != ET_DYN)
@@ -43,24 +43,29 @@ static bool inspect(long file, char *soname, size_t capacity) {
     size_t count = header.e_phnum < MAX_SEGMENTS ? header.e_phnum : MAX_SEGMENTS;
     count = read_table(file, segments, sizeof *segments, count, header.e_phoff);
     Elf64_Addr address = 0;
-    for (size_t i = 0; i < count; i++)
+    library->tls_bytes = 0;
+    for (size_t i = 0; i < count; i++) {
         if (segments[i].p_type == PT_DYNAMIC)
             address = soname_address(file, &segments[i]);
+        if (segments[i].p_type == PT_TLS)
+            library->tls_bytes = segments[i].p_memsz + segments[i].p_align;
+    }
     size_t length = 0;
     for (size_t i = 0; address && i < count; i++) {
         Elf64_Addr within = address - segments[i].p_vaddr;
         if (segments[i].p_type == PT_LOAD && within < segments[i].p_filesz)
-            length = read_table(file, soname, 1, capacity - 1, segments[i].p_offset + within);
+            length = read_table(file, library->soname, 1, sizeof library->soname - 1,
+                                segments[i].p_offset + within);
     }
-    soname[length] = '\0';
+    library->soname[length] = '\0';
     return true;
 }
 
-bool read_soname(const char *path, char *soname, size_t capacity) {
+bool read_library_file(const char *path, struct library_file *library) {
     long file = bare_open(path);
     if (file < 0)
         return false;
-    bool is_library = inspect(file, soname, capacity);
+    bool is_library = inspect(file, library);
     bare_close(file);
     return is_library;
 }

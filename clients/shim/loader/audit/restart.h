@@ -1,0 +1,14 @@
+/* Room for thread-local storage.
+ *
+ * With any audit module, glibc lays out a thread's storage before it has loaded the program's libraries,
+ * so theirs must fit a spare area of under 2 KiB. jemalloc's does not, and the program would fail to start.
+ * The area's size is a tunable that is read only at exec. Setting it for every program would shrink every
+ * small thread stack, so only a program that needs it is executed again, before any of its code has run. */
+#pragma once
+
+#include <stddef.h>
+
+void restart_prepare(char **arguments, char **environment);
+
+/* Notes a library that the program starts with. Does not return if that calls for a restart. */
+void restart_if_short(size_t tls_bytes);
