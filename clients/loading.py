@@ -1,6 +1,5 @@
 """Puts the shims before NVIDIA's libraries in a Python that is already running. See docs/loading.md."""
 
-import contextlib
 import ctypes
 import os
 
@@ -36,8 +35,8 @@ def load_shims() -> None:
         _load_refusal(f"no NVIDIA driver was found ({error}). To try it without a GPU, use: gpuquota sim")
     else:
         _cap(shim, driver, _DRIVER)
-    with contextlib.suppress(OSError):  # a program that wants NVML finds it missing by itself
-        _attach(nvml_shim, ctypes.CDLL(_NVML), _NVML)
+    if nvml := _if_found(_NVML):
+        _attach(nvml_shim, nvml, _NVML)
     _watch_for_other_drivers(shim)
     _loaded = True
 
@@ -62,8 +61,7 @@ def refuse(cause: str) -> None:
         # Whoever loaded it may hold the real cuInit already. That one reads this variable.
         os.putenv("CUDA_VISIBLE_DEVICES", "")
     stop_audit_module()
-    with contextlib.suppress(OSError):
-        driver = ctypes.CDLL(_DRIVER)
+    driver = _if_found(_DRIVER)
     refusal = _load_refusal(cause)
     if driver and refusal.gpuquota_attach(os.fsencode(_DRIVER)):
         raise Error(cause)
@@ -122,8 +120,12 @@ def _own_library(name: str) -> ctypes.CDLL:
 
 
 def _if_loaded(name: str) -> ctypes.CDLL | None:
+    return _if_found(name, os.RTLD_NOLOAD)
+
+
+def _if_found(name: str, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL(name, os.RTLD_NOLOAD)
+        return ctypes.CDLL(name, mode)
     except OSError:
         return None
 

@@ -1,0 +1,100 @@
+"""The loader against NVIDIA's real libcuda, which resolves names with no GPU, and against glibc 2.28.
+
+`make test-slow` fetches both with scripts/reference-driver. Without them these tests fail: they never skip.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.loading import AUDIT, LIB, WAYS_IN, build, compare_look_ups, exports
+
+pytestmark = [pytest.mark.slow, pytest.mark.simulated]
+
+REFERENCE = Path(__file__).parents[2] / "build" / "reference"
+NO_DEVICE = 100
+
+
+def reference(name, file):
+    path = REFERENCE / name / file
+    assert path.exists(), f"{path} is missing. Run: scripts/reference-driver build/reference"
+    return path
+
+
+@pytest.fixture(params=["driver-13", "driver-12"])
+def driver(request):
+    if request.param == "driver-13" and (named := os.environ.get("GPUQUOTA_TEST_DRIVER")):
+        return Path(named)
+    return reference(request.param, "libcuda.so.1")
+
+
+def environment(driver, folder):
+    """With no GPU in sight, also on a machine that has one."""
+    return {
+        "PATH": os.environ["PATH"],
+        "LD_LIBRARY_PATH": str(driver.parent),
+        "CUDA_VISIBLE_DEVICES": "",
+        "GPUQUOTA_DIR": str(folder / "no-broker"),
+    }
+
+
+def old_glibc_flags():
+    """Links a program against glibc 2.28, and has that version's dynamic linker run it."""
+    folder = reference("glibc", "libc.so.6").parent.resolve()
+    linker = next(folder.glob("ld-linux-*"))
+    return [
+        f"--sysroot={folder.parent}",
+        f"-B{folder.parent}/usr/lib64",
+        f"-L{folder}",
+        "-isystem/usr/include",
+        f"-Wl,--dynamic-linker={linker},--disable-new-dtags,-rpath,{folder}",
+    ]
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_every_name_version_and_flag_resolves_as_in_the_real_driver(tmp_path, driver, way):
+    hooked = compare_look_ups(tmp_path, driver, way, environment(driver, tmp_path))
+    assert {"cuMemAlloc_v2", "cuMemAllocAsync_ptsz", "cuGetProcAddress_v2"} <= hooked
+    assert hooked == set(exports(LIB / "libgpuquota-cuda.so")) & set(exports(driver))
+
+
+def test_cuda_python_meets_the_same_error_through_the_shim(tmp_path, driver):
+    source = "from cuda.bindings import driver as d; print(int(d.cuInit(0)[0]), d.cuDriverGetVersion()[1])"
+
+    def run(**variables):
+        env = environment(driver, tmp_path) | variables
+        return subprocess.run([sys.executable, "-c", source], env=env, capture_output=True, text=True)
+
+    plain, capped = run(), run(GPUQUOTA_LIMIT="1GiB")
+    assert plain.stdout.startswith(f"{NO_DEVICE} ")
+    assert capped.stdout == plain.stdout
+    assert capped.stderr.count("gpuquota:") == 1
+
+
+def test_shim_stands_before_the_real_driver_on_glibc_2_28(tmp_path):
+    driver = reference("driver-13", "libcuda.so.1")
+    hooked = compare_look_ups(tmp_path, driver, "audit", environment(driver, tmp_path), *old_glibc_flags())
+    assert "cuMemAlloc_v2" in hooked
+
+
+def test_nvml_shim_loads_on_glibc_2_28_with_room_left_for_thread_storage(tmp_path):
+    storage = (
+        '__thread char kept[1024] __attribute__((tls_model("initial-exec"))); char *f(void) { return kept; }'
+    )
+    library = build(tmp_path / "libstorage.so", storage, "-shared", "-fPIC", *old_glibc_flags())
+    source = """
+        #include <dlfcn.h>
+        #include <gnu/libc-version.h>
+        #include <stdio.h>
+        int main(int count, char **paths) {
+            for (int i = 1; i < count; i++)
+                if (!dlopen(paths[i], RTLD_NOW))
+                    puts(dlerror());
+            puts(gnu_get_libc_version());
+        }"""
+    program = build(tmp_path / "program", source, "-ldl", *old_glibc_flags())
+    command = [program, LIB / "libgpuquota-nvml.so", LIB / "libgpuquota-cuda.so", library]
+    assert subprocess.check_output(command, env={"LD_AUDIT": AUDIT}, text=True) == "2.28\n"
