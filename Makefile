@@ -17,6 +17,7 @@ test-frameworks: .venv/frameworks
 	$(PYTEST) -n 2 -m "frameworks and not slow"
 
 test-slow: .venv/test
+	scripts/reference-driver build/reference
 	$(PYTEST) -n 2 -m slow
 
 soak: .venv/test

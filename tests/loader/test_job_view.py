@@ -13,7 +13,8 @@ NVML = """
 
     def nvml_view(index=0):
         device = pynvml.nvmlDeviceGetHandleByIndex(index)
-        v1, v2 = pynvml.nvmlDeviceGetMemoryInfo(device), pynvml.nvmlDeviceGetMemoryInfo(device, pynvml.nvmlMemory_v2)
+        v1 = pynvml.nvmlDeviceGetMemoryInfo(device)
+        v2 = pynvml.nvmlDeviceGetMemoryInfo(device, pynvml.nvmlMemory_v2)
         assert v2.total == v2.reserved + v2.used + v2.free
         assert (v1.total, v1.used, v1.free) == (v2.total, v2.used + v2.reserved, v2.free)
         return v2.total, v2.used, v2.free

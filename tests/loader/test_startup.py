@@ -1,4 +1,4 @@
-"""The start-up hook and gpuquota.limit(): who is one job, and what happens when no cap can be put in force."""
+"""The start-up hook and gpuquota.limit(): who is one job, and what happens when no cap can hold."""
 
 import json
 import shutil
@@ -86,7 +86,10 @@ def test_driver_that_was_loaded_first_gives_no_gpu(box):
     assert_refused(box.python(INIT, **early), "CUDA was loaded before", "gpuquota run")
     assert box.python("print(1)", **early).stderr == ""
     # The cure that the message names.
-    source = f"{INIT}; n = ctypes.c_size_t(); ctypes.CDLL(None).cuDeviceTotalMem_v2(ctypes.byref(n), 0); print(n.value)"
+    source = f"""{INIT}
+total = ctypes.c_size_t()
+ctypes.CDLL(None).cuDeviceTotalMem_v2(ctypes.byref(total), 0)
+print(total.value)"""
     assert box.python(source, LD_AUDIT=AUDIT, **early).stdout == f"0 0\n{GiB}\n"
 
 

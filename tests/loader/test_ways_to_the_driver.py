@@ -66,9 +66,10 @@ def test_child_that_resets_the_search_path_and_opens_the_driver_by_path(box, all
 
 @pytest.mark.parametrize("python_flag", ["-S", "-B"], ids=["without_the_package", "with_it"])
 def test_grandchild_of_a_python_under_the_variable(box, python_flag):
-    launch = "import os, subprocess, sys; subprocess.run(['sh', '-c', 'LD_LIBRARY_PATH= \"$@\"', '', *sys.argv[1:]])"
+    launch = "import subprocess, sys; subprocess.run(sys.argv[1:])"
+    shell = ["sh", "-c", 'LD_LIBRARY_PATH= "$@"; exit', "sh"]
     child = [sys.executable, python_flag, "-c", BY_PATH, real_path(box)]
-    assert box.python(launch, *child, limit="4GiB").stdout == CAPPED
+    assert box.python(launch, *shell, *child, limit="4GiB").stdout == CAPPED
 
 
 def test_python_that_can_find_the_driver_only_by_its_path(box):
