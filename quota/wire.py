@@ -2,6 +2,7 @@
 
 Messages travel on a unix SEQPACKET socket. Each is one `Frame`, followed by text. A request carries
 an `id`, and gets exactly one `OK`, `DENIED` or `REFUSED` with that id; replies may overtake each other.
+A request that a lost connection left unanswered is sent again on the next.
 The text of a reply or a `NOTICE`, where there is any, is a finished message for the user's stderr.
 
 Credit lives in a `Page` that the broker shares with all processes of one job, so that any of them can
@@ -93,7 +94,7 @@ class Flag(enum.IntFlag):
     CARD_FULL = 128  # DENIED: the card is short, not the job's limit
 
 
-HELLO_KEYS = (
+HELLO_VARIABLES = (
     # The variable GPUQUOTA_<KEY>, as typed: only the broker parses them. Absent if it is not set.
     "limit",
     "request",
@@ -106,6 +107,9 @@ HELLO_KEYS = (
     "job_limit",  # GPUQUOTA_LIMIT as that root saw it: another size means another job
     "job_name",  # the default name, from that root's command
     "job_pid",  # that root, believed only if the kernel shows it to be an ancestor
+)
+HELLO_KEYS = (
+    *HELLO_VARIABLES,
     # Found by the process itself.
     "gpus",  # how many GPUs it sees
     "ranked",  # 1 in a rank of a distributed launch
@@ -133,21 +137,22 @@ class Share(ctypes.Structure):
 
     total = limit
     free  = max(0, reach - fixed - sum(min(used, granted) - min(idle, used, granted) for the GPU's rows))
+
+    `free` is then rounded down to whole 2 MiB pages, as the driver rounds a block up.
     """
 
     _fields_ = (
         ("limit", c_uint64),
         ("reach", c_uint64),  # the request, and as much above it as could be borrowed now
         ("fixed", c_uint64),  # charged outside the rows: contexts, modules, silent and dead processes
-        ("spare", c_uint64),
+        ("request", c_uint64),  # 0 if it is the limit
     )
 
 
 class Row(ctypes.Structure):
     """One process on one GPU. Two whole cache lines, so that siblings never share one.
 
-    It is zeroed when given out, and goes to no other process while this one lives. A process that has
-    moved to another row sets the top bit of the fields that it wrote here, so readers mask that bit.
+    It is zeroed when given out, and goes to no other process while this one lives.
     """
 
     _fields_ = (

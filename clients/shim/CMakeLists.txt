@@ -5,6 +5,13 @@ add_custom_command(
   COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/cmake/wire_header.py" "${wire_py}" "${wire_h}"
   DEPENDS "${wire_py}" "${PROJECT_SOURCE_DIR}/cmake/wire_header.py")
 
+# The shim carries pressure.py, for Pythons that lack the package.
+set(pressure_py "${PROJECT_SOURCE_DIR}/clients/pressure.py")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${pressure_py}")
+file(READ "${pressure_py}" pressure_hex HEX)
+string(REGEX REPLACE "(..)" "\\\\x\\1" pressure_text "${pressure_hex}")
+file(CONFIGURE OUTPUT generated/pressure_py.h CONTENT "static const char pressure_py[] = \"@pressure_text@\";\n" @ONLY)
+
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 
 # Reaching the broker, with no CUDA in it. The NVML shim links this too.

@@ -6,6 +6,7 @@
 #include <stddef.h>
 
 #include "core/gpu.h"
+#include "link/standing.h"
 
 /* Asks the broker if short, and trims before it takes no for an answer. A denial is counted and
  * explained to the user. May wait as long as GPUQUOTA_WAIT allows. On false, return out-of-memory. */
@@ -26,5 +27,14 @@ void account_refund(struct gpu *gpu, uint64_t bytes);
 #define account_note(gpu, figure, delta) account_add(gpu, offsetof(struct wire_row, figure), delta)
 void account_add(struct gpu *gpu, size_t offset, uint64_t delta);
 
-/* Carries the process's figures over to `row`, while other threads go on spending and refunding. */
-void account_move(struct gpu *gpu, struct wire_row *row);
+/* Whether the credit would cover these bytes just now. */
+bool account_has_credit(struct gpu *gpu, uint64_t bytes);
+
+/* The job's standing on the GPU, from the page. */
+struct standing account_standing(struct gpu *gpu);
+
+/* Stops spending, and returns the bytes in use, for a new broker to be told. */
+uint64_t account_freeze(struct gpu *gpu);
+
+/* Writes the process's figures to that row of `page` from now on. With a NULL page it stays where it was. */
+void account_move(struct gpu *gpu, struct wire_page *page, uint32_t row);

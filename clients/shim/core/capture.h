@@ -13,3 +13,7 @@ bool capture_underway(void);
 /* Waits for all of the current context's work, which no mode allows during a capture. So then it does
  * nothing, and gives CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED. */
 CUresult capture_safe_synchronize(void);
+
+/* Keeps captures from beginning until capture_allow. False, with nothing to undo, if one is underway. */
+bool capture_hold_off(void);
+void capture_allow(void);

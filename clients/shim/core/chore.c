@@ -1,11 +1,10 @@
 #include "core/chore.h"
 
-#include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 
 #include "link/clock.h"
+#include "link/thread.h"
 
 enum { EXIT_PATIENCE_MS = 2000 };
 
@@ -14,20 +13,6 @@ enum { RUNNING = 1, WANTED = 2, EPOCH_STEP = 4 };
 static unsigned epoch;
 static _Atomic unsigned steps_underway;
 static _Atomic bool stopped;
-
-bool thread_start(void *(*run)(void *), void *argument) {
-    int saved_errno = errno;
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    bool started = pthread_create(&thread, NULL, run, argument) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (started)
-        pthread_detach(thread);
-    errno = saved_errno;
-    return started;
-}
 
 static bool take_step(struct chore *chore) {
     unsigned weight = !chore->may_hang;

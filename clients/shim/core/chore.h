@@ -17,6 +17,3 @@ void chore_start(struct chore *chore);
 void chores_stop(void);
 bool chores_stopped(void);
 void chores_forget(void);
-
-/* Starts a detached thread that takes none of the program's signals. */
-bool thread_start(void *(*run)(void *), void *argument);

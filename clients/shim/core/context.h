@@ -8,9 +8,12 @@ enum { MAX_CONTEXTS = 1024 };
 struct context {
     CUcontext _Atomic handle;
     struct gpu *gpu;
-    unsigned index;      /* below MAX_CONTEXTS */
-    bool adopted;        /* made out of the shim's sight, so it may end that way too */
-    _Atomic bool ending; /* the driver is being asked to end it */
+    unsigned index;               /* below MAX_CONTEXTS */
+    bool adopted;                 /* made out of the shim's sight, so it may end that way too */
+    _Atomic bool ending;          /* the driver is being asked to end it */
+    _Atomic unsigned attachments; /* by cuCtxAttach */
+    CUgreenCtx green;             /* if set, the record only leads to `primary` */
+    struct context *primary;
 };
 
 /* The calling thread's context. With none, or before cuInit, a hook returns the failure it gets here. */
@@ -24,7 +27,10 @@ bool context_enter(struct context *context);
 void context_leave(bool entered);
 
 /* For the hooks that make and end contexts. */
-struct context *context_find(CUcontext handle);
-struct context *context_add(CUcontext handle, struct gpu *gpu, bool adopted);
+struct context *context_find(CUcontext handle); /* a green context's own record, unlike the above */
+struct context *context_add(CUcontext handle, struct context details);
 void context_remove(struct context *context);
 void contexts_forget(void);
+
+/* Admits and records a context that the shim did not see being made. In lifecycle.c. */
+CUresult context_adopt(CUcontext handle, struct context **context);

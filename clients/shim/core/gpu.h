@@ -5,7 +5,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "wire.h"
+#include "core/spin.h"
+#include "link/link.h"
 
 /* Never freed, so a pointer to one may be kept. */
 struct gpu {
@@ -16,13 +17,15 @@ struct gpu {
     _Atomic bool stale; /* a measurement is due */
     _Atomic unsigned contexts;
 
-    /* A new broker brings a new page, so these are read afresh on each use. */
-    struct wire_page *_Atomic page;
-    struct wire_row *_Atomic row;
-    _Atomic bool moving;
+    pthread_mutex_t asking; /* one thread at a time asks for credit */
 
-    pthread_mutex_t asking;       /* one thread at a time asks for credit */
-    _Atomic uint64_t asked_bytes; /* of `used`: what that thread has not been granted yet */
+    /* The rest belongs to account.c. */
+    _Alignas(64) spin_t lock;
+    bool moving;          /* a new broker is being told `used`, so it must not grow */
+    uint64_t asked_bytes; /* of `used`: what has not been granted yet */
+    struct wire_page *page;
+    struct wire_row *_Atomic row;
+    struct wire_row own; /* the true figures, of which `row` is a copy for the current broker */
 };
 
 /* The GPU with this ordinal. Needs no context. Fails before cuInit, for a bad ordinal, and where the
@@ -51,8 +54,15 @@ static inline void gpu_settle(struct gpu *gpu) {
 void gpus_start(int count);
 int gpus_count(void);
 
-/* Moves every open GPU to a new broker's page. `ask` sends a frame and replaces it with the reply. */
-bool gpus_resume(struct wire_page *page, bool (*ask)(struct wire_frame *frame, void *argument),
-                 void *argument);
+/* Sends a request about this GPU: see link_ask. */
+bool gpu_ask(struct gpu *gpu, struct wire_frame *frame, int *fd, enum need need);
+
+/* Asks the broker to measure, with the flags of a MEASURE. False if it denies a new context. */
+bool gpu_report_contexts(struct gpu *gpu, uint32_t flags);
+
+struct gpu *gpu_of_uuid(const uint8_t uuid[16]);
+
+/* Moves every open GPU to a new session's page. */
+bool gpus_resume(struct session *session);
 
 void gpus_forget(void);

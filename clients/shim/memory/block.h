@@ -23,3 +23,6 @@ bool block_owns(CUdeviceptr address);
 
 /* cuMemFree, if block_owns(address). It never hands a pooled address to the driver. */
 bool block_free(CUdeviceptr address, CUresult *result);
+
+/* The driver's own cuMemFree. */
+CUresult block_release(CUdeviceptr address);

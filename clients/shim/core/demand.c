@@ -1,0 +1,91 @@
+#include "core/demand.h"
+
+#include <string.h>
+
+#include "core/capture.h"
+#include "core/chore.h"
+#include "core/keeper.h"
+#include "core/python.h"
+
+enum { CAPTURE_RETRY_MS = 50 };
+
+_Static_assert(WIRE_MAX_GPUS <= 64, "a set of GPUs is one word");
+static _Atomic uint64_t to_trim, to_answer, pressed;
+
+static bool trim(void) {
+    uint64_t answering = atomic_exchange(&to_answer, 0), trimming = atomic_exchange(&to_trim, 0) | answering;
+    for (CUdevice device = 0; device < gpus_count(); device++) {
+        if (!(trimming >> device & 1))
+            continue;
+        struct gpu *gpu = gpu_if_open(device);
+        keepers_refresh(gpu);
+        keepers_trim(gpu);
+        struct wire_frame trimmed = {.kind = KIND_TRIMMED};
+        memcpy(trimmed.gpu, gpu->uuid, sizeof trimmed.gpu);
+        if (answering >> device & 1)
+            link_tell(&trimmed);
+    }
+    return false;
+}
+
+static struct chore trimming = {.step = trim};
+
+static void trim_soon(uint64_t devices) {
+    to_trim |= devices;
+    chore_start(&trimming);
+}
+
+static struct context *context_among(uint64_t devices) {
+    for (unsigned index = 0; index < MAX_CONTEXTS; index++) {
+        struct context *context = context_at(index);
+        if (context && !context->ending && devices >> context->gpu->device & 1)
+            return context;
+    }
+    return NULL;
+}
+
+static bool relieve(void) {
+    uint64_t devices = atomic_exchange(&pressed, 0);
+    /* With no context current, the CUDA runtime would make one on GPU 0 for this thread. */
+    struct context *context = context_among(devices);
+    if (!context)
+        return false;
+    bool entered = context_enter(context);
+    CUstreamCaptureMode mode = capture_relax();
+    bool done = python_drop_cache();
+    trim_soon(devices);
+    if (done && python_run_callbacks()) {
+        while (!python_drop_cache() && !chores_stopped())
+            clock_sleep(CAPTURE_RETRY_MS);
+        trim_soon(devices);
+    }
+    capture_restore(mode);
+    context_leave(entered);
+    if (!done) {
+        pressed |= devices;
+        clock_sleep(CAPTURE_RETRY_MS);
+    }
+    return !done;
+}
+
+void demand_arrived(const struct wire_frame *frame) {
+    /* Apart from trimming, since the program's code may take any time. */
+    static struct chore relieving = {.step = relieve, .may_hang = true};
+    struct gpu *gpu = gpu_of_uuid(frame->gpu);
+    if (!gpu)
+        return;
+    uint64_t device = UINT64_C(1) << gpu->device;
+    if (frame->kind == KIND_TRIM) {
+        to_answer |= device;
+    } else {
+        pressed |= device;
+        chore_start(&relieving);
+    }
+    trim_soon(device);
+}
+
+static void forget_demands(void) {
+    to_trim = to_answer = pressed = 0;
+}
+
+KEEPER(.forked = forget_demands)

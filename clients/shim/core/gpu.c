@@ -1,0 +1,149 @@
+#include "core/gpu.h"
+
+#include <string.h>
+
+#include "core/account.h"
+#include "core/chore.h"
+#include "core/keeper.h"
+#include "core/process.h"
+#include "link/log.h"
+#include "loader/driver.h"
+
+DRIVER_FUNCTION_AS(cuDeviceGetUuid, CUuuid *, CUdevice);
+
+static struct gpu gpus[WIRE_MAX_GPUS];
+static _Atomic int gpu_count;
+static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
+
+/* Guards the moment at which a GPU becomes open, so that no new session can pass it over. */
+static spin_t roll_lock;
+static struct wire_page *resumed_page;
+
+void gpus_start(int count) {
+    gpu_count = count < (int)WIRE_MAX_GPUS ? count : (int)WIRE_MAX_GPUS;
+}
+
+int gpus_count(void) {
+    return gpu_count;
+}
+
+struct gpu *gpu_if_open(CUdevice device) {
+    return device >= 0 && device < gpu_count && gpus[device].open ? &gpus[device] : NULL;
+}
+
+struct gpu *gpu_of_uuid(const uint8_t uuid[16]) {
+    for (CUdevice device = 0; device < gpu_count; device++)
+        if (gpus[device].open && memcmp(gpus[device].uuid, uuid, 16) == 0)
+            return &gpus[device];
+    return NULL;
+}
+
+bool gpu_ask(struct gpu *gpu, struct wire_frame *frame, int *fd, enum need need) {
+    memcpy(frame->gpu, gpu->uuid, sizeof frame->gpu);
+    return link_ask(frame, fd, need);
+}
+
+static CUresult open_gpu(struct gpu *gpu, CUdevice device) {
+    /* The first version names the card, as NVML does, also where the process sees a MIG slice of it. */
+    CUuuid uuid;
+    CUresult result = REAL(cuDeviceGetUuid)(&uuid, device);
+    if (result != CUDA_SUCCESS)
+        return result;
+    gpu->device = device;
+    memcpy(gpu->uuid, uuid.bytes, sizeof gpu->uuid);
+    pthread_mutex_init(&gpu->asking, NULL);
+    while (!gpu->open) {
+        struct wire_page *page = link_page();
+        struct wire_frame frame = {.kind = KIND_OPEN};
+        if (!gpu_ask(gpu, &frame, NULL, NEED_FULLY) || frame.row >= WIRE_MAX_ROWS)
+            return CUDA_ERROR_NOT_PERMITTED;
+        spin_lock(&roll_lock);
+        if (!resumed_page || resumed_page == page) { /* else the row may be in another page: ask again */
+            account_move(gpu, page, frame.row);
+            gpu->pools = frame.flags & FLAG_POOL;
+            gpu->open = true;
+        }
+        spin_unlock(&roll_lock);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult gpu_of_device(CUdevice device, struct gpu **gpu) {
+    if ((*gpu = gpu_if_open(device)))
+        return CUDA_SUCCESS;
+    CUresult result = process_join();
+    if (result != CUDA_SUCCESS)
+        return result;
+    if (device < 0 || device >= gpu_count)
+        return CUDA_ERROR_INVALID_DEVICE;
+    pthread_mutex_lock(&opening);
+    result = gpus[device].open ? CUDA_SUCCESS : open_gpu(&gpus[device], device);
+    pthread_mutex_unlock(&opening);
+    *gpu = gpu_if_open(device);
+    return result;
+}
+
+void gpu_standing(struct gpu *gpu, uint64_t *total_bytes, uint64_t *free_bytes) {
+    struct standing standing = account_standing(gpu);
+    *total_bytes = standing.limit_bytes;
+    *free_bytes = standing.free_bytes;
+}
+
+bool gpu_report_contexts(struct gpu *gpu, uint32_t flags) {
+    gpu->stale = false;
+    keepers_refresh(gpu);
+    struct wire_frame frame = {.kind = KIND_MEASURE, .flags = flags, .count = gpu->contexts};
+    /* With no broker nothing is lost: the next one measures every process that resumes. */
+    return gpu_ask(gpu, &frame, NULL, NEED_NOT) || frame.kind == 0;
+}
+
+void gpu_measure(struct gpu *gpu) {
+    gpu_report_contexts(gpu, 0);
+}
+
+static bool settle_all(void) {
+    for (CUdevice device = 0; device < gpu_count; device++)
+        if (gpus[device].open)
+            gpu_settle(&gpus[device]);
+    return false;
+}
+
+void gpu_measure_soon(struct gpu *gpu) {
+    static struct chore settling = {.step = settle_all, .delay_ms = 100};
+    gpu->stale = true;
+    chore_start(&settling);
+}
+
+static bool resume(struct gpu *gpu, struct session *session) {
+    struct wire_frame request = {.kind = KIND_OPEN, .flags = FLAG_RESUMED, .count = gpu->contexts};
+    struct message reply;
+    memcpy(request.gpu, gpu->uuid, sizeof request.gpu);
+    request.size = account_freeze(gpu);
+    bool answered = session_ask(session, &request, &reply);
+    bool accepted = answered && reply.frame.kind == KIND_OK && reply.frame.row < WIRE_MAX_ROWS;
+    account_move(gpu, accepted ? session->page : NULL, accepted ? reply.frame.row : 0);
+    if (answered) {
+        gpu->pools = accepted && reply.frame.flags & FLAG_POOL;
+        log_unless_repeated(reply.text);
+        message_discard(&reply);
+    }
+    return answered;
+}
+
+bool gpus_resume(struct session *session) {
+    spin_lock(&roll_lock);
+    resumed_page = session->page;
+    spin_unlock(&roll_lock);
+    for (CUdevice device = 0; device < gpu_count; device++)
+        if (gpus[device].open && !resume(&gpus[device], session))
+            return false;
+    return true;
+}
+
+void gpus_forget(void) {
+    memset(gpus, 0, (size_t)gpu_count * sizeof *gpus);
+    gpu_count = 0;
+    roll_lock = false;
+    resumed_page = NULL;
+    pthread_mutex_init(&opening, NULL);
+}

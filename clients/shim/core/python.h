@@ -1,0 +1,9 @@
+/* Calls into clients/pressure.py, if the process is a Python. Both wait for the interpreter's lock. */
+#pragma once
+#include <stdbool.h>
+
+/* Has PyTorch give back its cache. False if a capture is underway, so that it must be tried again. */
+bool python_drop_cache(void);
+
+/* Runs the `on_pressure` callbacks. False if there are none. */
+bool python_run_callbacks(void);

@@ -1,0 +1,73 @@
+/* The job sees its share as the whole card. */
+#include <limits.h>
+
+#include "core/keeper.h"
+#include "loader/driver.h"
+
+static CUresult current_standing(uint64_t *total_bytes, uint64_t *free_bytes) {
+    struct context *context;
+    CUresult result = context_current(&context);
+    if (result == CUDA_SUCCESS) {
+        gpu_settle(context->gpu);
+        keepers_refresh(context->gpu);
+        gpu_standing(context->gpu, total_bytes, free_bytes);
+    }
+    return result;
+}
+
+static CUresult device_total(CUdevice device, uint64_t *total_bytes) {
+    struct gpu *gpu;
+    uint64_t free_bytes;
+    CUresult result = gpu_of_device(device, &gpu);
+    if (result == CUDA_SUCCESS)
+        gpu_standing(gpu, total_bytes, &free_bytes);
+    return result;
+}
+
+/* Each asks the driver first, which judges the arguments and the state of the context. */
+
+HOOK(cuMemGetInfo_v2, size_t *free_out, size_t *total_out) {
+    uint64_t total_bytes, free_bytes;
+    CUresult result = REAL(cuMemGetInfo_v2)(free_out, total_out);
+    if (result != CUDA_SUCCESS || (result = current_standing(&total_bytes, &free_bytes)) != CUDA_SUCCESS)
+        return result;
+    if (free_out)
+        *free_out = free_bytes;
+    if (total_out)
+        *total_out = total_bytes;
+    return CUDA_SUCCESS;
+}
+
+HOOK(cuDeviceTotalMem_v2, size_t *total_out, CUdevice device) {
+    uint64_t total_bytes;
+    CUresult result = REAL(cuDeviceTotalMem_v2)(total_out, device);
+    if (result == CUDA_SUCCESS && (result = device_total(device, &total_bytes)) == CUDA_SUCCESS)
+        *total_out = total_bytes;
+    return result;
+}
+
+/* The 32-bit forms from before CUDA 3.2. */
+
+static unsigned narrow(uint64_t bytes) {
+    return bytes < UINT_MAX ? (unsigned)bytes : UINT_MAX;
+}
+
+HOOK(cuMemGetInfo, unsigned *free_out, unsigned *total_out) {
+    uint64_t total_bytes, free_bytes;
+    CUresult result = REAL(cuMemGetInfo)(free_out, total_out);
+    if (result != CUDA_SUCCESS || (result = current_standing(&total_bytes, &free_bytes)) != CUDA_SUCCESS)
+        return result;
+    if (free_out)
+        *free_out = narrow(free_bytes);
+    if (total_out)
+        *total_out = narrow(total_bytes);
+    return CUDA_SUCCESS;
+}
+
+HOOK(cuDeviceTotalMem, unsigned *total_out, CUdevice device) {
+    uint64_t total_bytes;
+    CUresult result = REAL(cuDeviceTotalMem)(total_out, device);
+    if (result == CUDA_SUCCESS && (result = device_total(device, &total_bytes)) == CUDA_SUCCESS)
+        *total_out = narrow(total_bytes);
+    return result;
+}
