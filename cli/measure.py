@@ -13,8 +13,8 @@ def report(record: JobRecord | None) -> str:
     if peak_bytes == 0:
         return f'job "{record.name}" used no GPU memory'
     lines = [
-        f'job "{record.name}" peaked at {format_bytes(share.peak_bytes)} on GPU {share.index}, context included.'
-        for share in record.gpus
+        f'job "{record.name}" peaked at {format_bytes(gpu.peak_bytes)} on GPU {gpu.index}, context included.'
+        for gpu in record.gpus
     ]
     advice = f"--limit {spell_bytes(advised_bytes(peak_bytes, max(s.limit_bytes for s in record.gpus)))}"
     if len(record.gpus) > 1:

@@ -8,10 +8,11 @@ from gpuquota.cli.output import plain
 from gpuquota.cli.table import Style, align
 from gpuquota.quota.messages import GpuStatus, JobStatus, ShareStatus, Status, UnmanagedStatus
 from gpuquota.quota.sizes import MIB, format_bytes, format_duration
+from gpuquota.quota.text import printable
 
 _WIDTH = 80
 _IDLE_SECONDS = 60  # shorter pauses are part of any job
-_COMMAND_CHARS = 24
+_COMMAND_CHARS = 36
 
 
 class Row(NamedTuple):
@@ -55,7 +56,7 @@ def process_row(process: UnmanagedStatus) -> Row:
     command = plain(process.command or "?")
     if len(command) > _COMMAND_CHARS:
         program, space, arguments = command.partition(" ")
-        command = textwrap.shorten(program.rpartition("/")[2] + space + arguments, 2 * _COMMAND_CHARS)
+        command = printable(program.rpartition("/")[2] + space + arguments, _COMMAND_CHARS)
     notes = [*_idle(process.idle_seconds), *filter(None, [process.note])]
     return Row(
         (f"pid {process.pid}", command, process.user or "?", _size(process.used_bytes)), notes, "yellow"
@@ -116,9 +117,16 @@ def _waiting(job: JobStatus) -> Row:
 
 
 def _notes(notes: Sequence[str], indent: str, colour: str | None, style: Style) -> Iterator[str]:
-    text = plain("; ".join(note.replace("\n", " ") for note in notes))
-    for line in textwrap.wrap(text, _WIDTH - len(indent), break_long_words=False, break_on_hyphens=False):
-        yield indent + style.paint(line, colour)
+    """As many to a line as fit. Only one that is too long for a line is broken."""
+    room = _WIDTH - len(indent)
+    lines: list[str] = []
+    for number, note in enumerate(notes, 1):
+        text = plain(note.replace("\n", " ")) + (";" if number < len(notes) else "")
+        if lines and len(lines[-1]) + 1 + len(text) <= room:
+            lines[-1] += f" {text}"
+        else:
+            lines += textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+    return (indent + style.paint(line, colour) for line in lines)
 
 
 def _idle(seconds: int | None) -> list[str]:

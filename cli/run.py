@@ -200,7 +200,7 @@ def _callers_environment() -> dict[str, str]:
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
         entries = os.fsdecode(file.read()).split("\0")
         environ.pop("LC_CTYPE", None)
-        environ.update(entry.split("=", 1) for entry in entries if entry.startswith("LC_CTYPE="))
+        environ.update(entry.partition("=")[::2] for entry in entries if entry.startswith("LC_CTYPE="))
     return environ
 
 

@@ -36,10 +36,11 @@ def main(options: argparse.Namespace) -> int:
         from gpuquota.cli.cards import show_cards
 
         is_normal = isinstance(error, BrokerLost) and rendezvous.is_own()
-        try:
-            show_cards(options.json)
-        finally:
-            say(f"{error}\nOr just run a job, which starts one by itself." if is_normal else str(error))
+        if not is_normal:
+            say(str(error))  # first, since the cards may be out of reach too
+        show_cards(options.json)
+        if is_normal:
+            say(f"{error}\nOr just run a job, which starts one by itself.")
         return 0 if is_normal else 1
     if options.json:
         print_json(status)

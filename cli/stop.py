@@ -35,9 +35,7 @@ def main(options: argparse.Namespace) -> int:
         print("You have no jobs.")
     for job in stopped.jobs:
         if job in stopped.remaining:
-            say(
-                f"job {job} was killed, but its memory is not back yet.\nSee what holds it: gpuquota why {job}"
-            )
+            say(f"job {job} was killed, but its memory is not back yet.\nSee: gpuquota why {job}")
         else:
             print(plain(f"Stopped job {job}."))
     return 1 if stopped.remaining else 0

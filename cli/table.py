@@ -1,4 +1,4 @@
-"""Columns, bars and colour. Rich would do this, but `status` must start in less time than its import takes."""
+"""Columns, bars and colour. Rich would do this, but it takes too long to import for `status`."""
 
 from collections.abc import Sequence
 from typing import Self, TextIO

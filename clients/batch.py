@@ -107,7 +107,8 @@ def _shortage(error: Exception) -> QuotaExceeded:
     if refused_bytes and limit_bytes:
         detail = (
             f"it needs at least {format_bytes(used_bytes + refused_bytes)} ({format_bytes(refused_bytes)} "
-            f"was refused with {format_bytes(used_bytes)} in use), and the limit is {format_bytes(limit_bytes)}"
+            f"was refused with {format_bytes(used_bytes)} in use), "
+            f"and the limit is {format_bytes(limit_bytes)}"
         )
     else:
         detail = str(error) or type(error).__name__

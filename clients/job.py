@@ -132,5 +132,4 @@ def resize_request(job: str, limit: str | int | None, request: str | int | None)
 def _relieve(_: messages.Event) -> None:
     from gpuquota.clients import pressure
 
-    # Apart from the reservation's thread, since a callback may take long, or close the job.
-    threading.Thread(target=pressure.relieve, name="gpuquota-pressure", daemon=True).start()
+    pressure.relieve_soon()

@@ -149,7 +149,7 @@ class Heap:
         self.settle()
 
     def _drain(self, arena: _Arena, wait: bool = True) -> bool:
-        """Gives back the empty slabs; with `wait`, also those that work still uses. True if there were any."""
+        """Gives back the empty slabs; with `wait`, also those that work still uses. True if any went."""
         refunds = []
         for slab in [slab for slab in arena.slabs if slab.is_empty]:
             with arena.device.entered(None, slab.context):
@@ -204,8 +204,8 @@ class Heap:
             if slab := self._import(arena, virtual_bytes, asked_bytes, context, virtual=True):
                 return slab
         raise DeviceFull(
-            f"the job may have {format_bytes(asked_bytes)} more, but the broker could not get it from the card. "
-            "See what else uses the card with: gpuquota status"
+            f"the job may have {format_bytes(asked_bytes)} more, but the broker could not get it "
+            "from the card. See what else uses the card with: gpuquota status"
         )
 
     @staticmethod
