@@ -12,11 +12,13 @@ The parser is argparse because `run` and `status` must start within 150 ms, and 
 """
 
 import argparse
+import gc
 import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 import gpuquota
@@ -53,6 +55,7 @@ examples:
   gpuquota status                          see who holds what
 """
 
+_HURRIED = ("run", "status")
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
 
@@ -107,7 +110,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _execute(name: str, arguments: list[str]) -> int:
-    command = importlib.import_module(f"gpuquota.cli.{name}")
+    command = _load(name)
     parser = _Parser(
         prog=f"gpuquota {name}",
         description=command.__doc__,
@@ -129,6 +132,28 @@ def _execute(name: str, arguments: list[str]) -> int:
             raise
         say(_describe(error))
         return int(getattr(command, "FAILURE", 1))
+
+
+def _load(name: str) -> ModuleType:
+    """What imports make stays to the end, so the collector is kept off it, now and at exit."""
+    gc.disable()
+    try:
+        if name in _HURRIED:
+            _import_msgspec_alone()
+        return importlib.import_module(f"gpuquota.cli.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _import_msgspec_alone() -> None:
+    """It prefers typing_extensions, which doubles its import's time and adds nothing that our types use."""
+    if "typing_extensions" not in sys.modules:
+        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("msgspec")
+        finally:
+            del sys.modules["typing_extensions"]
 
 
 def _describe(error: Exception) -> str:

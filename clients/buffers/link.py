@@ -23,6 +23,8 @@ from gpuquota.quota.errors import BrokerUnavailable, Error
 
 _FRAME_BYTES = ctypes.sizeof(wire.Frame)
 _RETRY_SECONDS = 0.2
+# Credit may wait for a borrower to give back, and a slab for the holder's start and the self-test.
+_SLOW_SECONDS = {wire.Kind.CREDIT: 10, wire.Kind.SLAB: 60}
 _THREAD = threading.local()
 
 Result = TypeVar("Result")
@@ -96,12 +98,13 @@ class Session:
     ) -> Answer:
         """Waits for the answer. If the caller gives up, `on_late` gets it when it comes."""
         future = self.submit(kind, **fields)
+        timeout = self._timeout + _SLOW_SECONDS.get(kind, 0)
         try:
-            return future.result(self._timeout)
+            return future.result(timeout)
         except BaseException as error:
             future.add_done_callback(lambda late: late.exception() or on_late(late.result()))
             if isinstance(error, TimeoutError):
-                raise self._rendezvous.silence(self._timeout) from None
+                raise self._rendezvous.silence(timeout) from None
             raise
 
     def tell(self, kind: wire.Kind, request_id: int = 0, **fields: Any) -> bool:
