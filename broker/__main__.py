@@ -1,0 +1,90 @@
+"""`python -m gpuquota.broker --detach`: how a job starts its user's own broker.
+
+Exits 0 once a broker listens, be it this one or one that won the race; else prints why not and exits 1.
+The broker keeps nothing of the job: no descriptor, session, signal state, working folder or limit.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+
+from gpuquota.broker.environment import leave_job
+from gpuquota.broker.starting import serve_unless_served
+from gpuquota.quota.errors import Error
+from gpuquota.quota.text import message, printable
+
+_READY = b"\0"
+
+
+def _cut_loose(report_fd: int) -> None:
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(null, fd)
+    for name in os.listdir("/proc/self/fd"):
+        if int(name) > 2 and int(name) != report_fd:
+            with contextlib.suppress(OSError):
+                os.close(int(name))
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for name in ("CUDA_VISIBLE_DEVICES", "NOTIFY_SOCKET"):
+        os.environ.pop(name, None)
+    for name in ("GPUQUOTA_DIR", "GPUQUOTA_STATE_DIR", "GPUQUOTA_CONFIG"):
+        if os.environ.get(name):
+            os.environ[name] = os.path.abspath(os.environ[name])
+    # `-m` put the job's folder on the path, where a file of its own could hide a module of ours.
+    if not sys.flags.safe_path:
+        del sys.path[0]
+    os.chdir("/")
+
+
+def _become_broker(report_fd: int) -> None:
+    pending = [report_fd]
+
+    def report(text: bytes) -> None:
+        while pending:
+            with contextlib.suppress(OSError), open(pending.pop(), "wb") as pipe:
+                pipe.write(text)
+
+    try:
+        _cut_loose(report_fd)
+        serve_unless_served(lambda: report(_READY))
+    except Error as error:
+        report(str(error).encode(errors="replace"))
+    except Exception as error:
+        report(printable(f"the broker could not start: {error!r}").encode())
+
+
+def main() -> int:
+    if sys.argv[1:] != ["--detach"]:
+        print(
+            "usage: python -m gpuquota.broker --detach (in the foreground: gpuquota serve)", file=sys.stderr
+        )
+        return 2
+    leave_job()
+    while (reader := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass  # the job had closed a standard descriptor, and the pipe must not take its place
+    os.close(reader)
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        try:
+            _become_broker(writer)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        outcome = pipe.read()
+    with contextlib.suppress(ChildProcessError):
+        os.wait()
+    if outcome == _READY:
+        return 0
+    lines = outcome.decode(errors="replace").splitlines() or ["the broker died while it was starting"]
+    print(message(*lines), file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

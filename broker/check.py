@@ -1,0 +1,63 @@
+"""`gpuquota serve --check`: what a broker would find, without starting one or changing anything."""
+
+import os
+from collections.abc import Iterator
+
+from gpuquota.broker import cgroups, nvml, store
+from gpuquota.broker.folder import SocketFolder
+from gpuquota.broker.pools.verdicts import Verdicts
+from gpuquota.broker.settings import Settings
+from gpuquota.quota.config import Config
+from gpuquota.quota.errors import Error
+from gpuquota.quota.sizes import format_bytes
+
+
+def findings(config_path: str | None, gid: int | None) -> Iterator[tuple[str, str]]:
+    """Topics and what was found; "warning" is a topic too. Raises for a config or store that cannot be used.
+
+    A missing driver is only a warning, so that a config can be checked on any machine.
+    """
+    folder = SocketFolder(gid)
+    settings = Settings(folder.choice, config_path)
+    config = settings.read_config()
+    exists = os.path.exists(settings.config_path)
+    yield (
+        "config",
+        f"{settings.config_path} " + ("is valid" if exists else "is absent, so the defaults apply"),
+    )
+    yield from (("warning", warning) for warning in config.warnings)
+    pid = folder.server_pid()
+    yield "folder", folder.path + (f", served by pid {pid}" if pid else "")
+    yield (
+        "store",
+        f"{os.path.join(settings.state_folder, store.FILE_NAME)}: {store.inspect(settings.state_folder)}",
+    )
+    try:
+        yield from _machine(settings, config)
+    except Error as error:
+        yield "warning", f"a broker would not start here: {str(error).splitlines()[0]}"
+
+
+def _machine(settings: Settings, config: Config) -> Iterator[tuple[str, str]]:
+    driver = nvml.start()
+    yield "driver", driver
+    cards = nvml.find_cards()
+    for card in cards:
+        verdict = Verdicts(settings.state_folder, driver).load(card.uuid)
+        pools = (
+            "not run yet"
+            if verdict is None
+            else f"failed: {verdict.failure}"
+            if verdict.failure
+            else "passed"
+        )
+        yield f"GPU {card.index}", f"{card.name}, {format_bytes(card.total_bytes)}, pool self-test {pools}"
+    for reservation in config.reservations:
+        device = reservation.device.lower()
+        if not any(device == str(card.index) or card.uuid.lower().startswith(device) for card in cards):
+            yield "warning", f"reservations.{reservation.name}: this machine has no GPU {reservation.device}"
+    reason = cgroups.why_unavailable()
+    if reason and config.driver_limit:
+        yield "warning", f"driver_limit is set but would not be in force: {reason}"
+    state = "on" if config.driver_limit else "available: set driver_limit = true"
+    yield "driver limit", f"unavailable: {reason}" if reason else state

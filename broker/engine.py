@@ -1,0 +1,89 @@
+"""The control loop's core: events go to the rules, and each instruction to the part that carries it out.
+
+Everything here runs on one thread and waits for nobody. Whatever can hang (NVML, the driver, /proc,
+the user database) is done in a thread or a child, and comes back as an event.
+"""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gpuquota.broker.store import Store
+from gpuquota.quota import inputs, instructions
+from gpuquota.quota.messages import Failure
+from gpuquota.quota.rules import Rules
+from gpuquota.quota.text import message
+
+T = TypeVar("T", bound=instructions.Instruction)
+
+_log = logging.getLogger(__name__)
+_INTERNAL_ERROR = "the broker met an internal error. Its log has the details"
+
+
+class Engine:
+    def __init__(self, rules: Rules, store: Store) -> None:
+        self.rules = rules
+        self._store = store
+        self._loop = asyncio.get_running_loop()
+        self._handlers: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
+        self._events: deque[inputs.Input] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped = False
+
+    def on(self, kind: type[T], handler: Callable[[T], object]) -> None:
+        """Handlers of one kind are called in the order in which they were added."""
+        self._handlers[kind].append(handler)
+
+    def feed(self, event: inputs.Input) -> None:
+        """An event that a handler raises waits until the current one's instructions are all done."""
+        if self._stopped:
+            return
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        try:
+            while self._events:
+                self._carry_out(self._decide(self._events[0]))
+                self._events.popleft()
+        finally:
+            self._events.clear()
+        self._set_timer()
+
+    def stop(self) -> None:
+        """The connections that close as the broker leaves must not change what the next one finds."""
+        self._stopped = True
+
+    def _decide(self, event: inputs.Input) -> list[instructions.Instruction]:
+        try:
+            return self.rules.handle(event, time.monotonic())
+        except Exception:
+            # Ending the broker would let one bad request, sent again, end each of its successors.
+            _log.exception("internal error in %s", type(event).__name__)
+            if isinstance(event, inputs.Control):
+                return [instructions.Respond(event.ticket, Failure("Error", _INTERNAL_ERROR))]
+            ticket = getattr(event, "ticket", None)
+            return [] if ticket is None else [instructions.Refuse(ticket, message(_INTERNAL_ERROR))]
+
+    def _carry_out(self, todo: list[instructions.Instruction]) -> None:
+        if changes := [step for step in todo if isinstance(step, instructions.Store | instructions.Archive)]:
+            self._store.save(changes)
+        for step in todo:
+            for handler in self._handlers[type(step)]:
+                try:
+                    handler(step)
+                except Exception:
+                    _log.exception("internal error in %s", type(step).__name__)
+
+    def _set_timer(self) -> None:
+        deadline = self.rules.deadline
+        if deadline is not None and (self._timer is None or deadline < self._timer.when()):
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = self._loop.call_at(deadline, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.feed(inputs.Tick())

@@ -1,0 +1,83 @@
+"""The part of a look at a card that may block: asking NVML, and finding out who its processes are."""
+
+import dataclasses
+import os
+import time
+from typing import NamedTuple
+
+from gpuquota.broker import accounts, nvml, processes
+from gpuquota.broker.overhead import Charging
+from gpuquota.quota import inputs
+
+PERIOD_SECONDS = 1.0
+
+
+class OwnUse:
+    """What the broker's children do on the card, as far as a look needs to know."""
+
+    def __init__(self) -> None:
+        self.groups: set[int] = set()  # their process groups
+        self.holder_pid: int | None = None
+        self.holder_bytes = 0
+        self.testing_bytes = 0  # the most that a running self-test takes
+        self.ballast_bytes = 0
+        self.charging = Charging()
+        self.changes = 0
+        self.changing = 0  # orders in flight
+
+
+class Look(NamedTuple):
+    reading: nvml.CardReading
+    seen: list[inputs.Seen]
+    own_bytes: int | None  # NVML's figures for the holder's process group
+
+
+class Observer:
+    def __init__(self, card: nvml.Card, own: OwnUse) -> None:
+        self._card = card
+        self._own = own
+        self._thorough_at = 0.0
+        self._knows_work = False
+        self._known: dict[int, tuple[inputs.Seen, int | None]] = {}  # who each pid is, and its group
+
+    def look(self, shims: set[int]) -> Look:
+        # Frequent polling stalls the driver for everyone, so the slow queries keep to the period.
+        thorough = time.monotonic() >= self._thorough_at
+        reading = self._card.read(every_kind=thorough)
+        busy: frozenset[int] = frozenset()
+        if thorough:
+            self._thorough_at = time.monotonic() + 0.9 * PERIOD_SECONDS
+            found = self._card.busy_pids()
+            self._knows_work, busy = found is not None, found or busy
+        known, seen, own_bytes = {}, [], 0
+        for pid, used_bytes in (reading.processes or {}).items():
+            who, group = known[pid] = self._describe(pid, refresh=thorough and pid not in shims)
+            if group in self._own.groups:
+                own_bytes += (used_bytes or 0) if group == self._own.holder_pid else 0
+                continue
+            working = pid in busy if self._knows_work else None
+            if (who.used_bytes, who.busy) != (used_bytes, working):
+                who = dataclasses.replace(who, used_bytes=used_bytes, busy=working)
+                known[pid] = who, group
+            seen.append(who)
+        self._known = known
+        return Look(reading, seen, own_bytes)
+
+    def _describe(self, pid: int, refresh: bool) -> tuple[inputs.Seen, int | None]:
+        known = self._known.get(pid)
+        if known and not refresh:
+            return known
+        process = processes.find(pid)
+        if known and process and known[0].started == process.started:
+            return known
+        try:
+            group = os.getpgid(pid)
+        except OSError:
+            group = known[1] if known else None
+        if process is None:
+            return inputs.Seen(pid, None), group
+        uid = processes.uid_of(pid)
+        user = None if uid is None else accounts.user_name(uid)
+        carries_limit = bool(processes.variable_of(pid, "GPUQUOTA_LIMIT"))
+        command = processes.arguments_of(pid)
+        return inputs.Seen(pid, None, None, process.started, uid, user, command, carries_limit), group

@@ -1,0 +1,75 @@
+"""`--hold`: memory that the broker keeps on the card for a job, so that no unmanaged process can take it.
+
+It has a holder of its own, which needs no context and so costs the card nothing else.
+"""
+
+import asyncio
+import logging
+
+from gpuquota.broker.background import finishes, spawn
+from gpuquota.broker.engine import Engine
+from gpuquota.broker.pools import orders
+from gpuquota.broker.pools.child import ORDER_SECONDS, START_SECONDS, Child, HolderGone
+from gpuquota.broker.watch import CardWatch
+from gpuquota.quota import inputs
+
+_log = logging.getLogger(__name__)
+
+
+class Ballast:
+    def __init__(self, engine: Engine, watch: CardWatch) -> None:
+        self._engine = engine
+        self._watch = watch
+        self._child: Child | None = None
+        self._turn = asyncio.Lock()
+        self._wanted_bytes: dict[str, int] = {}
+        self._held_bytes: dict[str, int] = {}
+
+    def set(self, job: str, size_bytes: int) -> None:
+        self._wanted_bytes[job] = size_bytes
+        if not size_bytes:
+            del self._wanted_bytes[job]
+        spawn(self._apply(job, size_bytes))
+
+    def end_holder(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+
+    async def _apply(self, job: str, size_bytes: int) -> None:
+        async with self._turn:
+            held_bytes, problem = 0, None
+            try:
+                if size_bytes or job in self._held_bytes:
+                    answer = await self._ask(orders.SetBallast(job, size_bytes))
+                    held_bytes, problem = answer.ballast_bytes, answer.error
+            except HolderGone as error:
+                problem = f"the process that holds it {error}"
+            except OSError as error:
+                problem = f"no process could be started to hold it ({error.strerror})"
+            self._note(job, held_bytes, problem)
+            if not self._wanted_bytes:
+                self.end_holder()
+
+    async def _ask(self, order: orders.SetBallast) -> orders.Answer:
+        if self._child is not None and not self._child.is_alive:
+            await finishes(self._child.ended, ORDER_SECONDS)
+        if self._child is not None:
+            return (await self._child.ask(order))[0]
+        child = self._child = Child(self._watch.card.uuid, self._watch.own)
+        child.ended.add_done_callback(lambda _: self._ended(child))
+        return (await child.ask(order, START_SECONDS))[0]
+
+    def _note(self, job: str, held_bytes: int, problem: str | None) -> None:
+        self._watch.own.ballast_bytes += held_bytes - self._held_bytes.pop(job, 0)
+        if held_bytes:
+            self._held_bytes[job] = held_bytes
+        self._engine.feed(inputs.Held(job, self._watch.card.uuid, held_bytes, problem))
+        self._watch.look_soon()
+
+    def _ended(self, child: Child) -> None:
+        lost, self._held_bytes = self._held_bytes, {}
+        self._child, self._watch.own.ballast_bytes = None, 0
+        if child.fault and lost:
+            _log.warning("the ballast's holder on GPU %d %s", self._watch.card.index, child.fault)
+            for job in lost.keys() & self._wanted_bytes.keys():
+                spawn(self._apply(job, self._wanted_bytes[job]))

@@ -1,0 +1,194 @@
+"""Who a process is, when it ends, and how to signal it and no other.
+
+A pid may be reused, so a process is a pid with its start time. A pidfd makes both the notice of its
+end and a signal free of races; where the kernel or sandbox has none, the start time is polled.
+"""
+
+import asyncio
+import contextlib
+import os
+import select
+import signal
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from gpuquota.quota.inputs import Process
+
+POLL_SECONDS = 0.2
+_MAX_ANCESTORS = 256
+_MAX_COMMAND_BYTES = 4096
+_MAX_ENVIRONMENT_BYTES = 2 << 20
+
+
+class _Stat(NamedTuple):
+    parent: int
+    started: int  # 0 if hidden from us
+    ended: bool
+
+
+def _stat(pid: int) -> _Stat | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(4096).rpartition(b")")[2].split()
+        # A process whose first thread has left looks like a zombie, but has more than one thread.
+        return _Stat(int(fields[1]), int(fields[19]), fields[0] in b"ZX" and int(fields[17]) <= 1)
+    except (OSError, IndexError):
+        pass
+    try:
+        os.kill(pid, 0)
+    except PermissionError:  # another user's, and /proc is mounted with hidepid
+        return _Stat(0, 0, False)
+    except (OSError, OverflowError):
+        pass
+    return None
+
+
+def find(pid: int) -> Process | None:
+    stat = _stat(pid) if pid > 0 else None
+    return None if stat is None or stat.ended else Process(pid, stat.started)
+
+
+def is_alive(process: Process) -> bool:
+    return find(process.pid) == process
+
+
+def ancestors(pid: int) -> tuple[Process, ...]:
+    """The parent first."""
+    chain: list[Process] = []
+    stat = _stat(pid) if pid > 0 else None
+    while stat and (pid := stat.parent) > 0 and len(chain) < _MAX_ANCESTORS and (stat := _stat(pid)):
+        chain.append(Process(pid, stat.started))
+    return tuple(chain)
+
+
+def uid_of(pid: int) -> int | None:
+    """The effective uid, as a socket's credentials give it."""
+    with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/status", "rb") as file:
+        for line in file:
+            if line.startswith(b"Uid:"):
+                return int(line.split()[2])
+    return None
+
+
+def _words(pid: int, name: str, max_bytes: int) -> list[str]:
+    """Reads the process's own memory, which can block: not for the control loop."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            text = file.read(max_bytes).decode(errors="replace").rstrip("\0\n")
+    except OSError:
+        return []
+    return text.split("\0") if text else []
+
+
+def arguments_of(pid: int) -> tuple[str, ...]:
+    return tuple(_words(pid, "cmdline", _MAX_COMMAND_BYTES) or _words(pid, "comm", _MAX_COMMAND_BYTES))
+
+
+def variable_of(pid: int, name: str) -> str | None:
+    """As it was at exec. None for another user's process, unless the broker is root."""
+    entries = (entry.partition("=") for entry in _words(pid, "environ", _MAX_ENVIRONMENT_BYTES))
+    return next((value for key, _, value in entries if key == name), None)
+
+
+def tree(roots: Iterable[Process], uid: int, token: str | None) -> set[Process]:
+    """The user's processes among `roots`, their descendants, and orphans that carry the job's token."""
+    stats = {int(n): stat for n in os.listdir("/proc") if n.isdigit() and (stat := _stat(int(n)))}
+    children: dict[int, list[int]] = {}
+    for pid, stat in stats.items():
+        children.setdefault(stat.parent, []).append(pid)
+    pending = [root.pid for root in roots if root.pid in stats and stats[root.pid].started == root.started]
+    if token:
+        pending += [p for p in stats if uid_of(p) == uid and variable_of(p, "GPUQUOTA_JOB") == token]
+    seen = {os.getpid()}
+    found = set()
+    while pending:
+        pid = pending.pop()
+        if pid not in seen:
+            seen.add(pid)
+            pending += children.get(pid, [])
+            if not stats[pid].ended and uid_of(pid) == uid:
+                found.add(Process(pid, stats[pid].started))
+    return found
+
+
+def _open_pidfd(pid: int) -> int | None:
+    try:
+        return os.pidfd_open(pid)
+    except (OSError, AttributeError):
+        return None
+
+
+def send_signal(process: Process, number: int) -> bool:
+    """Signals `process` if it still is that process. Raises PermissionError if that is not allowed."""
+    pidfd = _open_pidfd(process.pid)
+    try:
+        if not is_alive(process):  # checked after opening, so that the pidfd is known to be the right one
+            return False
+        if pidfd is None:
+            os.kill(process.pid, number)
+        else:
+            signal.pidfd_send_signal(pidfd, number)
+    except ProcessLookupError:
+        return False
+    finally:
+        if pidfd is not None:
+            os.close(pidfd)
+    return True
+
+
+class Watcher:
+    """Calls `on_end` once for each watched process that ends."""
+
+    def __init__(self, on_end: Callable[[Process], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_end = on_end
+        self._watched: dict[Process, int | None] = {}
+        self._by_pidfd: dict[int, Process] = {}
+        self._polled: set[Process] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._ended_pidfds = select.epoll()
+        self._loop.add_reader(self._ended_pidfds.fileno(), self.catch_up)
+
+    def watch(self, process: Process) -> None:
+        if process in self._watched:
+            return
+        pidfd = _open_pidfd(process.pid)
+        if pidfd is not None and is_alive(process):
+            self._watched[process], self._by_pidfd[pidfd] = pidfd, process
+            self._ended_pidfds.register(pidfd, select.EPOLLIN)
+            return
+        if pidfd is not None:
+            os.close(pidfd)
+        self._watched[process] = None
+        self._polled.add(process)
+        self._loop.call_soon(self._check, process)
+        self._timer = self._timer or self._loop.call_later(POLL_SECONDS, self._poll)
+
+    def catch_up(self) -> None:
+        """Reports the ends that are known by now, so that no request is judged against the dead."""
+        for pidfd, _ in self._ended_pidfds.poll(0, 256):
+            self._ended(self._by_pidfd[pidfd])
+
+    def expect_end(self, process: Process) -> None:
+        """Its socket has closed, which happens a little before a process ends."""
+        if process in self._polled:
+            for seconds in (0.002, 0.02, 0.1, 0.5):
+                self._loop.call_later(seconds, self._check, process)
+
+    def _check(self, process: Process) -> None:
+        if process in self._polled and not is_alive(process):
+            self._ended(process)
+
+    def _poll(self) -> None:
+        seconds = max(POLL_SECONDS, len(self._polled) / 200)  # a look costs about 30 microseconds
+        self._timer = self._loop.call_later(seconds, self._poll) if self._polled else None
+        for process in list(self._polled):
+            self._check(process)
+
+    def _ended(self, process: Process) -> None:
+        self._polled.discard(process)
+        if (pidfd := self._watched.pop(process)) is not None:
+            self._ended_pidfds.unregister(pidfd)
+            del self._by_pidfd[pidfd]
+            os.close(pidfd)
+        self._on_end(process)

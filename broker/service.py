@@ -1,0 +1,248 @@
+"""A broker's life: its parts put together, its signals, its chores, and its end."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+import gpuquota
+from gpuquota.broker import accounts, nvml, rivals, systemd
+from gpuquota.broker.background import finishes, in_thread, spawn
+from gpuquota.broker.cgroups import DriverLimits
+from gpuquota.broker.control import Control
+from gpuquota.broker.engine import Engine
+from gpuquota.broker.folder import SocketFolder
+from gpuquota.broker.log import logging_to
+from gpuquota.broker.members import Member, Members
+from gpuquota.broker.pools.ballast import Ballast
+from gpuquota.broker.pools.slabs import Slabs
+from gpuquota.broker.pools.supervisor import Pools
+from gpuquota.broker.pools.verdicts import Verdicts
+from gpuquota.broker.settings import Settings
+from gpuquota.broker.shims import Shims
+from gpuquota.broker.stopping import terminate
+from gpuquota.broker.store import Store
+from gpuquota.broker.troubles import Troubles
+from gpuquota.broker.watch import CardWatch
+from gpuquota.quota import inputs, instructions, wire
+from gpuquota.quota.config import Config
+from gpuquota.quota.errors import Error, InvalidValue
+from gpuquota.quota.folder import CONTROL_SOCKET_NAME, LOCK_NAME
+from gpuquota.quota.messages import BrokerStatus
+from gpuquota.quota.rules import Rules
+from gpuquota.quota.sizes import parse_duration
+from gpuquota.quota.text import printable
+
+LOG_NAME = "broker.log"
+IDLE_SECONDS = 60.0
+_CHORE_SECONDS = 1.0
+_RIVAL_SECONDS = 60.0
+_NVML_START_SECONDS = 30.0
+_MAX_DESCRIPTORS = 1 << 20
+
+_log = logging.getLogger(__name__)
+
+
+def run(
+    folder: SocketFolder,
+    settings: Settings,
+    config: Config,
+    ready: Callable[[], object],
+    *,
+    self_started: bool,
+) -> None:
+    """Serves a folder that is locked already, until a signal or, if self-started, until it is idle."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _MAX_DESCRIPTORS), most))
+    sys.setswitchinterval(0.001)  # a thread that parses NVML's list must not hold up a grant for long
+    with logging_to(os.path.join(folder.path, LOG_NAME) if self_started else None):
+        try:
+            asyncio.run(_serve(folder, settings, config, ready, self_started))
+        finally:
+            folder.leave()
+
+
+async def _serve(
+    folder: SocketFolder, settings: Settings, config: Config, ready: Callable[[], object], self_started: bool
+) -> None:
+    finding = in_thread(lambda: (nvml.start(), nvml.find_cards()))
+    if not await finishes(finding, _NVML_START_SECONDS):
+        raise Error(f"the NVIDIA driver has not answered for {_NVML_START_SECONDS:g}s.\nCheck nvidia-smi.")
+    driver, cards = finding.result()
+    with contextlib.ExitStack() as cleanup:
+        broker = Broker(folder, settings, config, driver, cards, self_started, cleanup)
+        await broker.start()
+        gc.freeze()  # or every full collection would walk the modules, in the midst of some grant
+        ready()
+        await broker.serve()
+
+
+def _idle_seconds() -> float:
+    try:
+        text = os.environ.get("GPUQUOTA_BROKER_IDLE")
+        return parse_duration(text) if text else IDLE_SECONDS
+    except InvalidValue as error:
+        raise InvalidValue(f"GPUQUOTA_BROKER_IDLE: {error}") from None
+
+
+class Broker:
+    def __init__(
+        self,
+        folder: SocketFolder,
+        settings: Settings,
+        config: Config,
+        driver: str,
+        cards: list[nvml.Card],
+        self_started: bool,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._cards = {card.uuid: card for card in cards}
+        self._idle_seconds = _idle_seconds() if self_started else None
+        self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._troubles = Troubles()
+        self._store = Store(settings.state_folder, self._troubles)
+        cleanup.callback(self._store.close)
+
+        members = Members()
+        status = BrokerStatus(os.getpid(), gpuquota.__version__, self._troubles.texts)
+        epoch = time.time() - time.monotonic()
+        rules = Rules(config, members, broker=status, uid=os.geteuid(), epoch=epoch, salt=os.urandom(6).hex())
+        engine = self._engine = Engine(rules, self._store)
+        for card in cards:
+            engine.feed(
+                inputs.CardFound(card.uuid, card.index, card.name, card.total_bytes, card.reserved_bytes)
+            )
+            cleanup.enter_context(rivals.announce(card.uuid))
+
+        verdicts = Verdicts(settings.state_folder, driver)
+        watches = self._watches = {card.uuid: CardWatch(card, engine, members) for card in cards}
+        pools = {gpu: Pools(engine, watch, verdicts) for gpu, watch in watches.items()}
+        slabs = {gpu: Slabs(pools[gpu], watch, members.rows_on[gpu]) for gpu, watch in watches.items()}
+        ballasts = {gpu: Ballast(engine, watch) for gpu, watch in watches.items()}
+        self._shims = Shims(engine, members, watches, slabs)
+        self._control = Control(engine, self._shims.watcher.catch_up)
+        self._driver_limits = DriverLimits(engine, self._cards, self._troubles)
+        self._shims.on_welcome.append(self._driver_limits.enclose)
+        if self_started:
+            self._shims.on_welcome.append(self._pass_on_troubles)
+        engine.on(instructions.Sample, lambda step: watches[step.gpu].look_soon())
+        engine.on(instructions.Evict, lambda step: pools[step.gpu].end_holder())
+        engine.on(instructions.Ballast, lambda step: ballasts[step.gpu].set(step.job, step.size_bytes))
+        engine.on(instructions.Terminate, lambda step: spawn(terminate(step)))
+        engine.on(instructions.Log, lambda step: _log.warning("%s", step.text))
+        cleanup.callback(self._control.close)
+        cleanup.callback(engine.stop)
+
+    async def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._end, f"on {number.name}")
+        loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
+        self._engine.feed(inputs.Restore(dict(self._store.records)))
+        await asyncio.gather(*(watch.start() for watch in self._watches.values()))
+        self._configured()
+        await self._look_for_rivals()
+        if self._folder.is_open_to_tampering():
+            text = f"anyone may write to {self._folder.path}, and so could replace the broker's sockets"
+            self._troubles.report("folder", text)
+        self._listen({CONTROL_SOCKET_NAME, wire.SOCKET_NAME})
+        count = len(self._cards)
+        _log.info("serving %d GPU%s in %s", count, "s" * (count != 1), self._folder.path)
+        systemd.notify("READY=1")
+
+    async def serve(self) -> None:
+        busy_at = rivals_at = time.monotonic()
+        while not await finishes(self._ending, _CHORE_SECONDS):
+            now = time.monotonic()
+            self._engine.rules.epoch = time.time() - now
+            if not self._is_idle():
+                busy_at = now
+            elif self._idle_seconds is not None and (
+                now - busy_at >= self._idle_seconds or self._folder.missing()
+            ):
+                self._end("with nothing to do")
+                break
+            self._guard_folder()
+            self._store.tend()
+            if now - rivals_at >= _RIVAL_SECONDS:
+                rivals_at = now
+                spawn(self._look_for_rivals())
+        systemd.notify("STOPPING=1")
+        _log.info("leaving %s. Jobs run on, and the next broker picks them up", self._ending.result())
+
+    def _is_idle(self) -> bool:
+        return (
+            self._engine.rules.idle and not self._shims.listener.connections and not self._control.is_in_use
+        )
+
+    def _end(self, why: str) -> None:
+        if not self._ending.done():
+            self._ending.set_result(why)
+
+    def _listen(self, names: set[str]) -> None:
+        # Clients take the shim's socket as the sign of a broker, so it comes last.
+        if CONTROL_SOCKET_NAME in names:
+            self._control.listen(self._folder.listen(CONTROL_SOCKET_NAME, socket.SOCK_STREAM))
+        if wire.SOCKET_NAME in names:
+            self._shims.listener.listen(self._folder.listen(wire.SOCKET_NAME, socket.SOCK_SEQPACKET))
+
+    def _guard_folder(self) -> None:
+        """Cleaners of /tmp remove files that are in use."""
+        if not (missing := self._folder.missing()):
+            return
+        try:
+            self._folder.prepare()
+            if LOCK_NAME in missing and not self._folder.lock(0, self_started=self._idle_seconds is not None):
+                return self._end("because its files were removed and another broker has taken the folder")
+            self._listen(missing)
+        except Error as error:
+            return self._troubles.report("files", f"the broker's files were removed, and {error}")
+        self._troubles.clear("files")
+        _log.warning("made again what was removed from %s: %s", self._folder.path, ", ".join(sorted(missing)))
+
+    async def _reload(self) -> None:
+        systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            config = await in_thread(self._settings.read_config)
+        except Error as error:
+            self._troubles.report("config", f"the old config stays in force: {error}")
+        else:
+            self._troubles.clear("config")
+            self._engine.feed(inputs.Configure(config))
+            self._configured()
+            _log.info("reloaded %s", printable(self._settings.config_path))
+        systemd.notify("READY=1")
+
+    def _configured(self) -> None:
+        for warning in self._engine.rules.config.warnings:
+            _log.warning("%s", warning)
+        self._driver_limits.configured()
+
+    async def _look_for_rivals(self) -> None:
+        found = await in_thread(
+            lambda: [(gpu, accounts.user_name(uid)) for gpu, uid in rivals.find(self._cards)]
+        )
+        if not found:
+            return self._troubles.clear("rivals")
+        users = ", ".join(sorted({user for _, user in found}))
+        indexes = ", ".join(map(str, sorted({self._cards[gpu].index for gpu, _ in found})))
+        self._troubles.report(
+            "rivals",
+            f"another user's broker ({users}) also serves GPU {indexes}. Limits hold, but each broker may "
+            "promise the same memory. Share one with: gpuquota serve --group GROUP",
+        )
+
+    def _pass_on_troubles(self, member: Member) -> None:
+        if member.has_shim:
+            for text in self._troubles.take_untold():
+                asyncio.get_running_loop().call_soon(self._shims.warn, member, text)  # after the welcome

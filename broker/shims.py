@@ -1,0 +1,262 @@
+"""Serves jobs' processes: turns their frames into events, and the rules' answers into frames."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from typing import cast
+
+from gpuquota.broker import accounts
+from gpuquota.broker.background import spawn
+from gpuquota.broker.engine import Engine
+from gpuquota.broker.link import Link, Listener, Request
+from gpuquota.broker.members import Member, Members, Row
+from gpuquota.broker.page import PageFull
+from gpuquota.broker.pools.slabs import Slabs
+from gpuquota.broker.processes import Watcher
+from gpuquota.broker.watch import CardWatch
+from gpuquota.quota import inputs, instructions, wire
+from gpuquota.quota.limits import MAX_DEMANDS_PER_MEMBER
+from gpuquota.quota.text import message
+from gpuquota.quota.wire import Flag, Kind
+
+_MAX_CONTEXTS = 1 << 16
+
+
+def _uuid_bytes(gpu: str) -> bytes:
+    return uuid.UUID(gpu.removeprefix("GPU-")).bytes
+
+
+def _entry(hello: bytes, key: bytes) -> bytes:
+    entries = (entry.partition(b"=") for entry in hello.split(b"\0"))
+    return next((value for name, _, value in entries if name == key), b"")
+
+
+def _has(request: Request, flag: Flag) -> bool:
+    return bool(request.frame.flags & flag.value)
+
+
+class Shims:
+    def __init__(
+        self, engine: Engine, members: Members, watches: Mapping[str, CardWatch], slabs: Mapping[str, Slabs]
+    ) -> None:
+        self.listener = Listener(self._receive, self._closed)
+        self.on_welcome: list[Callable[[Member], None]] = []
+        self.watcher = Watcher(self._died)
+        self._engine = engine
+        self._members = members
+        self._watches = watches
+        self._slabs = slabs
+        self._gpus = {_uuid_bytes(gpu): gpu for gpu in watches}
+        self._links: dict[str, list[Link]] = {}
+        self._greeting: dict[Request, inputs.Process] = {}
+        for watch in watches.values():
+            watch.on_replaced = self._replaced
+        engine.on(instructions.Watch, lambda step: self.watcher.watch(step.process))
+        engine.on(instructions.Grant, members.grant)
+        engine.on(instructions.ShowShare, members.show_share)
+        engine.on(instructions.Forget, self._forget)
+        engine.on(instructions.ClosePage, members.close_page)
+        engine.on(instructions.Welcome, self._welcome)
+        engine.on(instructions.Opened, self._opened)
+        engine.on(instructions.Allow, self._allow)
+        engine.on(instructions.Deny, self._deny)
+        engine.on(instructions.Refuse, lambda step: cast(Request, step.ticket).reply(Kind.REFUSED, step.text))
+        engine.on(instructions.Notice, lambda step: self.tell(step.member, Kind.NOTICE, text=step.text))
+        engine.on(instructions.Trim, lambda step: self.tell(step.member, Kind.TRIM, step.gpu))
+        engine.on(
+            instructions.Pressure,
+            lambda step: self.tell(step.member, Kind.PRESSURE, step.gpu, step.size_bytes),
+        )
+
+    def tell(
+        self, member: str, kind: Kind, gpu: str | None = None, size_bytes: int = 0, text: str = ""
+    ) -> None:
+        """A message that nobody asked for. It is dropped if the process does not read."""
+        address = tuple(_uuid_bytes(gpu)) if gpu else ()
+        for link in reversed(self._links.get(member, ())):
+            if not link.is_observer:
+                link.send(kind, text, gpu=address, size=size_bytes)
+                return
+
+    # Requests.
+
+    def _receive(self, request: Request) -> None:
+        link, frame = request.link, request.frame
+        self.watcher.catch_up()
+        if not link.is_open:
+            return
+        if frame.kind == Kind.HELLO and not link.greeted:
+            link.greeted = True
+            spawn(self._greet(request))
+        elif link.member is None:
+            request.refuse("the broker was sent a request before it had answered HELLO")
+        elif len(link.unanswered) >= MAX_DEMANDS_PER_MEMBER:
+            request.refuse(f"this process is at its limit of {MAX_DEMANDS_PER_MEMBER} unanswered requests")
+        elif (gpu := self._gpus.get(bytes(frame.gpu))) is None:
+            request.refuse(
+                f"the broker does not manage GPU-{uuid.UUID(bytes=bytes(frame.gpu))}.",
+                "MIG instances are not supported. For a card that was added or has come back, restart it.",
+            )
+        elif frame.kind == Kind.TRIMMED:
+            self._engine.feed(inputs.Trimmed(link.member.key, gpu))
+        else:
+            link.unanswered.add(request)
+            request.row = link.member.rows.get(gpu)
+            if frame.kind == Kind.OPEN:
+                self._open(request, link.member, gpu)
+            elif request.row is None:
+                request.refuse("the broker was sent a request for a GPU that this process has not opened")
+            else:
+                self._serve(request, request.row)
+
+    def _serve(self, request: Request, row: Row) -> None:
+        frame, key, slabs = request.frame, row.member.key, self._slabs[row.gpu]
+        match frame.kind:
+            case Kind.CREDIT:
+                request.pending_bytes = frame.count
+                row.pending_bytes += frame.count
+                quiet = _has(request, Flag.QUIET)
+                self._engine.feed(inputs.WantCredit(request, key, row.gpu, frame.size, frame.count, quiet))
+            case Kind.CONTEXT:
+                self._engine.feed(inputs.WantContext(request, key, row.gpu))
+            case Kind.MEASURE:
+                contexts = min(frame.count, _MAX_CONTEXTS)
+                self._watches[row.gpu].measure(row, contexts, request, _has(request, Flag.CREATED))
+                slabs.contexts_changed()
+            case Kind.SLAB:
+                spawn(slabs.make(request, row))
+            case Kind.RETURN:
+                spawn(slabs.take_back(request, row))
+            case Kind.ATTACH:
+                spawn(slabs.attach(request, row))
+            case Kind.DETACH:
+                spawn(slabs.detach(request, row))
+            case _:
+                request.refuse(f"the broker knows no request of kind {frame.kind}")
+
+    async def _greet(self, request: Request) -> None:
+        link = request.link
+        refusal = self.listener.connections.refusal(link.credentials.uid)
+        if refusal or not link.credentials.pid:
+            request.refuse(refusal or accounts.NOT_VISIBLE)
+            return link.close()
+        peer = await accounts.identify(link.credentials, fully=True)
+        self.watcher.catch_up()
+        if not link.is_open:
+            return
+        link.is_observer, buffers = _has(request, Flag.OBSERVER), _has(request, Flag.BUFFERS)
+        link.insists_on_pool = _entry(request.text, b"allocator").strip().lower() == b"pool"
+        if not (link.is_observer or buffers or _entry(request.text, b"resume")):
+            # One program says this only once, so the process has become another.
+            for member in list(self._members.by_process.get(peer.process, ())):
+                if member.has_shim:
+                    self._replaced(member)
+        self._greeting[request] = peer.process
+        try:
+            self._engine.feed(inputs.Hello(request, peer, request.text, link.is_observer, buffers))
+        finally:
+            del self._greeting[request]
+
+    def _open(self, request: Request, member: Member, gpu: str) -> None:
+        frame, resumed = request.frame, _has(request, Flag.RESUMED)
+        used_bytes, contexts = (frame.size, min(frame.count, _MAX_CONTEXTS)) if resumed else (0, 0)
+        try:
+            if request.row is None:
+                request.row = self._members.add_row(member, gpu, used_bytes)
+            elif resumed:
+                request.row.cells.used = used_bytes
+        except PageFull:
+            return request.refuse(f"this job is at its limit of {wire.MAX_ROWS} processes times GPUs")
+        event = inputs.Open(request, member.key, gpu, resumed, used_bytes, contexts)
+        if request.link.insists_on_pool and not (resumed or request.link.is_observer):
+            spawn(self._open_when_tested(event))
+        else:
+            self._engine.feed(event)
+
+    async def _open_when_tested(self, event: inputs.Open) -> None:
+        """A job that insists on pools is refused where they do not work, so that must be known first."""
+        await self._slabs[event.gpu].pools.await_verdict()
+        if cast(Request, event.ticket).link.is_open:
+            self._engine.feed(event)
+
+    # Answers.
+
+    def _welcome(self, step: instructions.Welcome) -> None:
+        request = cast(Request, step.ticket)
+        link = request.link
+        try:
+            member = self._members.join(step.member, step.job, self._greeting[request])
+        except OSError as error:
+            request.refuse(f"the broker cannot take on another job: {error.strerror}")
+            return self._engine.feed(inputs.Disconnected(step.member))
+        link.member, member.gone = member, False
+        member.has_shim |= not (link.is_observer or _has(request, Flag.BUFFERS))
+        member.connections += 1
+        self._links.setdefault(member.key, []).append(link)
+        for callback in self.on_welcome:
+            callback(member)
+        seconds = step.wait_seconds
+        wait_ms = wire.FOREVER if seconds is None else min(round(seconds * 1000), wire.FOREVER)
+        request.reply(Kind.OK, step.resume, member.page.fd, size=wait_ms)
+
+    def _opened(self, step: instructions.Opened) -> None:
+        request = cast(Request, step.ticket)
+        row = request.row
+        assert row is not None
+        row.may_pool |= step.pool
+        if _has(request, Flag.RESUMED):
+            self._watches[row.gpu].measure(row, min(request.frame.count, _MAX_CONTEXTS), None)
+        request.reply(Kind.OK, row=row.index, flags=Flag.POOL if step.pool else 0)
+
+    def _allow(self, step: instructions.Allow) -> None:
+        request = cast(Request, step.ticket)
+        if request.frame.kind == Kind.CONTEXT and request.row and request.link.is_open:
+            self._watches[request.row.gpu].context_allowed(request.row)
+        request.reply(Kind.OK)
+
+    def _deny(self, step: instructions.Deny) -> None:
+        flags = Flag.CARD_FULL if step.card_full else 0
+        request = cast(Request, step.ticket)
+        request.reply(Kind.DENIED, step.text, size=step.limit_bytes, count=step.used_bytes, flags=flags)
+
+    def warn(self, member: Member, text: str) -> None:
+        self.tell(member.key, Kind.NOTICE, text=message(f"warning: {text}"))
+
+    # Endings.
+
+    def _closed(self, link: Link) -> None:
+        if (member := link.member) is None:
+            return
+        self._links[member.key].remove(link)
+        member.connections -= 1
+        if not member.connections:
+            del self._links[member.key]
+            if not member.gone:
+                self._engine.feed(inputs.Disconnected(member.key))
+                self.watcher.expect_end(member.process)
+                for gpu in member.rows:
+                    self._watches[gpu].member_disconnected()
+
+    def _died(self, process: inputs.Process) -> None:
+        for member in list(self._members.by_process.get(process, ())):
+            self._end(member)
+        self._engine.feed(inputs.Died(process))
+
+    def _replaced(self, member: Member) -> None:
+        if not member.gone:
+            self._end(member)
+            self._engine.feed(inputs.Disconnected(member.key, replaced=True))
+
+    def _forget(self, step: instructions.Forget) -> None:
+        if member := self._members.by_key.get(step.member):
+            self._end(member)
+        self._members.forget(step)
+
+    def _end(self, member: Member) -> None:
+        if member.gone:
+            return
+        member.gone = True
+        for link in list(self._links.get(member.key, ())):
+            link.close()  # a forked child may hold its other end
+        for row in member.rows.values():
+            self._slabs[row.gpu].row_ended(row)
+            self._watches[row.gpu].row_ended(row)

@@ -1,0 +1,62 @@
+"""Who gets to serve a folder. A broker that was asked for takes over from one that a job started."""
+
+import contextlib
+import signal
+from collections.abc import Callable
+
+from gpuquota.broker.folder import SELF_STARTED_NAME, SocketFolder
+from gpuquota.quota.errors import Error
+from gpuquota.quota.text import printable
+
+_LEAVING_SECONDS = 15.0
+
+
+def serve(config_path: str | None, gid: int | None) -> None:
+    """`gpuquota serve`."""
+    folder = SocketFolder(gid)
+    folder.prepare()
+    with contextlib.ExitStack() as turn:
+        turn.enter_context(folder.turn_to_start())
+        from gpuquota.broker import processes, service
+        from gpuquota.broker.settings import Settings
+
+        settings = Settings(folder.choice, config_path)
+        config = settings.read_config()  # before a working broker is ended for this one's sake
+        if (pid := folder.server_pid()) is not None:
+            process = processes.find(pid)
+            if process is None or pid != folder.read_pid(SELF_STARTED_NAME):
+                raise Error(f"a broker already serves {printable(folder.path)} (pid {pid or 'unknown'})")
+            for number in (signal.SIGTERM, signal.SIGCONT):
+                processes.send_signal(process, number)
+        if not folder.lock(_LEAVING_SECONDS, self_started=False):
+            raise _locked(folder)
+        service.run(folder, settings, config, turn.close, self_started=False)
+
+
+def serve_unless_served(ready: Callable[[], object]) -> None:
+    """For a job that found no broker. Calls `ready` once any broker listens."""
+    folder = SocketFolder()
+    folder.prepare()
+    with contextlib.ExitStack() as turn:
+        turn.enter_context(folder.turn_to_start())
+        for _ in range(int(_LEAVING_SECONDS * 10)):  # the last one may be leaving, or remaking its socket
+            if folder.server_pid() is not None:
+                ready()
+                return
+            if folder.lock(0.1, self_started=True):
+                break
+        else:
+            raise _locked(folder)
+        from gpuquota.broker import service
+        from gpuquota.broker.settings import Settings
+
+        def listening() -> None:
+            turn.close()
+            ready()
+
+        settings = Settings(folder.choice, None)
+        service.run(folder, settings, settings.read_config(), listening, self_started=True)
+
+
+def _locked(folder: SocketFolder) -> Error:
+    return Error(f"a broker holds the lock in {printable(folder.path)} but does not listen. End it first")

@@ -1,0 +1,241 @@
+"""The SQLite store: the ledger for the next broker, and the history of ended jobs.
+
+No fault of the store stops a running broker. It keeps the ledger in memory too, and writes all of it
+again once it can. A damaged file is renamed, never overwritten, and a newer release's is left alone.
+"""
+
+import contextlib
+import os
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import msgspec
+
+from gpuquota.broker.troubles import Troubles
+from gpuquota.quota import instructions
+from gpuquota.quota.errors import Error
+from gpuquota.quota.messages import JobRecord
+
+VERSION = 1
+FILE_NAME = "store.sqlite3"
+HISTORY_SECONDS = 90 * 24 * 3600
+MAX_HISTORY_JOBS = 100_000
+
+_APPLICATION_ID = int.from_bytes(b"gpuq")
+_MAX_UNSAVED_JOBS = 1000
+_PRUNE_SECONDS = 3600.0
+_HANDOVER_SECONDS = 3.0  # a broker whose folder another has taken over needs a moment to notice
+_SCHEMA = f"""
+    BEGIN;
+    CREATE TABLE boot (id TEXT NOT NULL);
+    CREATE TABLE ledger (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
+    CREATE TABLE history (ended_at REAL NOT NULL, uid INTEGER NOT NULL, record TEXT NOT NULL);
+    CREATE INDEX history_by_time ON history (ended_at);
+    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA user_version = {VERSION};
+    COMMIT;
+"""
+
+
+class NewerStore(Error):
+    pass
+
+
+class _Damaged(sqlite3.DatabaseError):
+    pass
+
+
+def _is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    # Our statements are fixed, so a plain error means that a table or a column is missing.
+    kinds = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+    return isinstance(error, _Damaged) or code in kinds
+
+
+def _boot_id() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except OSError:  # some sandboxes have none; the hour of the boot is the next best
+        return str((time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) // 3600)
+
+
+def _check(database: sqlite3.Connection, path: str) -> bool:
+    """Whether the file holds a store already. Raises if it holds anything but a sound one that we can read."""
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    (application,) = database.execute("PRAGMA application_id").fetchone()
+    if application == _APPLICATION_ID and version > VERSION:
+        raise NewerStore(
+            f"the store {path} is of version {version}, and this release reads up to version {VERSION}.\n"
+            "Upgrade gpuquota, or move the file away to start without its history."
+        )
+    if (application, version) == (0, 0) and not database.execute("SELECT 1 FROM sqlite_master").fetchone():
+        return False
+    if (application, version) != (_APPLICATION_ID, VERSION):
+        raise _Damaged("it is not a store of gpuquota's")
+    if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        raise _Damaged("it fails SQLite's check")
+    return True
+
+
+def inspect(folder: str) -> str:
+    """How a broker would find the store, changing nothing. Raises NewerStore."""
+    from urllib.parse import quote
+
+    path = os.path.join(folder, FILE_NAME)
+    nearest = path
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if not os.access(nearest, os.W_OK) or not (nearest == path or os.path.isdir(nearest)):
+        return "cannot be written, so no history would be kept"
+    if nearest != path:
+        return "will be made"
+    try:
+        address = f"file:{quote(os.fsencode(path))}?immutable=1"
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+            _check(database, path)
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        if not os.path.exists(path + "-wal"):  # or else the file alone is not the whole store
+            return f"is damaged ({error}), and would be set aside"
+    return f"version {VERSION}"
+
+
+class Store:
+    def __init__(self, folder: str, troubles: Troubles) -> None:
+        """Raises NewerStore, and nothing else."""
+        self.path = os.path.join(folder, FILE_NAME)
+        self.records: dict[str, bytes] = {}
+        self._troubles = troubles
+        self._database: sqlite3.Connection | None = None
+        self._inode = 0
+        self._unsaved: deque[JobRecord] = deque(maxlen=_MAX_UNSAVED_JOBS)
+        self._prune_at = 0.0
+        self._open(restore=True)
+
+    def save(self, changes: Sequence[instructions.Store | instructions.Archive]) -> None:
+        """One transaction, which outlives the broker's death as soon as this returns."""
+        keys = set()
+        for change in changes:
+            if isinstance(change, instructions.Archive):
+                self._unsaved.append(change.record)
+                continue
+            keys.add(change.key)
+            if change.value is None:
+                self.records.pop(change.key, None)
+            else:
+                self.records[change.key] = change.value
+        if self._database is not None:
+            try:
+                self._write(self._database, keys)
+            except sqlite3.Error as error:
+                self._fail(error)
+
+    def tend(self) -> None:
+        """Call about once a second: recovers from a fault or a removed file, and drops old history."""
+        if self._database is not None and self._inode != self._inode_now():
+            self._troubles.report("store lost", f"the store {self.path} was removed, and its history with it")
+            self.close()
+        if self._database is None:
+            try:
+                self._open(restore=False)
+            except NewerStore as error:
+                self._troubles.report("store", str(error))
+        elif time.monotonic() >= self._prune_at:
+            self._prune_at = time.monotonic() + _PRUNE_SECONDS
+            try:
+                with self._database:
+                    self._database.execute(
+                        "DELETE FROM history WHERE ended_at < ? OR rowid <= (SELECT max(rowid) FROM history) - ?",
+                        (time.time() - HISTORY_SECONDS, MAX_HISTORY_JOBS),
+                    )
+            except sqlite3.Error as error:
+                self._fail(error)
+
+    def close(self) -> None:
+        if self._database is not None:
+            with contextlib.suppress(sqlite3.Error):
+                self._database.close()
+            self._database = None
+
+    def _open(self, *, restore: bool) -> None:
+        for _ in range(2):  # again, if the first file was set aside
+            try:
+                self._connect(restore)
+            except (sqlite3.Error, OSError) as error:
+                if not self._fail(error):
+                    return
+            except NewerStore:
+                self.close()
+                raise
+            else:
+                self._troubles.clear("store")
+                return
+
+    def _connect(self, restore: bool) -> None:
+        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))  # it holds jobs' tokens and arguments
+        self._inode = self._inode_now()
+        database = self._database = sqlite3.connect(self.path, timeout=_HANDOVER_SECONDS if restore else 0)
+        database.text_factory = lambda raw: raw.decode(errors="replace")
+        # One broker to a store. It also lets the write-ahead log work on a network file system.
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        try:
+            exists = _check(database, self.path)
+        except UnicodeDecodeError:  # SQLite's own message quotes the damaged schema
+            raise _Damaged("its schema cannot be read") from None
+        database.execute("PRAGMA synchronous = OFF")  # until it holds anything to lose
+        database.execute("PRAGMA journal_mode = WAL")
+        if not exists:
+            database.executescript(_SCHEMA)
+        database.execute("PRAGMA synchronous = NORMAL")
+        boot = _boot_id()
+        if restore and database.execute("SELECT 1 FROM boot WHERE id = ?", (boot,)).fetchone():
+            rows = database.execute("SELECT CAST(key AS TEXT), CAST(value AS BLOB) FROM ledger")
+            self.records = dict(rows.fetchall())
+        database.execute("DELETE FROM boot")
+        database.execute("INSERT INTO boot VALUES (?)", (boot,))
+        database.execute("DELETE FROM ledger")
+        self._write(database, set(self.records))
+
+    def _write(self, database: sqlite3.Connection, keys: set[str]) -> None:
+        with database:
+            for key in keys:
+                if key in self.records:
+                    database.execute("INSERT OR REPLACE INTO ledger VALUES (?, ?)", (key, self.records[key]))
+                else:
+                    database.execute("DELETE FROM ledger WHERE key = ?", (key,))
+            for job in self._unsaved:
+                row = (job.ended_at, job.uid, msgspec.json.encode(job).decode())
+                database.execute("INSERT INTO history VALUES (?, ?, ?)", row)
+        self._unsaved.clear()
+
+    def _fail(self, error: Exception) -> bool:
+        """Returns whether the way is clear for a new file."""
+        self.close()
+        if _is_damage(error):
+            aside = f"{self.path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+            try:
+                with contextlib.suppress(FileNotFoundError):
+                    os.rename(self.path + "-wal", aside + "-wal")
+                os.rename(self.path, aside)
+            except OSError as cause:
+                error = cause
+            else:
+                text = f"the store is damaged ({error}). It was set aside as {aside}, with its history"
+                self._troubles.report("store lost", text)
+                return True
+        cause_text = error.strerror if isinstance(error, OSError) else error
+        self._troubles.report(
+            "store",
+            f"the store {self.path} cannot be written ({cause_text}). Limits stay in force, "
+            "but a restart would lose the queue's order, resized limits and recent history",
+        )
+        return False
+
+    def _inode_now(self) -> int:
+        try:
+            return os.stat(self.path).st_ino
+        except OSError:
+            return 0

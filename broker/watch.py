@@ -1,0 +1,281 @@
+"""Watches one card through NVML: samples for the rules, and each member's overhead.
+
+Each look is taken in a thread, one at a time, and serves everyone who asked before it began. If NVML
+hangs, those who wait for a measurement get an estimate, and the card is reported unreadable.
+"""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable
+
+from gpuquota.broker import nvml
+from gpuquota.broker.background import finishes, in_thread, spawn
+from gpuquota.broker.engine import Engine
+from gpuquota.broker.members import Member, Members, Row
+from gpuquota.broker.observer import PERIOD_SECONDS, Observer, OwnUse
+from gpuquota.broker.overhead import overhead_of, without_imports
+from gpuquota.quota import inputs
+
+HUNG_SECONDS = 3.0
+_PROCESSES_PER_SECOND = 250  # on a crowded card the period grows, so that idling stays cheap
+_MAX_TRIES = 3
+_CONFIRM_SECONDS = 0.1
+_PLAUSIBLE_CONTEXT_BYTES = range(32 << 20, 2 << 30)
+
+
+@dataclasses.dataclass(slots=True)
+class _Question:
+    row: Row
+    ticket: inputs.Ticket | None
+    created: bool
+    tries: int = 0
+
+
+class CardWatch:
+    def __init__(self, card: nvml.Card, engine: Engine, members: Members) -> None:
+        self.card = card
+        self.own = OwnUse()
+        self.context_bytes: int | None = None  # what the latest context was found to cost
+        self.on_replaced: Callable[[Member], None] = lambda member: None
+        self._engine = engine
+        self._members = members
+        self._rows = members.rows_on[card.uuid]
+        self._observer = Observer(card, self.own)
+        self._wanted = asyncio.Event()
+        self._questions: list[_Question] = []
+        self._waiters: list[asyncio.Future[nvml.CardReading | None]] = []
+        self._hung = False
+        self._shared: tuple[nvml.CardReading | None, int] = None, 0
+        self._settled: tuple[object, ...] = ()
+        self._unexplained_bytes: int | None = None
+        self._only_opener: tuple[Row, int | None] | None = None
+        self._openers: set[Row] = set()
+
+    async def start(self) -> None:
+        spawn(self._run())
+        await self.look()
+
+    def look_soon(self) -> None:
+        self._wanted.set()
+
+    async def look(self) -> nvml.CardReading | None:
+        """A reading that begins after this call. None if NVML fails or hangs."""
+        if self._hung:
+            return None
+        self._waiters.append(asyncio.get_running_loop().create_future())
+        self.look_soon()
+        return await self._waiters[-1]
+
+    def context_allowed(self, row: Row) -> None:
+        row.gauge.opening = True
+        self._only_opener = None if self._openers else (row, self._unexplained_bytes)
+        self._openers.add(row)
+
+    def measure(self, row: Row, contexts: int, ticket: inputs.Ticket | None, created: bool = False) -> None:
+        row.gauge.set_contexts(contexts)
+        row.gauge.opening = False
+        question = _Question(row, ticket, created)
+        if self._hung:
+            self._answer(question, None)
+        else:
+            self._questions.append(question)
+        self.look_soon()
+
+    def row_ended(self, row: Row) -> None:
+        self._openers.discard(row)
+        self._only_opener = None
+        self.look_soon()
+
+    def report(self, row: Row) -> None:
+        """Tells the rules the row's overhead as it stands."""
+        self._engine.feed(self._measured(row))
+
+    async def _run(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            await asyncio.wait([spawn(self._look_once())])  # a fault in one look must not end them all
+            seconds = max(PERIOD_SECONDS, len(self._rows) / _PROCESSES_PER_SECOND)
+            timer = loop.call_later(seconds, self.look_soon)
+            await self._wanted.wait()
+            timer.cancel()
+
+    async def _look_once(self) -> None:
+        questions, self._questions = self._questions, []
+        waiters, self._waiters = self._waiters, []
+        began_at, before, own_changes = time.monotonic(), self._changes(), self.own.changes
+        shims = {row.member.process.pid for row in self._rows.values() if row.member.has_shim}
+        looking = in_thread(lambda: self._observer.look(shims))
+        if not await finishes(looking, HUNG_SECONDS):
+            self._hung = True
+            questions, waiters = questions + self._questions, waiters + self._waiters
+            self._questions, self._waiters = [], []
+            self._fail(f"NVML has not answered for {HUNG_SECONDS:g}s", questions, waiters)
+            await asyncio.wait([looking])
+            looking.exception()  # what it read is stale either way
+            self._hung = False
+            return self.look_soon()
+        if error := looking.exception():
+            return self._fail(str(error), questions, waiters)
+
+        look, after = looking.result(), self._changes()
+        quiet = before == after and own_changes == self.own.changes and not self.own.changing
+        steady = {row for row, changes in after.items() if before.get(row) == changes}
+        broker_bytes = self.own.holder_bytes + self.own.ballast_bytes
+        if self.own.testing_bytes:
+            broker_bytes += min(self.own.testing_bytes, look.own_bytes or 0)
+        self._guess_context(look.reading, broker_bytes, questions, quiet)
+        if questions:
+            self._charge_importers(look.reading, steady)
+        for question in questions:
+            self._try_to_answer(question, look.reading, question.row in steady)
+        self._correct(look.reading, steady, after)
+        free_bytes = look.reading.free_bytes
+        self._engine.feed(
+            inputs.Sampled(self.card.uuid, began_at, free_bytes, look.seen, broker_bytes, quiet)
+        )
+        _wake(waiters, look.reading)
+
+    def _changes(self) -> dict[Row, int]:
+        return {row: row.cells.changes for row in self._rows.values()}
+
+    def _fail(
+        self, problem: str, questions: list[_Question], waiters: list[asyncio.Future[nvml.CardReading | None]]
+    ) -> None:
+        for question in questions:
+            self._answer(question, None)
+        self._engine.feed(inputs.SampleFailed(self.card.uuid, problem))
+        _wake(waiters, None)
+
+    def _overhead(self, row: Row, reading: nvml.CardReading) -> int | None:
+        """None if NVML has no figure, or if a call in flight has made it useless."""
+        if (overhead_bytes := self._overhead_with_imports(row, reading)) is None:
+            return None
+        row.gauge.was_listed, least_bytes = bool(row.gauge.contexts), row.gauge.least_bytes
+        if imported_bytes := row.cells.imported:
+            paid_bytes = self._paid_by_others(row, reading)
+            overhead_bytes = without_imports(overhead_bytes, imported_bytes, paid_bytes, least_bytes)
+        return overhead_bytes if overhead_bytes >= least_bytes else None
+
+    def _overhead_with_imports(self, row: Row, reading: nvml.CardReading) -> int | None:
+        figures = reading.processes or {}
+        if (figure_bytes := figures.get(row.member.process.pid)) is None:
+            return None
+        usage = row.usage()
+        if self.own.holder_pid not in figures:  # it has died, though we may not have heard yet
+            usage = usage._replace(slab_bytes=0, pooled_bytes=max(usage.pooled_bytes, usage.slab_bytes))
+        return overhead_of(figure_bytes, usage, self.own.charging, row.gauge.least_bytes)
+
+    def _paid_by_others(self, row: Row, reading: nvml.CardReading) -> int:
+        """The most of the row's imports that NVML can have added to it although they are charged elsewhere."""
+        if self._shared[0] is not reading:
+            used_bytes = reading.total_bytes - reading.reserved_bytes - reading.free_bytes
+            twice_bytes = max(0, sum(filter(None, (reading.processes or {}).values())) - used_bytes)
+            moved_bytes = 0  # what exporters pay for and NVML shows with their importers instead
+            for other in self._rows.values():
+                if other.gauge.contexts and (rest := self._overhead_with_imports(other, reading)) is not None:
+                    moved_bytes += max(0, other.gauge.least_bytes - rest)
+            self._shared = reading, twice_bytes + moved_bytes
+        paid_bytes = self._shared[1]
+        if self.own.charging.while_exporter_lives or not self.own.holder_pid:
+            buffers = (
+                other.rows.get(row.gpu) for other in self._members.by_process.get(row.member.process, ())
+            )
+            paid_bytes += row.pinned_bytes + sum(r.used_bytes for r in buffers if r and r is not row)
+        return paid_bytes
+
+    def _try_to_answer(self, question: _Question, reading: nvml.CardReading, steady: bool) -> None:
+        row = question.row
+        overhead_bytes = self._overhead(row, reading) if steady and not row.gauge.opening else None
+        has_figure = (reading.processes or {}).get(row.member.process.pid) is not None
+        question.tries += 1
+        if overhead_bytes is None and has_figure and row.gauge.contexts and question.tries < _MAX_TRIES:
+            self._questions.append(question)
+            self.look_soon()
+        else:
+            self._answer(question, overhead_bytes)
+
+    def _answer(self, question: _Question, overhead_bytes: int | None) -> None:
+        row, gauge = question.row, question.row.gauge
+        self._openers.discard(row)
+        if not gauge.contexts:
+            gauge.accept(0)
+        elif overhead_bytes is not None:
+            gauge.accept(overhead_bytes, created=question.created)
+            if question.created and gauge.contexts == 1:
+                self.context_bytes = overhead_bytes
+        elif gauge.overhead_bytes is None and self.context_bytes:
+            gauge.overhead_bytes, gauge.estimated = gauge.contexts * self.context_bytes, True
+        self._settled = ()
+        event = self._measured(row)
+        if question.ticket is not None:
+            event.ticket, event.contexts, event.created = question.ticket, gauge.contexts, question.created
+        self._engine.feed(event)
+
+    def _measured(self, row: Row) -> inputs.Measured:
+        overhead_bytes = row.gauge.overhead_bytes
+        if overhead_bytes is not None:
+            overhead_bytes += row.pinned_bytes
+        return inputs.Measured(row.member.key, row.gpu, overhead_bytes, estimated=row.gauge.estimated)
+
+    def _charge_importers(self, reading: nvml.CardReading, steady: set[Row]) -> None:
+        """An exporter measures when it lets go. What an importer pins is charged before it is answered."""
+        for row in steady:
+            known_bytes = row.gauge.overhead_bytes
+            if row.cells.imported and known_bytes and not row.gauge.opening and not row.member.gone:
+                overhead_bytes = self._overhead(row, reading)
+                if overhead_bytes is not None and overhead_bytes > known_bytes:
+                    row.gauge.accept(overhead_bytes)
+                    self.report(row)
+
+    def _correct(self, reading: nvml.CardReading, steady: set[Row], changes: dict[Row, int]) -> None:
+        """Finds memory that no hooked call took, and members that have become another program."""
+        state = (reading.processes, changes, self.own.changes)
+        if self._settled[:-1] == state and self._settled[-1]:
+            return
+        self._settled = (*state, self._settled[:-1] == state)  # the second look confirms the first
+        asking = {question.row for question in self._questions}
+        for row in steady:
+            member, gauge = row.member, row.gauge
+            if member.gone or gauge.opening or not gauge.contexts or row in asking or row in self._openers:
+                continue
+            had_doubt = gauge.is_in_doubt
+            if gauge.confirms(self._overhead(row, reading)):
+                self.report(row)
+            elif gauge.is_in_doubt and not had_doubt:
+                asyncio.get_running_loop().call_later(_CONFIRM_SECONDS, self.look_soon)
+        for row in list(self._rows.values()):
+            # It may only have closed its descriptors. But exec also ends its contexts.
+            silent = row.gauge.was_listed and not row.member.connections and not row.member.gone
+            if silent and reading.processes is not None and row.member.process.pid not in reading.processes:
+                self.on_replaced(row.member)
+
+    def member_disconnected(self) -> None:
+        self._settled = ()
+        self.look_soon()
+
+    def _guess_context(
+        self, reading: nvml.CardReading, broker_bytes: int, questions: list[_Question], quiet: bool
+    ) -> None:
+        """With no figure for a process, its context is what the card lost while only it was making one."""
+        figures = reading.processes or {}
+        if self._rows and all(figures.get(row.member.process.pid) for row in self._rows.values()):
+            self._unexplained_bytes = None
+            return
+        known_bytes = broker_bytes + sum(row.used_bytes for row in self._rows.values())
+        self._unexplained_bytes = reading.total_bytes - reading.free_bytes - known_bytes if quiet else None
+        if self._only_opener is None or self._unexplained_bytes is None:
+            return
+        row, before_bytes = self._only_opener
+        made = any(question.row is row and question.created for question in questions)
+        if made and before_bytes is not None and not figures.get(row.member.process.pid):
+            if self._unexplained_bytes - before_bytes in _PLAUSIBLE_CONTEXT_BYTES:
+                self.context_bytes = self._unexplained_bytes - before_bytes
+
+
+def _wake(waiters: list[asyncio.Future[nvml.CardReading | None]], reading: nvml.CardReading | None) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(reading)

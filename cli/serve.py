@@ -1,0 +1,39 @@
+"""Run the broker in the foreground, until SIGTERM or Ctrl-C. Jobs outlive it. SIGHUP reloads the config.
+
+On a machine of your own this is optional: the first job starts a broker, and this one takes over from it.
+"""
+
+import argparse
+
+from gpuquota.broker.environment import leave_job
+from gpuquota.broker.folder import find_group
+from gpuquota.cli.output import plain, say
+
+EXAMPLES = """\
+  gpuquota serve --check --config new.toml          validate a config before using it
+  GPUQUOTA_DIR=/tmp/lab gpuquota serve --group lab  share one broker with colleagues, with no root
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="the config file, in place of the default one")
+    parser.add_argument("--check", action="store_true", help="check the config and the machine, and exit")
+    parser.add_argument("--group", metavar="UNIX_GROUP", help="serve this group's members, and nobody else")
+
+
+def main(options: argparse.Namespace) -> int:
+    leave_job()
+    gid = None if options.group is None else find_group(options.group)
+    if not options.check:
+        from gpuquota.broker.starting import serve
+
+        serve(options.config, gid)
+        return 0
+    from gpuquota.broker.check import findings
+
+    for topic, text in findings(options.config, gid):
+        if topic == "warning":
+            say(f"warning: {text}")
+        else:
+            print(f"{topic:<14}{plain(text)}", flush=True)
+    return 0
