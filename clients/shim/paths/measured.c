@@ -1,0 +1,159 @@
+/* Calls that take or release memory with no size argument. They cannot be refused: the broker measures the
+ * process through NVML afterwards, and before its next charge. */
+#include "core/context.h"
+#include "loader/driver.h"
+
+/* For a call that works on the current context. */
+static CUresult changed_here(CUresult result) {
+    struct context *context;
+    if (result == CUDA_SUCCESS && context_current(&context) == CUDA_SUCCESS)
+        gpu_measure_soon(context->gpu);
+    return result;
+}
+
+/* For a call on a library, which every context may load, or on an object of any context. */
+static CUresult changed_anywhere(CUresult result) {
+    for (CUdevice device = 0; result == CUDA_SUCCESS && device < gpus_count(); device++) {
+        struct gpu *gpu = gpu_if_open(device);
+        if (gpu && gpu->contexts)
+            gpu_measure_soon(gpu);
+    }
+    return result;
+}
+
+/* With lazy loading, the first look-up of a function or variable loads it. Some programs repeat the look-up
+ * for each launch, so recent answers are remembered. To forget one only costs a measurement. */
+enum { RECENT_BITS = 12 };
+static _Atomic uint64_t recent[1 << RECENT_BITS];
+
+static CUresult looked_up(uint64_t answer) {
+    _Atomic uint64_t *slot = &recent[answer * UINT64_C(0x9e3779b97f4a7c15) >> (64 - RECENT_BITS)];
+    if (atomic_load_explicit(slot, memory_order_relaxed) == answer && answer)
+        return CUDA_SUCCESS;
+    atomic_store_explicit(slot, answer, memory_order_relaxed);
+    return changed_anywhere(CUDA_SUCCESS);
+}
+
+/* The driver may give the same answers again, for other code. */
+static CUresult unloaded(CUresult result) {
+    for (unsigned index = 0; index < 1 << RECENT_BITS; index++)
+        atomic_store_explicit(&recent[index], 0, memory_order_relaxed);
+    return changed_anywhere(result);
+}
+
+/* Modules */
+
+HOOK(cuModuleLoad, CUmodule *module, const char *path) {
+    return changed_here(REAL(cuModuleLoad)(module, path));
+}
+
+HOOK(cuModuleLoadData, CUmodule *module, const void *image) {
+    return changed_here(REAL(cuModuleLoadData)(module, image));
+}
+
+HOOK(cuModuleLoadDataEx, CUmodule *module, const void *image, unsigned count, CUjit_option *options,
+     void **values) {
+    return changed_here(REAL(cuModuleLoadDataEx)(module, image, count, options, values));
+}
+
+HOOK(cuModuleLoadFatBinary, CUmodule *module, const void *image) {
+    return changed_here(REAL(cuModuleLoadFatBinary)(module, image));
+}
+
+HOOK(cuModuleUnload, CUmodule module) {
+    return unloaded(REAL(cuModuleUnload)(module));
+}
+
+HOOK(cuModuleGetFunction, CUfunction *function, CUmodule module, const char *name) {
+    CUresult result = REAL(cuModuleGetFunction)(function, module, name);
+    return result ? result : looked_up((uintptr_t)*function);
+}
+
+HOOK(cuModuleGetGlobal, unsigned *address, unsigned *bytes, CUmodule module, const char *name) {
+    CUresult result = REAL(cuModuleGetGlobal)(address, bytes, module, name);
+    return result ? result : looked_up(address ? *address : 0);
+}
+
+HOOK(cuModuleGetGlobal_v2, CUdeviceptr *address, size_t *bytes, CUmodule module, const char *name) {
+    CUresult result = REAL(cuModuleGetGlobal_v2)(address, bytes, module, name);
+    return result ? result : looked_up(address ? *address : 0);
+}
+
+HOOK(cuFuncLoad, CUfunction function) {
+    return changed_anywhere(REAL(cuFuncLoad)(function));
+}
+
+/* Libraries */
+
+HOOK(cuLibraryLoadData, CUlibrary *library, const void *image, CUjit_option *jit_options, void **jit_values,
+     unsigned jit_count, CUlibraryOption *options, void **values, unsigned count) {
+    return changed_anywhere(
+        REAL(cuLibraryLoadData)(library, image, jit_options, jit_values, jit_count, options, values, count));
+}
+
+HOOK(cuLibraryLoadFromFile, CUlibrary *library, const char *path, CUjit_option *jit_options,
+     void **jit_values, unsigned jit_count, CUlibraryOption *options, void **values, unsigned count) {
+    return changed_anywhere(REAL(cuLibraryLoadFromFile)(library, path, jit_options, jit_values, jit_count,
+                                                        options, values, count));
+}
+
+HOOK(cuLibraryUnload, CUlibrary library) {
+    return unloaded(REAL(cuLibraryUnload)(library));
+}
+
+HOOK(cuLibraryGetModule, CUmodule *module, CUlibrary library) {
+    CUresult result = REAL(cuLibraryGetModule)(module, library);
+    return result ? result : looked_up((uintptr_t)*module);
+}
+
+HOOK(cuKernelGetFunction, CUfunction *function, CUkernel kernel) {
+    CUresult result = REAL(cuKernelGetFunction)(function, kernel);
+    return result ? result : looked_up((uintptr_t)*function);
+}
+
+HOOK(cuLibraryGetGlobal, CUdeviceptr *address, size_t *bytes, CUlibrary library, const char *name) {
+    CUresult result = REAL(cuLibraryGetGlobal)(address, bytes, library, name);
+    return result ? result : looked_up(address ? *address : 0);
+}
+
+HOOK(cuLibraryGetManaged, CUdeviceptr *address, size_t *bytes, CUlibrary library, const char *name) {
+    CUresult result = REAL(cuLibraryGetManaged)(address, bytes, library, name);
+    return result ? result : looked_up(address ? *address : 0);
+}
+
+HOOK(cuLibraryGetUnifiedFunction, void **function, CUlibrary library, const char *name) {
+    CUresult result = REAL(cuLibraryGetUnifiedFunction)(function, library, name);
+    return result ? result : looked_up((uintptr_t)*function);
+}
+
+/* Stack, heap and the like. These can be gigabytes, so siblings must hear of it before the call returns. */
+
+HOOK(cuCtxSetLimit, CUlimit limit, size_t value) {
+    CUresult result = REAL(cuCtxSetLimit)(limit, value);
+    struct context *context;
+    if (result == CUDA_SUCCESS && context_current(&context) == CUDA_SUCCESS)
+        gpu_measure(context->gpu);
+    return result;
+}
+
+/* Memory of another API, and the end of a binding (see virtual.c) */
+
+HOOK(cuImportExternalMemory, CUexternalMemory *memory, const CUDA_EXTERNAL_MEMORY_HANDLE_DESC *description) {
+    return changed_here(REAL(cuImportExternalMemory)(memory, description));
+}
+
+HOOK(cuDestroyExternalMemory, CUexternalMemory memory) {
+    return changed_anywhere(REAL(cuDestroyExternalMemory)(memory));
+}
+
+HOOK(cuMulticastUnbind, CUmemGenericAllocationHandle group, CUdevice device, size_t at, size_t bytes) {
+    return changed_anywhere(REAL(cuMulticastUnbind)(group, device, at, bytes));
+}
+
+HOOK(cuLogicalEndpointUnbind, cuuint32_t endpoint, CUdevice device, cuuint64_t at, cuuint64_t bytes) {
+    return changed_anywhere(REAL(cuLogicalEndpointUnbind)(endpoint, device, at, bytes));
+}
+
+HOOK(cuLogicalEndpointDestroy, cuuint32_t endpoint) {
+    return changed_anywhere(REAL(cuLogicalEndpointDestroy)(endpoint));
+}

@@ -1,0 +1,91 @@
+#include "paths/reserve.h"
+
+#include "paths/common.h"
+
+void reserve_init(struct reserve *reserve, CUresult (*read)(struct reserve *, uint64_t *)) {
+    *reserve =
+        (struct reserve){.read = read, .turn = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
+}
+
+/* Sets `charged_bytes`, and the figures that tell the broker what kind of memory it is. */
+static void describe(struct reserve *reserve, uint64_t bytes) {
+    uint64_t delta = bytes - reserve->charged_bytes;
+    reserve->charged_bytes = bytes;
+    if (delta == 0 || reserve->kind == RESERVE_FIXED)
+        return;
+    if (reserve->kind == RESERVE_IMPORTED)
+        account_note(reserve->gpu, imported, delta);
+    else
+        account_note(reserve->gpu, cached, delta);
+    if (reserve->kind == RESERVE_MANAGED)
+        account_note(reserve->gpu, unseen, delta);
+}
+
+static void settle(struct reserve *reserve, uint64_t paid_bytes, uint64_t bytes) {
+    describe(reserve, bytes);
+    if (reserve->kind == RESERVE_IMPORTED)
+        return;
+    if (bytes > paid_bytes)
+        account_force(reserve->gpu, bytes - paid_bytes);
+    else if (bytes < paid_bytes)
+        refund_contextless(reserve->gpu, paid_bytes - bytes);
+}
+
+void reserve_settle(struct reserve *reserve, uint64_t bytes) {
+    /* Growth during a turn is for that turn's thread to pay for, or to undo. */
+    if (!reserve->growing || bytes < reserve->charged_bytes)
+        settle(reserve, reserve->charged_bytes, bytes);
+}
+
+void reserve_follow(struct reserve *reserve) {
+    uint64_t bytes;
+    if (reserve->gpu && reserve->read(reserve, &bytes) == CUDA_SUCCESS)
+        reserve_settle(reserve, bytes);
+}
+
+void reserve_begin(struct reserve *reserve, struct gpu *gpu) {
+    pthread_mutex_lock(&reserve->turn);
+    pthread_mutex_lock(&reserve->lock);
+    if (!reserve->gpu)
+        reserve->gpu = gpu;
+    reserve->growing = true;
+    pthread_mutex_unlock(&reserve->lock);
+}
+
+uint64_t reserve_size(struct reserve *reserve) {
+    pthread_mutex_lock(&reserve->lock);
+    reserve_follow(reserve);
+    uint64_t bytes = reserve->charged_bytes;
+    pthread_mutex_unlock(&reserve->lock);
+    return bytes;
+}
+
+bool reserve_advance(struct reserve *reserve, uint64_t bytes) {
+    if (bytes <= reserve->advance_bytes)
+        return true;
+    if (!account_charge(reserve->gpu, bytes - reserve->advance_bytes))
+        return false;
+    reserve->advance_bytes = bytes;
+    return true;
+}
+
+bool reserve_cover(struct reserve *reserve) {
+    uint64_t bytes = 0;
+    pthread_mutex_lock(&reserve->lock);
+    reserve->read(reserve, &bytes);
+    uint64_t growth_bytes = size_minus(bytes, reserve->charged_bytes);
+    pthread_mutex_unlock(&reserve->lock);
+    return reserve_advance(reserve, growth_bytes);
+}
+
+void reserve_end(struct reserve *reserve) {
+    pthread_mutex_lock(&reserve->lock);
+    uint64_t bytes, paid_bytes = reserve->charged_bytes + reserve->advance_bytes;
+    if (reserve->read(reserve, &bytes) != CUDA_SUCCESS)
+        bytes = paid_bytes; /* the next reading corrects it */
+    settle(reserve, paid_bytes, bytes);
+    reserve->advance_bytes = 0;
+    reserve->growing = false;
+    pthread_mutex_unlock(&reserve->lock);
+    pthread_mutex_unlock(&reserve->turn);
+}
