@@ -44,6 +44,7 @@ void reserve_follow(struct reserve *reserve) {
 }
 
 void reserve_begin(struct reserve *reserve, struct gpu *gpu) {
+    gpu_settle(gpu); /* now, or it would take growth that is not yet paid for as overhead */
     pthread_mutex_lock(&reserve->turn);
     pthread_mutex_lock(&reserve->lock);
     if (!reserve->gpu)
@@ -75,6 +76,9 @@ bool reserve_cover(struct reserve *reserve) {
     reserve->read(reserve, &bytes);
     uint64_t growth_bytes = size_minus(bytes, reserve->charged_bytes);
     pthread_mutex_unlock(&reserve->lock);
+    if (growth_bytes <= reserve->advance_bytes)
+        return true;
+    reserve->misjudged = true;
     return reserve_advance(reserve, growth_bytes);
 }
 
@@ -84,6 +88,9 @@ void reserve_end(struct reserve *reserve) {
     if (reserve->read(reserve, &bytes) != CUDA_SUCCESS)
         bytes = paid_bytes; /* the next reading corrects it */
     settle(reserve, paid_bytes, bytes);
+    if (reserve->misjudged)
+        gpu_measure_soon(reserve->gpu);
+    reserve->misjudged = false;
     reserve->advance_bytes = 0;
     reserve->growing = false;
     pthread_mutex_unlock(&reserve->lock);

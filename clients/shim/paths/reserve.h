@@ -21,6 +21,7 @@ struct reserve {
     CUresult (*read)(struct reserve *reserve, uint64_t *bytes);
     pthread_mutex_t turn; /* from begin to end. Keepers never take it, so it may be held while charging */
     uint64_t advance_bytes;
+    bool misjudged; /* it grew past the advance, which a measurement may have taken for overhead */
 
     pthread_mutex_t lock; /* guards the rest; taken after `turn` */
     struct gpu *gpu;      /* NULL while there is nothing to follow */

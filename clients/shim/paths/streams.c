@@ -46,10 +46,14 @@ void frees_queued(CUstream stream) {
         freeing[context->index] = SEVERAL_STREAMS;
 }
 
+static bool is_on(const struct context *context, const struct gpu *gpu) {
+    return context && !context->ending && context->gpu == gpu;
+}
+
 bool frees_elsewhere(struct gpu *gpu, CUstream stream) {
     for (unsigned index = 0; index < context_bound; index++) {
         uintptr_t other = freeing[index];
-        if (other != NO_STREAM && other != identity(stream) && context_at(index)->gpu == gpu)
+        if (other != NO_STREAM && other != identity(stream) && is_on(context_at(index), gpu))
             return true;
     }
     return false;
@@ -61,7 +65,7 @@ void frees_wait(struct gpu *gpu) {
         if (freeing[index] == NO_STREAM)
             continue;
         struct context *context = context_at(index);
-        if (context->gpu != gpu || context->ending)
+        if (!is_on(context, gpu))
             continue;
         freeing[index] = NO_STREAM;
         bool entered = context_enter(context);
