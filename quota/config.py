@@ -219,7 +219,7 @@ def _text(value: object) -> str:
 
 def _names(value: object) -> list[str]:
     if not isinstance(value, list):
-        raise InvalidValue('this must be a list, like ["alice", "bob"]')
+        raise InvalidValue('this must be a list, like ["user0", "user1"]')
     return [_text(name) for name in value]
 
 

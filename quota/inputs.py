@@ -43,6 +43,7 @@ class Reading(NamedTuple):
     pooled: int = 0
     stranded: int = 0
     idle: int = 0
+    cached: int = 0
 
 
 class Rows(Protocol):
@@ -262,6 +263,7 @@ class Control:
     ticket: Ticket
     peer: Peer
     body: RequestBody
+    child: Process | None = None  # for `Started`: that process, if it is the sender's child
 
 
 Input = (

@@ -50,6 +50,7 @@ class ShowShare:
     limit_bytes: int
     reach_bytes: int
     fixed_bytes: int
+    request_bytes: int
 
 
 @dataclass(slots=True)

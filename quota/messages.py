@@ -30,6 +30,7 @@ class _Body(msgspec.Struct, tag_field="type", tag=str.lower):
 class BrokerStatus(msgspec.Struct):
     pid: int
     version: str
+    warnings: list[str] = []  # about the broker itself: its store, its config, a rival
 
 
 class GpuStatus(msgspec.Struct):

@@ -1,0 +1,103 @@
+"""Which job a process belongs to.
+
+The token in its environment names a job of its own user. It is a *branch* of that job instead, with a
+limit of its own, if its limit is another size than the root's or if the scope is `process`.
+"""
+
+from gpuquota.quota import instructions as do
+from gpuquota.quota import jobs
+from gpuquota.quota.errors import NotPermitted
+from gpuquota.quota.inputs import Hello, Peer, Process
+from gpuquota.quota.ledger import Ledger
+from gpuquota.quota.limits import MAX_MEMBERS_PER_USER
+from gpuquota.quota.model import Job, Member, Role
+from gpuquota.quota.policy import SMALLEST_MAX_REQUEST_BYTES
+from gpuquota.quota.settings import Greeting, Settings, parse_greeting
+from gpuquota.quota.sizes import Size, parse_size
+from gpuquota.quota.text import MAX_NAME_CHARS, message, printable
+
+_NO_LIMIT = message(
+    "no limit is set, and the config has no default, so this job may borrow the whole GPU.",
+    "Set one with, for example: GPUQUOTA_LIMIT=4GiB",
+)
+
+
+def hello(ledger: Ledger, event: Hello) -> None:
+    peer, greeting = event.peer, parse_greeting(event.text)
+    role: Role = "observer" if event.observer else "buffers" if event.buffers else "cuda"
+    job = _find(ledger, peer, greeting, role)
+    key = _member_key(job, peer.process, role) if job else None
+    user = jobs.user_of(ledger, peer.uid, peer.user)
+    if key not in ledger.members and user.member_count >= MAX_MEMBERS_PER_USER:
+        raise NotPermitted(f"{user.name} has {MAX_MEMBERS_PER_USER} processes in jobs, the most allowed")
+    unlimited = not (job or greeting.limit or greeting.job_limit or ledger.config.default_limit)
+    job = job or _create(ledger, peer, greeting)
+
+    member = member_of(ledger, job, peer.process, role)
+    member.connected, member.wait_seconds = True, greeting.wait_seconds
+    member.allocator = "direct" if greeting.allocator == "auto" and not greeting.alone else greeting.allocator
+    ledger.answers.append(do.Welcome(event.ticket, member.key, job.key, job.key, member.wait_seconds))
+    if unlimited and role == "cuda":
+        ledger.answers.append(do.Notice(member.key, _NO_LIMIT))
+
+
+def member_of(ledger: Ledger, job: Job, process: Process, role: Role) -> Member:
+    key = _member_key(job, process, role)
+    if key not in ledger.members:
+        member = ledger.members[key] = Member(key, job, process, role)
+        job.members[member] = ledger.unsaved[member] = None
+        job.user.member_count += 1
+        ledger.watch(process, member)
+    return ledger.members[key]
+
+
+def _member_key(job: Job, process: Process, role: Role) -> str:
+    return f"{job.key}/{process.pid}.{process.started}/{role}"
+
+
+def _is_branch(greeting: Greeting) -> bool:
+    return not greeting.token or greeting.limit not in (None, greeting.job_limit)
+
+
+def _branch(greeting: Greeting, root: Process) -> str:
+    return f"{root.pid}.{root.started} {greeting.limit}"
+
+
+def _find(ledger: Ledger, peer: Peer, greeting: Greeting, role: Role) -> Job | None:
+    resumed = ledger.jobs.get(greeting.resume)
+    if (
+        resumed
+        and _member_key(resumed, peer.process, role) in ledger.members
+        and resumed.user.uid == peer.uid
+    ):
+        return resumed
+    main = ledger.by_token.get((peer.uid, greeting.token, ""))
+    if main and role == "buffers":
+        return main
+    if not (greeting.per_process or _is_branch(greeting)):
+        return main
+    for root in (peer.process, *(() if greeting.per_process else peer.ancestors)):
+        if job := ledger.by_token.get((peer.uid, greeting.token, _branch(greeting, root))):
+            return job
+    # What `run --scope process` was admitted to serves one process at a time, rather than lie idle.
+    if main and not _is_branch(greeting) and all(member.process == peer.process for member in main.members):
+        return main
+    return None
+
+
+def _create(ledger: Ledger, peer: Peer, greeting: Greeting) -> Job:
+    program = (
+        printable(peer.command[0].rpartition("/")[2].split(" ")[0], MAX_NAME_CHARS) if peer.command else ""
+    )
+    name = greeting.name or greeting.job_name or program or "job"
+    if limit := greeting.limit or greeting.job_limit or ledger.config.default_limit:
+        settings = Settings(name, limit, greeting.request)
+    else:
+        settings = Settings(name, parse_size("max"), greeting.request or Size(SMALLEST_MAX_REQUEST_BYTES))
+    job = jobs.draft(ledger, peer, greeting.token, settings, " ".join(peer.command))
+    if greeting.per_process or _is_branch(greeting):
+        job.root, job.branch = peer.process, _branch(greeting, peer.process)
+    else:
+        job.root = next((p for p in (peer.process, *peer.ancestors) if p.pid == greeting.job_pid), None)
+    jobs.enter(ledger, job)
+    return job

@@ -1,0 +1,162 @@
+"""The state of the rules, the sums in it, and what the current event has changed."""
+
+from collections.abc import Iterator
+
+from gpuquota.quota import instructions as do
+from gpuquota.quota.config import Config
+from gpuquota.quota.inputs import Process, Reading, Rows
+from gpuquota.quota.messages import BrokerStatus, Event, EventKind
+from gpuquota.quota.model import Account, Budget, Card, Errand, Job, Member, Share, User, Waiter
+from gpuquota.quota.policy import USAGE_HALF_LIFE_SECONDS
+
+Stored = Card | User | Job | Member
+
+
+class Ledger:
+    def __init__(self, config: Config, rows: Rows, broker: BrokerStatus, epoch: float, salt: str) -> None:
+        self.config = config
+        self.rows = rows
+        self.broker = broker
+        self.epoch = epoch
+        self.salt = salt
+        self.now = 0.0
+        self.deadline: float | None = None
+        self.last_id = 0
+
+        self.cards: dict[str, Card] = {}
+        self.users: dict[int, User] = {}
+        self.budgets: dict[str, Budget] = {}
+        self.jobs: dict[str, Job] = {}
+        self.by_token: dict[tuple[int, str, str], Job] = {}  # by uid, token and branch
+        self.members: dict[str, Member] = {}
+        self.watched: dict[Process, dict[Job | Member, None]] = {}
+        self.queue: dict[Waiter, None] = {}
+        self.errands: list[Errand] = []
+        self.borrowers: dict[Share, None] = {}  # admitted, and charged more than their promise
+        self.short: dict[Share, None] = {}  # admitted, and promised less than their request
+        self.stalled: dict[Share, None] = {}  # with demands
+        self.holding: dict[Share, None] = {}  # with ballast
+        self.reserving: dict[Job, None] = {}  # admitted, and owed their `Reserved`
+
+        # Of the current event.
+        self.stirred = False  # something has happened that whoever waits should look at
+        self.unsaved: dict[Stored, None] = {}
+        self.unwritten: dict[Account, None] = {}
+        self.unshown: dict[Share, None] = {}
+        self.moved: dict[Card, None] = {}  # their available memory has changed
+        self.to_sample: dict[Card, None] = {}
+        self.actions: list[do.Instruction] = []
+        self.answers: list[do.Instruction] = []
+
+    def wake(self, at: float) -> None:
+        """Asks for a `Tick`. That forgets all such wishes, so whoever still waits then asks again."""
+        self.deadline = at if self.deadline is None else min(self.deadline, at)
+
+    def before(self, deadline: float) -> bool:
+        """Whether there is time left. If so, there will be a `Tick` when it is up."""
+        if self.now < deadline:
+            self.wake(deadline)
+        return self.now < deadline
+
+    def poll(self, card: Card) -> None:
+        """Memory is expected back on the card: look now, and often for a while."""
+        card.polling_since = self.now
+        self.to_sample[card] = None
+
+    def watch(self, process: Process, who: Job | Member) -> None:
+        if process not in self.watched:
+            self.actions.append(do.Watch(process))
+        self.watched.setdefault(process, {})[who] = None
+
+    def unwatch(self, process: Process | None, who: Job | Member) -> None:
+        if process in self.watched:
+            self.watched[process].pop(who, None)
+            if not self.watched[process]:
+                del self.watched[process]
+
+    def publish(
+        self, kind: EventKind, job: Job, text: str, card: Card | None = None, size_bytes: int | None = None
+    ) -> Event:
+        uuid = card.uuid if card else None
+        event = Event(kind, self.epoch + self.now, text, job.id, job.name, job.user.name, uuid, size_bytes)
+        self.actions.append(do.Publish(event))
+        return event
+
+    def shares(self) -> Iterator[Share]:
+        return (share for card in self.cards.values() for share in card.shares)
+
+    def shares_of(self, budget: Budget) -> Iterator[Share]:
+        return (share for share in self.shares() if budget in share.job.budgets)
+
+    # Sums.
+
+    def update(self, account: Account) -> None:
+        """Carries a change in an account's figures into the sums, the page and the store."""
+        share = account.share
+        charge_bytes = account.counted_bytes + account.fixed_bytes
+        in_row_bytes = account.granted_bytes if account.has_row else 0
+        share.charged_bytes += charge_bytes - account.charge_bytes
+        share.in_rows_bytes += in_row_bytes - account.in_row_bytes
+        account.charge_bytes, account.in_row_bytes = charge_bytes, in_row_bytes
+        self.unwritten[account] = self.unsaved[account.member] = None
+        self.recount(share)
+
+    def recount(self, share: Share) -> None:
+        """Works out a share's claim again, after a change in its charge, promise or limit."""
+        job, card = share.job, share.card
+        self.unshown[share] = None
+        _include(self.borrowers, share, share.admitted and share.charged_bytes > share.promised_bytes)
+        _include(self.short, share, share.admitted and share.promised_bytes < share.request_bytes)
+        _include(card.elastic, share, share.limit_bytes > share.request_bytes)
+        change_bytes = max(share.promised_bytes, share.charged_bytes) - share.claim_bytes
+        if not change_bytes:
+            return
+        job.byte_seconds, job.integrated_at = self.byte_seconds(job), self.now
+        job.user.average_bytes, job.user.averaged_at = self.average_bytes(job.user), self.now
+        share.claim_bytes += change_bytes
+        for total in (card, job, job.user, share.slot, *job.budgets):
+            if total is not None:
+                total.claimed_bytes += change_bytes
+        self.moved[card] = None
+        self.stirred |= change_bytes < 0
+
+    def byte_seconds(self, job: Job) -> float:
+        return job.byte_seconds + job.claimed_bytes * max(0.0, self.now - job.integrated_at)
+
+    def average_bytes(self, user: User) -> float:
+        weight: float = 0.5 ** (max(0.0, self.now - user.averaged_at) / USAGE_HALF_LIFE_SECONDS)
+        return user.average_bytes * weight + user.claimed_bytes * (1 - weight)
+
+    # Reading the pages.
+
+    def read(self, account: Account) -> Reading:
+        """An account's row, with nothing believed beyond its grant. A silent one is at its grant."""
+        if not account.has_row:
+            account.reading = Reading(account.counted_bytes)
+            return account.reading
+        row = self.rows.read(account.member.key, account.share.card.uuid)
+        used = max(0, min(row.used - account.asked_bytes, account.counted_bytes))
+        pooled = min(row.pooled, used)
+        peak = max(account.reading.peak, min(row.peak, account.counted_bytes))
+        account.reading = Reading(
+            used, peak, pooled, min(row.stranded, pooled), min(row.idle, used), min(row.cached, used)
+        )
+        return account.reading
+
+    def used_bytes(self, share: Share) -> int:
+        """What counts against the limit now. Reads every row of the share, and notes the peak."""
+        used_bytes = heard_bytes = 0
+        for account in share.active:
+            reading = self.read(account)
+            used_bytes += reading.used + account.overhead_bytes
+            if account.has_row:  # a silent process's grant is no peak
+                heard_bytes += reading.used + account.overhead_bytes
+                share.peak_bytes = max(share.peak_bytes, heard_bytes, reading.peak + account.overhead_bytes)
+        return used_bytes + sum(remains.size_bytes for remains in share.remains)
+
+
+def _include(shares: dict[Share, None], share: Share, included: bool) -> None:
+    if included:
+        shares[share] = None
+    else:
+        shares.pop(share, None)

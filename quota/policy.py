@@ -1,0 +1,38 @@
+"""Every number that the rules choose for themselves. docs/sharing.md explains them to users."""
+
+from gpuquota.quota.sizes import GIB, MIB
+
+# Contexts. Reported costs run from about 100 to 555 MiB.
+CONTEXT_GUESS_BYTES = 576 * MIB
+MAX_CONTEXT_BYTES = 2 * GIB  # a larger figure is some other memory, and teaches nothing
+HEADROOM_BEYOND_CONTEXT_BYTES = 256 * MIB
+SMALLEST_MAX_REQUEST_BYTES = GIB  # `max` waits for at least this much
+
+# The queue.
+USAGE_HALF_LIFE_SECONDS = 3600.0
+MAX_PASSES = 3  # gap fillers that may delay a waiting job
+MAX_OVERTAKES = 16  # after so many later jobs it goes first, and keeps every card that could serve it
+QUIET_WAIT_SECONDS = 1.0  # a wait for memory that is on its way back is not announced before this
+ANNOUNCE_AGAIN_SECONDS = 600.0
+
+# Taking back.
+GIVE_BACK_SECONDS = 2.0  # how long a call waits for borrowers, or for a dead process's memory
+TRIM_SECONDS = 1.0  # how long it waits for its siblings to trim
+PRESS_GAP_SECONDS = 1.0
+PRESS_AGAIN_SECONDS = 60.0
+RECLAIM_LOOK_SECONDS = 0.25
+BALLAST_SECONDS = 10.0  # how long a hung holder can keep a job's answer back
+BALLAST_RETRY_SECONDS = 1.0
+STOP_SLACK_SECONDS = 5.0  # after SIGKILL, for the memory to come back
+LEAVE_SECONDS = 2.0  # a process with no context and no memory has left the card after this
+
+# Looking at the cards.
+FRESH_SAMPLE_SECONDS = 1.0  # how long a hung NVML can delay an admission or a status
+POLL_SECONDS = 3.0  # how long to look often, once memory is expected back
+POLL_GAP_SECONDS = (0.005, 0.1)
+BUSY_SAMPLES = 3
+NOISE_BYTES = 64 * MIB  # less than any context, so not a dead process's memory
+
+# Above these counts, work that would grow with them is left to the next sample.
+FEW_ACCOUNTS = 8
+FEW_ELASTIC_SHARES = 32

@@ -1,0 +1,108 @@
+"""A job's settings, from a process's variables or from a `Reserve`. Bad ones raise InvalidValue."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gpuquota.quota.errors import InvalidValue
+from gpuquota.quota.limits import MAX_TOKEN_CHARS
+from gpuquota.quota.sizes import Size, parse_duration, parse_size
+from gpuquota.quota.text import MAX_NAME_CHARS, printable, quoted
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    name: str
+    limit: Size
+    request: Size | None = None  # None: the limit
+
+
+@dataclass(frozen=True, slots=True)
+class Greeting:
+    """The text of a HELLO. See `wire.HELLO_KEYS`."""
+
+    limit: Size | None
+    request: Size | None
+    allocator: str
+    name: str | None
+    wait_seconds: float | None
+    per_process: bool
+    token: str
+    job_limit: Size | None
+    job_name: str | None
+    job_pid: int | None
+    alone: bool  # it sees one GPU, and is no rank of a distributed launch
+    resume: str
+
+
+def parse_greeting(text: bytes) -> Greeting:
+    entries = (entry.partition("=") for entry in text.decode(errors="surrogateescape").split("\0"))
+    values = {key: value for key, _, value in entries}
+    # An empty limit is more likely a script's unset variable than a wish for the default.
+    limit = _read(values, "limit", parse_size, if_empty=True)
+    _read(values, "spill", parse_spill)
+    pid = values.get("job_pid", "")
+    return Greeting(
+        limit=limit,
+        request=_read(values, "request", parse_size),
+        allocator=_read(values, "allocator", parse_allocator) or "auto",
+        name=_read(values, "name", parse_name),
+        wait_seconds=_read(values, "wait", parse_duration),
+        per_process=_read(values, "scope", parse_scope) == "process",
+        token=_read(values, "job", parse_token) or "",
+        job_limit=_size_or_none(values.get("job_limit", "")),
+        job_name=printable(values.get("job_name", "").strip(), MAX_NAME_CHARS) or None,
+        job_pid=int(pid) if pid.isascii() and pid.isdigit() and len(pid) <= 10 else None,
+        alone=values.get("gpus", "1") == "1" and values.get("ranked") != "1",
+        resume=values.get("resume", ""),
+    )
+
+
+def parse_name(text: str) -> str:
+    name = text.strip()
+    if not 0 < len(name) <= MAX_NAME_CHARS:
+        raise InvalidValue(f"a job's name has 1 to {MAX_NAME_CHARS} characters, and this has {len(name)}")
+    return printable(name, MAX_NAME_CHARS)
+
+
+def parse_token(text: str) -> str:
+    if not (0 < len(text) <= MAX_TOKEN_CHARS and text.isprintable()):
+        raise InvalidValue(f"a job's token has 1 to {MAX_TOKEN_CHARS} printable characters")
+    return text
+
+
+def parse_allocator(text: str) -> str:
+    return _choose(text, "an allocator", "auto", "pool", "direct")
+
+
+def parse_scope(text: str) -> str:
+    return _choose(text, "a scope", "tree", "process")
+
+
+def parse_spill(text: str) -> None:
+    raise InvalidValue(f"cannot spill to {quoted(text)}: this release keeps a job's memory on its own GPUs")
+
+
+def _choose(text: str, what: str, *choices: str) -> str:
+    if (choice := text.strip().lower()) not in choices:
+        raise InvalidValue(f"{quoted(text)} is not {what}. Write {', '.join(choices[:-1])} or {choices[-1]}")
+    return choice
+
+
+def _read(values: Mapping[str, str], key: str, parse: Callable[[str], T], if_empty: bool = False) -> T | None:
+    if key not in values or not (if_empty or values[key].strip()):
+        return None
+    try:
+        return parse(values[key])
+    except InvalidValue as error:
+        raise InvalidValue(f"GPUQUOTA_{key.upper()}: {error}") from None
+
+
+def _size_or_none(text: str) -> Size | None:
+    """A parent's bad limit does not stop a child that has a good one."""
+    try:
+        return parse_size(text)
+    except InvalidValue:
+        return None
