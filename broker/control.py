@@ -124,7 +124,7 @@ class Control:
             self._send(caller, request.body)
             return
         # The kernel's credentials, as ZeroMQ noted them when the connection was made.
-        _host, uid, _gid, pid = str(frame.get("Peer-Address")).split(":")  # type: ignore[arg-type]
+        _host, uid, _gid, pid = str(frame.get("Peer-Address")).split(":")
         credentials = accounts.Credentials(int(pid), int(uid))
         size_bytes = max(len(frame), _LEAST_REQUEST_BYTES)
         if refusal := self._refusal(credentials, request.body, size_bytes):

@@ -70,6 +70,7 @@ class Observer:
         process = processes.find(pid)
         if known and process and known[0].started == process.started:
             return known
+        group: int | None
         try:
             group = os.getpgid(pid)
         except OSError:

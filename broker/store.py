@@ -63,7 +63,7 @@ def _boot_id() -> str:
 
 
 def _check(database: sqlite3.Connection, path: str) -> bool:
-    """Whether the file holds a store already. Raises if it holds anything but a sound one that we can read."""
+    """Whether the file holds a store already. Raises if it holds anything that we cannot use."""
     (version,) = database.execute("PRAGMA user_version").fetchone()
     (application,) = database.execute("PRAGMA application_id").fetchone()
     if application == _APPLICATION_ID and version > VERSION:
@@ -147,7 +147,8 @@ class Store:
             try:
                 with self._database:
                     self._database.execute(
-                        "DELETE FROM history WHERE ended_at < ? OR rowid <= (SELECT max(rowid) FROM history) - ?",
+                        "DELETE FROM history "
+                        "WHERE ended_at < ? OR rowid <= (SELECT max(rowid) FROM history) - ?",
                         (time.time() - HISTORY_SECONDS, MAX_HISTORY_JOBS),
                     )
             except sqlite3.Error as error:

@@ -169,7 +169,7 @@ class CardWatch:
         return overhead_of(figure_bytes, usage, self.own.charging, row.gauge.least_bytes)
 
     def _paid_by_others(self, row: Row, reading: nvml.CardReading) -> int:
-        """The most of the row's imports that NVML can have added to it although they are charged elsewhere."""
+        """The most of the row's imports that NVML can have added to it while another pays for them."""
         if self._shared[0] is not reading:
             used_bytes = reading.total_bytes - reading.reserved_bytes - reading.free_bytes
             twice_bytes = max(0, sum(filter(None, (reading.processes or {}).values())) - used_bytes)
@@ -270,9 +270,10 @@ class CardWatch:
             return
         row, before_bytes = self._only_opener
         made = any(question.row is row and question.created for question in questions)
-        if made and before_bytes is not None and not figures.get(row.member.process.pid):
-            if self._unexplained_bytes - before_bytes in _PLAUSIBLE_CONTEXT_BYTES:
-                self.context_bytes = self._unexplained_bytes - before_bytes
+        if not made or before_bytes is None or figures.get(row.member.process.pid):
+            return
+        if self._unexplained_bytes - before_bytes in _PLAUSIBLE_CONTEXT_BYTES:
+            self.context_bytes = self._unexplained_bytes - before_bytes
 
 
 def _wake(waiters: list[asyncio.Future[nvml.CardReading | None]], reading: nvml.CardReading | None) -> None:

@@ -80,7 +80,8 @@ class Child:
     async def _exchange(self, order: orders.Order, seconds: float) -> tuple[bytes, int]:
         if not self.is_alive:
             return b"", -1
-        answer = self._answer = self._loop.create_future()
+        answer: asyncio.Future[tuple[bytes, int]] = self._loop.create_future()
+        self._answer = answer
         try:
             orders.send(self._channel, order)
         except OSError:

@@ -137,7 +137,8 @@ class Slabs:
             self._of_row[row].remove(slab)
             if not self._of_row[row]:
                 del self._of_row[row]
-        if slab.owner is None and not slab.guests and self._slabs.pop(slab.id, None):
+        if slab.owner is None and not slab.guests and slab.id in self._slabs:
+            del self._slabs[slab.id]
             with contextlib.suppress(HolderGone):
                 answer, _ = await slab.holder.ask(orders.Destroy(slab.id))
                 if answer.error:  # nothing else would give the memory back
