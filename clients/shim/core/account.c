@@ -54,6 +54,14 @@ void account_refund(struct gpu *gpu, uint64_t bytes) {
     spin_unlock(&gpu->lock);
 }
 
+void account_refund_idle(struct gpu *gpu, uint64_t bytes) {
+    spin_lock(&gpu->lock);
+    STORE(gpu->own.idle, LOAD(gpu->own.idle) - bytes);
+    STORE(gpu->row->idle, LOAD(gpu->own.idle));
+    set_used(gpu, LOAD(gpu->own.used) - bytes);
+    spin_unlock(&gpu->lock);
+}
+
 bool account_has_credit(struct gpu *gpu, uint64_t bytes) {
     /* Only a hint, so it reads without the lock, which every thread would have to write. */
     return LOAD(gpu->own.used) + bytes <= LOAD(gpu->row->granted);
@@ -131,10 +139,9 @@ void account_add(struct gpu *gpu, size_t offset, uint64_t delta) {
 
 struct standing account_standing(struct gpu *gpu) {
     spin_lock(&gpu->lock);
-    struct wire_page *page = gpu->page;
-    struct wire_row *row = gpu->row;
+    struct standing standing = standing_of(gpu->page, gpu->row);
     spin_unlock(&gpu->lock);
-    return standing_of(page, row);
+    return standing;
 }
 
 uint64_t account_freeze(struct gpu *gpu) {

@@ -23,6 +23,9 @@ void account_force(struct gpu *gpu, uint64_t bytes);
 
 void account_refund(struct gpu *gpu, uint64_t bytes);
 
+/* For an empty slab. This process sees the same free size before, during and after it. */
+void account_refund_idle(struct gpu *gpu, uint64_t bytes);
+
 /* Moves a figure of the row that only describes: account_note(gpu, unseen, -bytes). */
 #define account_note(gpu, figure, delta) account_add(gpu, offsetof(struct wire_row, figure), delta)
 void account_add(struct gpu *gpu, size_t offset, uint64_t delta);

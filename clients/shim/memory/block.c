@@ -4,6 +4,7 @@
 #include "core/keeper.h"
 #include "loader/driver.h"
 #include "memory/direct.h"
+#include "memory/pool.h"
 
 CUresult block_make(uint64_t bytes, bool unseen, block_maker *make, void *argument, CUdeviceptr *address) {
     struct context *context;
@@ -18,7 +19,7 @@ HOOK(cuMemAlloc_v2, CUdeviceptr *address, size_t bytes) {
         return REAL(cuMemAlloc_v2)(address, bytes);
     struct context *context;
     CUresult result = context_current(&context);
-    if (result != CUDA_SUCCESS)
+    if (result != CUDA_SUCCESS || pool_allocate(context, bytes, address))
         return result;
     return direct_make(context, bytes, false, make_plain, NULL, address);
 }
@@ -40,11 +41,14 @@ CUresult block_release(CUdeviceptr address) {
 }
 
 bool block_owns(CUdeviceptr address) {
-    return direct_owns(address);
+    return page_at(address) || direct_owns(address);
 }
 
 bool block_free(CUdeviceptr address, CUresult *result) {
-    return direct_free(address, block_release, result);
+    struct page *page = page_at(address);
+    if (page)
+        *result = pool_free(page, address);
+    return page || direct_free(address, block_release, result);
 }
 
 /* The 32-bit forms from before CUDA 3.2, whose addresses no slab could have. */

@@ -1,0 +1,48 @@
+#include "memory/policy.h"
+
+#include <stdbool.h>
+
+#include "memory/block.h"
+
+#define PAGES(mib) (((uint64_t)(mib) << 20) / PAGE_BYTES)
+#define UNIT (WIRE_SLAB_UNIT_BYTES / PAGE_BYTES)
+
+static uint64_t smaller(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+static uint64_t larger(uint64_t a, uint64_t b) {
+    return a > b ? a : b;
+}
+
+/* Supposes that more blocks of this size follow. What they would leave over is lost for certain; the room
+ * kept for them only if they do not come, which matters less the more the job holds. */
+static double waste(uint64_t slab, const struct situation *now) {
+    uint64_t left_over = slab % now->block, kept = slab - now->block - left_over;
+    return (double)left_over / (double)slab + (double)kept / (double)(4 * larger(now->held, PAGES(2048)));
+}
+
+static uint64_t least_wasteful(const struct situation *now) {
+    uint64_t largest = smaller(larger(now->held / 16, PAGES(160)), PAGES(1024));
+    largest = smaller(largest, smaller(now->job_limit / 16, now->job_free));
+    uint64_t best = round_up(now->block, UNIT);
+    for (uint64_t slab = best + UNIT; slab <= largest; slab += UNIT)
+        if (waste(slab, now) <= waste(best, now))
+            best = slab;
+    return best;
+}
+
+uint64_t policy_slab_pages(const struct situation *now) {
+    uint64_t slab = least_wasteful(now);
+    if (slab > now->job_free)
+        return 0;
+    if (slab == now->block) /* it costs what a direct block would */
+        return slab;
+    if (now->job_pooled + slab > now->job_limit / 2)
+        return 0;
+    /* A job that strands over 4.5% stops adding to that, for as long as over 90% of its bytes are pooled. */
+    bool strands_much =
+        now->held > PAGES(1024) && (now->stranded + slab - now->block) * 1000 > now->in_use * 45;
+    uint64_t direct_sum = now->direct_sum + now->block;
+    return strands_much && direct_sum * 1000 <= (now->pooled_sum + direct_sum) * 95 ? 0 : slab;
+}
