@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 
 import zmq
 
-from gpuquota.broker import accounts
+from gpuquota.broker import accounts, processes
 from gpuquota.broker.background import spawn
 from gpuquota.broker.engine import Engine
 from gpuquota.quota import inputs, instructions, messages
@@ -156,7 +156,8 @@ class Control:
         finally:
             self._unread_bytes[who.uid] -= size_bytes
         self._catch_up()
-        self._engine.feed(inputs.Control(caller, peer, body))
+        child = processes.child_of(peer.process, body.pid) if isinstance(body, messages.Started) else None
+        self._engine.feed(inputs.Control(caller, peer, body, child))
 
     def _send(self, caller: _Caller, body: messages.ReplyBody) -> int:
         """Returns 0, or EAGAIN if the caller does not read, or EHOSTUNREACH if it has gone."""

@@ -52,6 +52,11 @@ def is_alive(process: Process) -> bool:
     return find(process.pid) == process
 
 
+def child_of(parent: Process, pid: int) -> Process | None:
+    stat = _stat(pid) if pid > 0 else None
+    return Process(pid, stat.started) if stat and stat.parent == parent.pid else None
+
+
 def ancestors(pid: int) -> tuple[Process, ...]:
     """The parent first."""
     chain: list[Process] = []

@@ -116,7 +116,7 @@ class Broker:
         members = Members()
         status = BrokerStatus(os.getpid(), gpuquota.__version__, self._troubles.texts)
         epoch = time.time() - time.monotonic()
-        rules = Rules(config, members, broker=status, uid=os.geteuid(), epoch=epoch, salt=os.urandom(6).hex())
+        rules = Rules(config, members, broker=status, epoch=epoch, salt=os.urandom(6).hex())
         engine = self._engine = Engine(rules, self._store)
         for card in cards:
             engine.feed(

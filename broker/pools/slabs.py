@@ -58,7 +58,7 @@ class Slabs:
             return request.refuse(
                 f"the broker was asked for a slab of {size_bytes} bytes, which is no slab size"
             )
-        if not ((row.may_pool or vmm) and self._is_paid(row, size_bytes)):
+        if not (row.may_pool and self._is_paid(row, size_bytes)):
             request.reply(Kind.DENIED)
             return
         # The pool machinery's limit on size does not apply to cuMemCreate memory.
