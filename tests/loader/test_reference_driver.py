@@ -49,7 +49,6 @@ def old_glibc_flags():
         f"--sysroot={folder.parent}",
         f"-B{folder.parent}/usr/lib64",
         f"-L{folder}",
-        "-isystem/usr/include",
         f"-Wl,--dynamic-linker={linker},--disable-new-dtags,-rpath,{folder}",
     ]
 
