@@ -18,7 +18,9 @@ def observe(ledger: Ledger, card: Card, listed: dict[int, Seen]) -> None:
     for share in card.shares:
         if share.admitted:
             seen = [listed.get(account.member.process.pid) for account in share.active]
-            share.idle_since = _since(ledger, share.idle_since, [each and each.busy for each in seen])
+            share.idle_since = _since(
+                ledger, share.idle_since, [each.busy if each else None for each in seen]
+            )
     for stranger in card.strangers.values():
         stranger.idle_since = _since(ledger, stranger.idle_since, [stranger.seen.busy])
     if policy := ledger.config.idle:

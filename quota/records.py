@@ -126,7 +126,7 @@ def save(ledger: Ledger, thing: Stored) -> do.Store:
             key, record = f"card/{thing.uuid}", _Card(thing.uuid, thing.context_bytes)
         case _:
             key, record = f"user/{thing.uid}", _user(thing)
-    return do.Store(key, record and msgspec.json.encode(record))
+    return do.Store(key, msgspec.json.encode(record) if record else None)
 
 
 def save_last_id(ledger: Ledger) -> do.Store:
@@ -167,7 +167,7 @@ def _job(job: Job) -> _Job:
         )
         for w in job.waiters
     ]
-    limit, request = str(job.settings.limit), job.settings.request and str(job.settings.request)
+    limit, request = str(job.settings.limit), str(job.settings.request) if job.settings.request else None
     same = {name: getattr(job, name) for name in _AS_IN_JOB}
     return _Job(
         job.key, job.id, job.user.uid, job.user.name, job.name, limit, request, shares, waiters, **same

@@ -54,7 +54,7 @@ def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -
 def _settings(ledger: Ledger, body: say.Reserve) -> read.Settings:
     limit = ledger.config.default_limit if body.limit is None else parse_size(body.limit)
     if limit is None:
-        raise InvalidValue("the job needs a limit, as the config has no default. Give one, like --limit 4GiB")
+        raise InvalidValue("the job needs a limit: the config has no default. Try --limit 4GiB")
     if body.wait_seconds is not None and not (math.isfinite(body.wait_seconds) and body.wait_seconds >= 0):
         raise InvalidValue(f"cannot wait for {body.wait_seconds} seconds")
     if body.wait_seconds is not None:
@@ -81,8 +81,8 @@ def confirm(ledger: Ledger) -> None:
         for share in shares:
             if share.ballast and share.ballast.problem:
                 warning = (
-                    f"only {fmt(share.ballast.size_bytes)} of {fmt(share.request_bytes)} could be held on GPU "
-                    f"{share.card.index} ({printable(share.ballast.problem)}). The broker keeps trying."
+                    f"only {fmt(share.ballast.size_bytes)} of {fmt(share.request_bytes)} could be held on "
+                    f"GPU {share.card.index} ({printable(share.ballast.problem)}). It will be retried."
                 )
                 ledger.answers.append(do.Respond(job.ticket, say.Waiting(message(warning))))
         job.answered = True

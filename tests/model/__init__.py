@@ -1,0 +1,1 @@
+"""A machine in plain Python for the rules to govern: cards, processes, a broker and the wires between."""

@@ -1,0 +1,288 @@
+"""A process that follows the shim's side of the protocol, and a client of the control socket.
+
+Each call is a generator that yields requests and is sent their answers, so that the world decides
+when, and whether, a message arrives. What a process holds is kept apart from what the rules think.
+"""
+
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+
+from gpuquota.quota import inputs as on
+from gpuquota.quota import instructions as do
+from gpuquota.quota import messages as say
+
+WAITING = "waiting"
+
+
+@dataclass
+class Row:
+    used: int = 0
+    granted: int = 0
+    peak: int = 0
+    pooled: int = 0
+    stranded: int = 0
+    cached: int = 0
+    asked: int = 0  # of used, not yet answered by the rules
+
+
+class Process:
+    def __init__(self, world, user, parent=None, role="cuda", **variables):
+        self.world, self.role, self.variables = world, role, variables
+        self.identity = world.new_identity()
+        ancestors = (parent.identity, *parent.peer.ancestors) if parent else ()
+        command = ("/usr/bin/python", "train.py", "--token=secret")
+        self.peer = on.Peer(self.identity, *world.account(user), command, ancestors)
+        self.alive, self.stopped, self.pinned, self.busy = True, False, False, None
+        self.blocks = defaultdict(list)
+        self.contexts, self.overhead = Counter(), Counter()
+        self.measured = Counter()  # of overhead: what the rules have accepted
+        self.rows = {}
+        self.member = self.job = None
+        self.link = 0  # moves with each connection, so that answers on an old one are lost
+        self.connected = False
+        self.outbox, self.inbox = deque(), deque()
+        self.calls = []  # [generator, its unanswered request]; the last one runs
+        self._resuming = self.result = None
+        self.heard, self.pressures = [], []
+        self.on_pressure = None
+        self.denial = None
+        world.processes.append(self)
+
+    def held(self, gpu):
+        return sum(self.blocks[gpu]) + self.overhead[gpu]
+
+    # What a test calls. Each gives the result, or WAITING; `result` has it later.
+
+    def context(self, index=0):
+        return self._call(self._context(self.world.uuid(index)))
+
+    def end_context(self, index=0):
+        return self._call(self._end_context(self.world.uuid(index)))
+
+    def load_module(self, size, index=0):
+        return self._call(self._load_module(self.world.uuid(index), size))
+
+    def alloc(self, size, index=0, quiet=False):
+        return self._call(self._alloc(self.world.uuid(index), size, quiet))
+
+    def open(self, index=0):
+        return self._call(self._open(self.world.uuid(index)))
+
+    def free(self, size, index=0):
+        gpu = self.world.uuid(index)
+        self.blocks[gpu].remove(size)
+        self.rows[gpu].used -= size
+        self.world.changes += 1
+
+    def row(self, index=0):
+        return self.rows[self.world.uuid(index)]
+
+    def free_bytes(self, index=0):
+        """The sum that the shim does for cuMemGetInfo."""
+        gpu = self.world.uuid(index)
+        share = self.world.shown[self.job, gpu]
+        rows = [
+            row for (member, at), row in self.world.rows.items() if at == gpu and self.job + "/" in member
+        ]
+        return max(0, share.reach_bytes - share.fixed_bytes - sum(min(r.used, r.granted) for r in rows))
+
+    def child(self, **variables):
+        return Process(self.world, self.peer.user, self, **self.variables | variables)
+
+    def kill(self, pinned=False):
+        self.alive, self.pinned = False, pinned
+        self.calls.clear()
+        self.outbox.clear()
+        self.world.bury(self)
+
+    def hang_up(self):
+        """Closes its descriptors, and comes back with its next request."""
+        if self.connected:
+            self.world.feed(on.Disconnected(self.member))
+        self.cut_off()
+
+    # The protocol.
+
+    def cut_off(self):
+        self.link += 1
+        self.connected = False
+        self.outbox.clear()
+        self.inbox.clear()
+        self.calls = [call for call in self.calls if self.member and call is not self._resuming]
+        self._resuming = None
+
+    def reconnect(self):
+        if self.alive and self.member and not (self.connected or self._resuming):
+            self._resuming = [self._resume(), None]
+            self.calls.append(self._resuming)
+            self._step(None)
+
+    def _call(self, generator):
+        assert not self.calls
+        self.result = WAITING
+        self.calls.append([generator, None])
+        self._step(None)
+        self.world.flush()
+        return self.result
+
+    def _step(self, answer):
+        call = self.calls[-1]
+        try:
+            call[1] = call[0].send(answer)
+        except StopIteration as stop:
+            self.calls.pop()
+            if not self.calls:
+                self.result = stop.value
+                return
+        if self.member and not (self.connected or self._resuming):
+            return self.reconnect()
+        request = self.calls[-1][1]
+        request.ticket = self.world.ticket(self)
+        if isinstance(request, on.WantCredit):
+            self.rows[request.gpu].asked = request.block_bytes
+        if hasattr(request, "member"):
+            request.member = self.member
+        self.outbox.append(request)
+
+    def receive(self, message):
+        match message:
+            case do.Notice():
+                self.heard.append(message.text)
+            case do.Pressure() | do.Trim():
+                if isinstance(message, do.Pressure):
+                    self.pressures.append(message.size_bytes)
+                if self.on_pressure:
+                    self.on_pressure()
+                if isinstance(message, do.Trim):
+                    self.outbox.append(on.Trimmed(self.member, message.gpu))
+            case _:
+                if isinstance(message, do.Deny | do.Refuse) and message.text:
+                    self.heard.append(message.text)
+                    self.denial = message
+                self._step(message)
+
+    def _hello(self):
+        values = self.variables | ({"resume": self.job} if self.job else {})
+        text = "".join(f"{key}={value}\0" for key, value in values.items() if value is not None).encode()
+        answer = yield on.Hello(None, self.peer, text, self.role == "observer", self.role == "buffers")
+        if isinstance(answer, do.Welcome):
+            self.member, self.job, self.connected = answer.member, answer.job, True
+        return self.connected
+
+    def _resume(self):
+        if not (yield from self._hello()):
+            return
+        for gpu in list(self.rows):
+            yield on.Open(None, self.member, gpu, True, sum(self.blocks[gpu]), self.contexts[gpu])
+
+    def _open(self, gpu):
+        if not self.member and not (yield from self._hello()):
+            return False
+        if gpu not in self.rows:
+            answer = yield on.Open(None, self.member, gpu)
+            if isinstance(answer, do.Refuse):
+                return False
+            self.rows[gpu], self.pool = self.world.rows[self.member, gpu], answer.pool
+        return True
+
+    def _measure(self, gpu, created=False):
+        figure = self.overhead[gpu] if self.world.figures else None
+        answer = yield on.Measured(self.member, gpu, figure, None, self.contexts[gpu], created)
+        return isinstance(answer, do.Allow)
+
+    def _context(self, gpu):
+        if not (yield from self._open(gpu)):
+            return False
+        if not isinstance((yield on.WantContext(None, self.member, gpu)), do.Allow):
+            return False
+        made = self.world.take(gpu, self.world.context_bytes)
+        self.contexts[gpu] += made
+        self.overhead[gpu] += made * self.world.context_bytes
+        if (yield from self._measure(gpu, created=made)):
+            return made
+        self.contexts[gpu] -= made
+        self.overhead[gpu] -= made * self.world.context_bytes
+        self.world.changes += 1
+        yield from self._measure(gpu)
+        return False
+
+    def _end_context(self, gpu):
+        for size in list(self.blocks[gpu]):
+            self.free(size, self.world.index(gpu))
+        self.contexts[gpu] = self.overhead[gpu] = 0
+        self.world.changes += 1
+        return (yield from self._measure(gpu))
+
+    def _load_module(self, gpu, size):
+        self.overhead[gpu] += size * self.world.take(gpu, size)
+        return (yield from self._measure(gpu))
+
+    def _alloc(self, gpu, size, quiet):
+        if not (yield from self._open(gpu)):
+            return False
+        row = self.rows[gpu]
+        row.used += size
+        self.world.changes += 1
+        allowed = row.used <= row.granted
+        if allowed:
+            self.world.check_within_limit(self, gpu)
+        else:
+            answer = yield on.WantCredit(None, self.member, gpu, row.used, size, quiet)
+            allowed = isinstance(answer, do.Allow)
+        row.asked = 0
+        if allowed and self.world.take(gpu, size, granted=True):
+            self.blocks[gpu].append(size)
+            row.peak = max(row.peak, row.used)
+            return True
+        row.used -= size
+        self.world.changes += 1
+        return False
+
+
+class Runner(Process):
+    """`gpuquota run`."""
+
+    def __init__(self, world, user, **fields):
+        super().__init__(world, user)
+        self.request = say.Reserve(
+            f"token{self.identity.pid}", **{"name": "run", "runs_command": True} | fields
+        )
+        self.replies = []
+        self.released = False
+
+    @property
+    def final(self):
+        finals = [reply for reply in self.replies if isinstance(reply, say.Reserved | say.Failure)]
+        return finals[-1] if finals else None
+
+    @property
+    def admitted(self):
+        return isinstance(self.final, say.Reserved)
+
+    @property
+    def indexes(self):
+        return [gpu.index for gpu in self.final.job.gpus]
+
+    def reconnect(self):
+        if self.alive and not (self.connected or self.released or isinstance(self.final, say.Failure)):
+            self.connected = True
+            self.outbox.append(on.Control(self.world.ticket(self), self.peer, self.request))
+
+    def hang_up(self):
+        self.cut_off()
+
+    def receive(self, message):
+        self.replies.append(message.body)
+
+    def start(self, **variables):
+        limit, token = self.final.limit, self.request.token
+        inherited = {"job": token, "limit": limit, "job_limit": limit, "job_pid": self.identity.pid}
+        inherited |= {"request": self.request.request, "job_name": self.request.name}
+        command = Process(self.world, self.peer.user, self, **inherited | variables)
+        self.world.ask(say.Started(token, command.identity.pid), self, child=command.identity)
+        return command
+
+    def release(self, exit_status=0):
+        self.released = True
+        self.outbox.clear()
+        return self.world.ask(say.Release(self.request.token, exit_status), self)
