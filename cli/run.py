@@ -81,6 +81,11 @@ def main(options: argparse.Namespace) -> int:
         # With no driver there is nothing to reserve. The shim explains that to a command that wants a GPU.
         return exit_like(_supervise(command, environment_for(request, environ, os.getpid())))
 
+    if request.scope == "process":
+        # Each process is admitted for itself, and would wait for ever behind a share that none of them uses.
+        reservation.release()
+        return exit_like(_supervise(command, reservation.environment(environ)))
+
     status = FAILURE
     try:
         status = _supervise(command, reservation.environment(environ), reservation, options.on_pressure)
@@ -98,7 +103,10 @@ def _request(options: argparse.Namespace, command: Sequence[str]) -> messages.Re
         if (given := getattr(options, name)) is not None:
             return str(given)
         variable = f"GPUQUOTA_{name.upper()}"
-        if (value := os.environ.get(variable) or None) and name in _CHECKS:
+        value = os.environ.get(variable)
+        if not value and name != "limit":  # an empty limit is likelier a script's mistake than a choice
+            return None
+        if value is not None and name in _CHECKS:
             try:
                 _CHECKS[name](value)
             except InvalidValue as error:
@@ -121,8 +129,8 @@ def _request(options: argparse.Namespace, command: Sequence[str]) -> messages.Re
         scope=setting("scope"),
         spill=setting("spill"),
     )
-    if options.measure and request.scope == "process":
-        raise InvalidValue("--measure measures one job, and the scope `process` makes one of each process")
+    if request.scope == "process" and (options.measure or options.hold or options.on_pressure):
+        raise InvalidValue("--measure, --hold and --on-pressure need one job, not one for each process")
     request.runs_command = True
     return request
 

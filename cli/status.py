@@ -42,6 +42,8 @@ def main(options: argparse.Namespace) -> int:
         if is_normal:
             say(f"{error}\nOr just run a job, which starts one by itself.")
         return 0 if is_normal else 1
+    for warning in status.broker.warnings:
+        say(f"warning: {warning}")
     if options.json:
         print_json(status)
     else:
