@@ -23,7 +23,7 @@ class CheckedRules(Rules):
     history: deque[tuple[float, Input, list[Instruction]]] | None = None
 
     def handle(self, event: Input, now: float) -> list[Instruction]:
-        promised = {share: max(share.promised_bytes, share.claim_bytes) for share in self.ledger.shares()}
+        before = {share: share.claim_bytes for share in self.ledger.shares()}
         instructions = super().handle(event, now)
         self.history = self.history or deque(maxlen=HISTORY_EVENTS)
         self.history.append((now, event, instructions))
@@ -31,8 +31,8 @@ class CheckedRules(Rules):
             self.require(holds, what)
         if not isinstance(event, Restore | Open):  # those find memory that is taken already
             for share in self.ledger.shares():
-                if share.promised_bytes > promised.get(share, 0):
-                    spare_bytes = share.card.available_bytes + share.card.evictable_bytes
+                if share.claim_bytes == share.promised_bytes > before.get(share, 0):
+                    spare_bytes = room.on_card(share.job, share.card) + share.card.evictable_bytes
                     self.require(min(spare_bytes, room.in_quotas(share.job)) >= 0, "a new promise is covered")
         return instructions
 

@@ -227,6 +227,7 @@ class Process:
         if allowed:
             self.world.check_within_limit(self, gpu)
         else:
+            row.asked = size
             answer = yield on.WantCredit(None, self.member, gpu, row.used, size, quiet)
             allowed = isinstance(answer, do.Allow)
         row.asked = 0
