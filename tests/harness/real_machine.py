@@ -16,6 +16,8 @@ import pynvml
 from harness import wait_until
 from harness.puppet import PROGRAM
 
+KEPT = ("GPUQUOTA_SIM",)  # so that --gpu can be rehearsed under `gpuquota sim`
+
 
 @functools.cache
 def _card():
@@ -55,7 +57,11 @@ class RealMachine:
         self.folder = Path(tempfile.mkdtemp(prefix="gpuquota-"))
         (self.folder / "run").mkdir(0o700)
         (self.folder / "config.toml").write_text('headroom = "0"\n')
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith("GPUQUOTA_")} | {
+        self.env = {
+            name: value
+            for name, value in os.environ.items()
+            if name in KEPT or not name.startswith("GPUQUOTA_")
+        } | {
             "CUDA_VISIBLE_DEVICES": self.uuid(0),
             "GPUQUOTA_DIR": str(self.folder / "run"),
             "GPUQUOTA_CONFIG": str(self.folder / "config.toml"),
