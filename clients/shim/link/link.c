@@ -255,7 +255,8 @@ static bool is_worth_waiting(struct request *request) {
         return state.last_reach == NO_BROKER && bear_with(request, state.problem, waited_ms);
     }
     /* A broker that makes a job wait says so, and keeps the time itself. */
-    if (state.heard != request->since_heard || waited_ms < SILENCE_MS)
+    bool has_spoken = state.heard != request->since_heard;
+    if (waited_ms < SILENCE_MS || (has_spoken && waited_ms - SILENCE_MS < state.session.wait_ms))
         return true;
     state.silent = true;
     return bear_with(request, "the broker does not answer. See whether it is stopped, and restart it.",
@@ -292,8 +293,7 @@ bool link_ask(struct wire_frame *frame, int *fd, enum need need) {
     state.last_id += state.last_id == UINT32_MAX ? 2 : 1; /* 0 is for what awaits no reply */
     struct request request = {state.requests, frame, need, state.last_id, .fd = -1};
     state.requests = &request;
-    if (need != NEED_NOT || !state.silent)
-        pursue(&request);
+    pursue(&request);
     struct request **place = &state.requests;
     while (*place != &request)
         place = &(*place)->next;

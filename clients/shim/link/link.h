@@ -22,7 +22,7 @@ struct wire_page *link_page(void);
 /* How a request takes the absence of a broker. The last two start the user's own, say why they wait, and
  * end on Ctrl-C. */
 enum need {
-    NEED_NOT,     /* there is another way: fail at once, and silently */
+    NEED_NOT,     /* there is another way: send if possible, but fail at once and silently */
     NEED_BRIEFLY, /* nobody has promised this: wait a few seconds */
     NEED_FULLY,   /* wait as long as GPUQUOTA_WAIT allows */
 };

@@ -165,11 +165,12 @@ static unsigned next_slab_pages(struct pool *pool, unsigned block_pages) {
 /* Needs `growing`. */
 static struct page *grow(struct pool *pool, unsigned block_pages) {
     struct gpu *gpu = pool->context->gpu;
-    unsigned slab_pages = clock_ms() < pool->next_slab_ms ? 0 : next_slab_pages(pool, block_pages);
-    if (!slab_pages)
+    bool may_ask = clock_ms() >= pool->next_slab_ms && link_is_answering();
+    unsigned pages = may_ask ? next_slab_pages(pool, block_pages) : 0;
+    if (!pages)
         return NULL;
     bool out_of_credit = false;
-    struct slab *slab = slab_can_serve(gpu) ? slab_acquire(gpu, slab_pages, &out_of_credit) : NULL;
+    struct slab *slab = slab_can_serve(gpu) ? slab_acquire(gpu, pages, &out_of_credit) : NULL;
     if (!slab && !out_of_credit)
         pool->next_slab_ms = clock_ms() + BACK_OFF_MS;
     return slab ? heap_take_from(&pool->heap, slab, block_pages) : NULL;

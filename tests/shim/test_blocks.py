@@ -1,0 +1,224 @@
+"""A block behaves as the driver's own, on either backing, and costs what the card says it does."""
+
+import random
+
+import pytest
+
+from harness import INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
+
+LIMIT = 4 * GiB
+SIZES = [1, 511, 513, 4096, 70_000, MiB, MiB + 1, 2 * MiB, 21 * MiB + 5]
+CONTEXT, MEMORY_TYPE, DEVICE_POINTER, BUFFER_ID, IS_MANAGED, ORDINAL, IPC_CAPABLE = 1, 2, 3, 7, 8, 9, 10
+RANGE_START, RANGE_SIZE, MAPPED, HANDLE_TYPES, MEMPOOL = 11, 12, 13, 14, 17
+
+
+def observe(job):
+    """All that a program can learn about its blocks, with addresses made relative."""
+    seen = {}
+    context = job.get("cuCtxGetCurrent")
+    keep = [job.alloc(size) for size in SIZES]  # so that no freed address is in a page that has gone
+    for size in SIZES:
+        block = job.alloc(size)
+        last = block + size - 1
+        result, base, length = job.address_range(last)
+        numbers = [MEMORY_TYPE, IS_MANAGED, ORDINAL, IPC_CAPABLE, RANGE_SIZE, MAPPED, HANDLE_TYPES, MEMPOOL]
+        seen[size] = {
+            "alignment": block % (512 if size <= MiB else 2 * MiB),
+            "range": (result, base - block, length),
+            "one by one": [job.attribute(number, last) for number in numbers],
+            "together": job.attributes(numbers, last),
+            "addresses": job.attributes([CONTEXT, DEVICE_POINTER, RANGE_START], last)
+            == (SUCCESS, [context, last, block]),
+            "one id": job.attribute(BUFFER_ID, block) == job.attribute(BUFFER_ID, last),
+            "inner free": job.call("cuMemFree_v2", block + 256),
+            "free": job.call("cuMemFree_v2", block),
+            "second free": job.call("cuMemFree_v2", block),
+            "freed range": job.address_range(block)[0],
+            "freed attribute": job.attribute(RANGE_START, block)[0],
+            "freed attributes": job.attributes([MEMORY_TYPE, RANGE_START], block),
+        }
+    seen["misuse"] = [job.try_alloc(0)[0], job.call("cuMemAlloc_v2", None, MiB)]
+    seen["wild"] = [job.call("cuMemFree_v2", address) for address in (0, 512, 1 << 46, (1 << 64) - 512)]
+    seen["absurd"] = [job.try_alloc(size)[0] for size in (1 << 50, 1 << 63, (1 << 64) - 1)]
+    for block in keep:
+        job.free(block)
+    job.must("cuCtxSetCurrent", 0)
+    seen["no context"] = [job.try_alloc(MiB)[0], job.call("cuMemGetInfo_v2", None, None)]
+    job.must("cuCtxSetCurrent", context)
+    return seen
+
+
+def test_every_answer_about_a_block_is_the_drivers_own(box, start, allocator):
+    expected = observe(start())
+    assert expected[4096]["second free"] == INVALID_VALUE and expected[4096]["addresses"]
+    job = start(limit=LIMIT, allocator=allocator)
+    at_start = job.mem_info()
+    assert observe(job) == expected
+    assert job.mem_info() == at_start
+
+    ids = []
+    for size in (4096, 4096, 4 * MiB, 4 * MiB):  # each takes the place of the last
+        block = job.alloc(size)
+        ids.append(job.attribute(BUFFER_ID, block)[1])
+        assert bool(box.job_bytes(field="pooled_bytes")) == (allocator == "pool")
+        job.free(block)
+    assert len(set(ids)) == 4
+
+
+CHURN = """
+def churn(seed, steps):
+    import random
+    chance, live = random.Random(seed), {}
+    for step in range(steps):
+        if live and chance.random() < 0.45:
+            block = chance.choice(list(live))
+            size, mark = live.pop(block)
+            assert read(block, 1) + read(block + size - 1, 1) == 2 * mark
+            free(block)
+        else:
+            size, mark = int(2 ** chance.uniform(0, 25)), bytes([step % 256])
+            block = alloc(size)
+            assert all(block + size <= other or other + live[other][0] <= block for other in live)
+            write(block, mark)
+            write(block + size - 1, mark)
+            live[block] = size, mark
+    return list(live)
+"""
+
+
+@pytest.mark.simulated
+def test_random_blocks_never_overlap_and_the_charge_is_what_the_card_holds(box, start, allocator):
+    job = start(limit=LIMIT, allocator=allocator, name="job")
+    job.execute(CHURN)
+    live = job.churn(7, 1500)
+    holder_bytes = box.context_bytes if allocator == "pool" else 0
+    wait_until(lambda: box.job_bytes() == box.used_bytes() - holder_bytes, "the ledger equals the card")
+    random.Random(1).shuffle(live)
+    for block in live:
+        job.free(block)
+    assert job.mem_info()[0] == LIMIT - box.context_bytes
+    wait_for_value(box.used_bytes, box.context_bytes + holder_bytes)
+
+
+@pytest.mark.simulated
+def test_small_blocks_share_pages_up_to_the_last_byte_of_the_limit(box, start, allocator):
+    job = start(limit=LIMIT, allocator=allocator)
+    job.alloc(3838 * MiB)
+    halves = [job.alloc(MiB), job.alloc(MiB)]
+    assert job.mem_info()[0] == 0
+    assert job.try_alloc(1)[0] == OUT_OF_MEMORY
+    assert box.machine.process_bytes()[job.pid] == LIMIT
+    job.free(halves.pop())
+    job.alloc(MiB // 2)
+
+
+def test_block_of_the_reported_free_size_succeeds_whatever_came_before(box, start, allocator):
+    job = start(limit=LIMIT + 12345, allocator=allocator)
+    blocks = [job.alloc(size) for size in [20 * MiB, 3000, 2 * MiB, 50 * MiB] * 6]
+    for block in blocks[::2]:
+        job.free(block)
+    job.free(job.alloc(GiB))
+    job.alloc(1)  # must not land in the slab that has just been emptied
+    free_bytes = job.mem_info()[0]
+    assert free_bytes > LIMIT - box.context_bytes - 700 * MiB
+    job.alloc(free_bytes)
+    assert job.mem_info()[0] == 0
+    assert job.try_alloc(200 * MiB)[0] == OUT_OF_MEMORY
+    assert ("direct" in job.stderr) == (allocator == "pool")
+
+
+@pytest.mark.parametrize("size", [4096, 8 * MiB])
+def test_place_is_not_used_again_while_earlier_work_may_touch_it(start, allocator, size):
+    job = start(limit=LIMIT, allocator=allocator)
+    job.alloc(size)
+    stream, block = job.get("cuStreamCreate", 1), job.alloc(size)
+    job.write_later(block, b"old", stream)
+    job.free(block)
+    again = job.alloc(size)
+    assert again == block or allocator == "direct"
+    job.write(again, b"new")
+    job.must("cuStreamSynchronize", stream)
+    assert job.read(again, 3) == b"new"
+
+
+GLOBAL, RELAXED, CAPTURING = 0, 2, 1
+
+
+def test_capture_survives_new_slabs_frees_denials_and_returns(box, start, allocator):
+    job = start(limit=LIMIT, allocator=allocator)
+    stream, busy = job.get("cuStreamCreate", 1), job.get("cuStreamCreate", 1)
+    job.alloc(2 * MiB)
+    early = job.alloc(2 * MiB)
+    job.write_later(early, b"old", busy)
+    job.free(job.alloc(GiB))  # its slab goes back during the capture
+
+    job.must("cuStreamBeginCapture_v2", stream, GLOBAL)
+    job.execute("must('cuThreadExchangeStreamCaptureMode', byref(c_int(mode)))", mode=RELAXED)
+    job.free(early)
+    assert job.call("cuMemFree_v2", early) == INVALID_VALUE
+    late, large = job.alloc(2 * MiB), job.alloc(512 * MiB)
+    assert late != early or allocator == "direct"
+    job.free(large)
+    assert job.try_alloc(LIMIT)[0] == OUT_OF_MEMORY
+    job.mem_info()
+    job.must("cuMemsetD8Async", late, 1, 16, stream)
+    job.execute("must('cuStreamEndCapture', stream, byref(c_void_p()))", stream=stream)
+
+    wait_until(lambda: box.job_bytes() <= box.context_bytes + 32 * MiB, "what was freed meanwhile is back")
+
+
+@pytest.mark.machine(gpus=[16 * GiB] * 2)
+@pytest.mark.parametrize("peers", [True, False])
+def test_block_can_be_copied_to_another_gpu(box, start, allocator, peers):
+    box.machine.set("peer_access", peers)
+    job = start(limit=LIMIT, allocator=allocator)
+    first, source = job.get("cuCtxGetCurrent"), job.alloc(MiB)
+    job.write(source, b"across")
+    job.open_context(1)
+    second, target = job.get("cuCtxGetCurrent"), job.alloc(MiB)
+    if peers:
+        job.must("cuCtxEnablePeerAccess", first, 0)
+        assert job.read(source, 6) == b"across"
+    job.must("cuMemcpyPeer", target, second, source, first, 6)
+    assert job.read(target, 6) == b"across"
+    assert bool(box.job_bytes(field="pooled_bytes")) == (allocator == "pool" and peers)
+
+    job.free(source)  # from the other GPU's context
+    wait_for_value(lambda: [gpu["used_bytes"] for gpu in box.job()["gpus"]][0], box.context_bytes)
+
+
+def test_sibling_opens_a_shared_block_at_no_cost(box, start, allocator):
+    owner = start(limit=LIMIT, allocator=allocator)
+    reader = start(owner)
+    owner.alloc(4 * MiB)
+    blocks = [owner.alloc(4 * MiB), owner.alloc(4 * MiB)]
+    owner.write(blocks[1], b"shared")
+    used_bytes = box.job_bytes()
+
+    opened = [reader.open_shared(owner.share(block)) for block in (*blocks, blocks[1])]
+    assert [result for result, _ in opened] == [SUCCESS] * 3
+    first, second, second_again = (address for _, address in opened)
+    assert second == second_again
+    assert reader.address_range(second + 5) == (SUCCESS, second, 4 * MiB)
+    assert reader.call("cuMemFree_v2", second) != SUCCESS
+    assert owner.open_shared(owner.share(blocks[0]))[0] != SUCCESS
+    reader.must("cuIpcCloseMemHandle", first)
+    reader.must("cuIpcCloseMemHandle", second)
+    assert reader.read(second, 6) == b"shared"
+    reader.write(second, b"answer")
+    assert box.job_bytes() == used_bytes
+
+    reader.must("cuIpcCloseMemHandle", second)
+    assert reader.call("cuIpcCloseMemHandle", second) != SUCCESS
+    assert owner.read(blocks[1], 6) == b"answer"
+    reader.open_shared(owner.share(blocks[0]))
+    reader.must("cuDevicePrimaryCtxRelease_v2", 0)  # closes it too
+    owner.must("cuDevicePrimaryCtxRelease_v2", 0)
+    wait_until(lambda: box.used_bytes() <= box.context_bytes, "only the holder is left")
+
+
+def test_another_job_opens_only_a_direct_block_and_is_told_so(start, allocator):
+    owner, stranger = start(limit=GiB, allocator=allocator), start(limit=GiB)
+    result, _ = stranger.open_shared(owner.share(owner.alloc(4 * MiB)))
+    assert (result == SUCCESS) == (allocator == "direct")
+    assert ("GPUQUOTA_ALLOCATOR=direct" in stranger.stderr) == (allocator == "pool")

@@ -1,0 +1,135 @@
+"""When slabs come and go, and that trouble with one never fails a job."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from harness import SUCCESS, GiB, MiB, wait_for_value, wait_until
+
+pytestmark = pytest.mark.simulated
+
+TRACES = sorted((Path(__file__).parents[2] / "benchmarks" / "traces").glob("*.csv"))
+CONTEXT = 256 * MiB
+
+
+def pooled_mib(box, job):
+    return box.machine.imported_bytes().get(job.pid, 0) // MiB
+
+
+def test_empty_slab_goes_back_by_itself_and_at_once_for_a_sibling(box, start):
+    job = start(limit="4GiB", allocator="pool")
+    sibling = start(job)
+    job.free(job.alloc(3 * GiB))
+    wait_for_value(box.used_bytes, 3 * CONTEXT)
+
+    with box.machine.delay("cuMemFree", 0.3, pid=job.pid):
+        job.free(job.alloc(3 * GiB))
+        assert sibling.mem_info()[0] == 3584 * MiB
+        assert sibling.try_alloc(3584 * MiB)[0] == SUCCESS
+    assert box.job()["denials"] == 0
+    assert box.machine.peak_bytes() <= 4 * GiB + CONTEXT
+
+
+def test_blocks_go_direct_when_too_large_or_when_a_slab_would_cost_the_job_its_last_room(box, start):
+    job = start(limit="12GiB", allocator="pool")
+    job.alloc(4 * GiB + 1)
+    assert pooled_mib(box, job) == 0
+    job.alloc(4 * GiB)
+    job.alloc(2 * GiB)
+    assert pooled_mib(box, job) == 6144
+    job.alloc(20 * MiB)  # past half of the limit, a slab must be filled by its block
+    job.alloc(64 * MiB)
+    assert pooled_mib(box, job) == 6208
+    assert box.job_bytes() == (256 + 4098 + 6208 + 20) * MiB
+
+
+@pytest.mark.parametrize(
+    "function", ["cuMemPoolImportFromShareableHandle", "cuMemPoolSetAccess", "cuMemPoolImportPointer"]
+)
+def test_slab_that_cannot_be_imported_is_given_back_and_the_block_goes_direct(box, start, function):
+    job = start(limit="4GiB", allocator="pool")
+    job.alloc(32 * MiB)
+    with box.machine.fail(function, pid=job.pid) as fault:
+        block = job.alloc(GiB)
+        assert fault.hits == 1
+    job.write(block, b"fine")
+    assert (pooled_mib(box, job), job.stderr) == (32, "")
+    assert box.job_bytes() == box.used_bytes() - CONTEXT == (256 + 32 + 1024) * MiB
+    wait_until(lambda: job.alloc(32 * MiB) and pooled_mib(box, job) > 32, "blocks are pooled again", 4)
+
+
+@pytest.mark.machine(gpus=[16 * GiB] * 2)
+def test_auto_pools_only_for_a_lone_process_on_one_gpu(box, start):
+    for variables, expected_mib in [
+        ({"CUDA_VISIBLE_DEVICES": "0"}, 64),
+        ({}, 0),
+        ({"CUDA_VISIBLE_DEVICES": "0", "WORLD_SIZE": "2"}, 0),
+        ({"CUDA_VISIBLE_DEVICES": "0", "LOCAL_RANK": "0"}, 0),
+    ]:
+        job = start(limit="1GiB", **variables)
+        job.alloc(64 * MiB)
+        assert pooled_mib(box, job) == expected_mib, variables
+
+
+REPLAY = """
+def replay(steps):
+    live = {}
+    for block, size in steps:
+        if size:
+            result, live[block] = try_alloc(size)
+            if result:
+                return False
+        else:
+            free(live.pop(block))
+    return True
+"""
+
+
+def read_trace(path):
+    with path.open() as lines:
+        rows = csv.DictReader(lines)
+        return [(row["id"], int(row["bytes"]) if row["op"] == "alloc" else 0) for row in rows]
+
+
+def asked_bytes(steps):
+    """After each step."""
+    live, totals = {}, []
+    for block, size in steps:
+        live[block] = size
+        totals.append(sum(live.values()))
+    return totals
+
+
+def test_there_are_traces():
+    assert len(TRACES) == 6
+
+
+@pytest.mark.machine(gpus=[256 * GiB])
+@pytest.mark.parametrize(
+    "path",
+    [path if "notebook" in path.name else pytest.param(path, marks=pytest.mark.slow) for path in TRACES],
+    ids=lambda path: path.name.split(".")[0],
+)
+def test_real_models_allocations_waste_little(box, start, path):
+    steps = read_trace(path)
+    asked = asked_bytes(steps)
+    job = start(limit="160GiB", allocator="pool")
+    live, poolable_bytes, pooled_bytes = {}, 0, 0
+    with box.machine.count("cuMemAlloc", pid=job.pid) as direct:
+        for at, (block, size) in enumerate(steps):
+            before = direct.calls
+            live[block] = job.alloc(size) if size else job.free(live[block])
+            if size <= 4 * GiB:
+                poolable_bytes += size
+                pooled_bytes += size * (direct.calls == before)
+            if not size and (at + 1 == len(steps) or steps[at + 1][1]):
+                bound = 2 * CONTEXT + asked[at] + 512 * MiB
+                wait_until(lambda: box.used_bytes() <= bound, "at most 512 MiB lies idle")  # noqa: B023
+    assert box.machine.peak_bytes() - 2 * CONTEXT <= 1.05 * max(asked)
+    assert pooled_bytes >= 0.9 * poolable_bytes
+    job.kill()
+
+    tight = start(limit=int(1.03 * (max(asked) + CONTEXT)), allocator="pool")
+    tight.execute(REPLAY)
+    assert tight.replay(steps), tight.stderr
