@@ -51,6 +51,10 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
     return WITH_DRIVER(DRIVER(cuGraphDestroy, 10000, graph));
 }
 
+cudaError_t cudaGraphDebugDotPrint(cudaGraph_t graph, const char *path, unsigned flags) {
+    return WITH_DRIVER(DRIVER(cuGraphDebugDotPrint, 11030, graph, path, flags));
+}
+
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) {
     return WITH_DRIVER(DRIVER(cuGraphGetNodes, 10000, graph, nodes, count));
 }
