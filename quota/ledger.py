@@ -143,6 +143,11 @@ class Ledger:
         )
         return account.reading
 
+    def note_peak(self, account: Account) -> None:
+        """The row keeps its process's peak, but not the overhead that went with it."""
+        share = account.share
+        share.peak_bytes = max(share.peak_bytes, self.read(account).peak + account.overhead_bytes)
+
     def used_bytes(self, share: Share) -> int:
         """What counts against the limit now. Reads every row of the share, and notes the peak."""
         used_bytes = heard_bytes = 0

@@ -113,6 +113,7 @@ def measured(ledger: Ledger, event: on.Measured) -> None:
     share, card = account.share, account.share.card
     if event.ticket is None and (account.expected or account not in share.active):
         return  # the figure may include a context whose own measurement is about to come
+    ledger.note_peak(account)
     before_bytes, contexts_before = account.overhead_bytes, account.contexts
     if event.contexts is not None:
         account.contexts = event.contexts
@@ -168,11 +169,9 @@ def _refuse_context(ledger: Ledger, account: Account, ticket: on.Ticket, cost_by
     cause = None if over else wording.cannot_borrow(share, 0)
     # The message is about the job as it will be again, without this context.
     account.overhead_bytes -= cost_bytes
-    peak_bytes = share.peak_bytes
     used_bytes = ledger.used_bytes(share)
     lines = wording.denial(account, f"a context of {fmt(cost_bytes)}", used_bytes, _firm_bytes(share), cause)
     account.overhead_bytes += cost_bytes
-    share.peak_bytes = peak_bytes
     demands.note_denial(ledger, share, lines, cost_bytes)
     ledger.answers.append(do.Deny(ticket, message(*lines), share.limit_bytes, used_bytes, not over))
 
@@ -238,10 +237,9 @@ def _remove(ledger: Ledger, member: Member) -> None:
     for account in member.accounts.values():
         share, card = account.share, account.share.card
         demands.drop(ledger, account)
-        reading = ledger.read(account)
-        share.peak_bytes = max(share.peak_bytes, reading.peak + account.overhead_bytes)
+        ledger.note_peak(account)
         # A forked child may pin what it held. Only the card can say.
-        if size_bytes := reading.used + account.fixed_bytes:
+        if size_bytes := account.reading.used + account.fixed_bytes:
             remains = Remains(share, member.process, size_bytes, ledger.now)
             share.remains.append(remains)
             card.remains.append(remains)

@@ -5,25 +5,22 @@
 An input that fails is written to crash-*. Mend its kind, and add it to FINDINGS in test_parsers.py.
 """
 
-import contextlib
+import gc
 import sys
 import tempfile
+import types
 from pathlib import Path
 
-with contextlib.ExitStack() as instrumented:
-    if __name__ == "__main__":
-        import atheris
+from gpuquota.quota import inputs as on
+from gpuquota.quota import instructions as do
+from gpuquota.quota import messages as say
+from gpuquota.quota.config import parse_config
+from gpuquota.quota.errors import ConfigError, InvalidValue
+from gpuquota.quota.sizes import MAX_BYTES, MAX_SECONDS, format_duration, parse_duration, parse_size
+from harness import GiB
+from model.world import World
 
-        instrumented.enter_context(atheris.instrument_imports(include=["gpuquota", "tomllib"]))
-    from gpuquota.quota import inputs as on
-    from gpuquota.quota import instructions as do
-    from gpuquota.quota import messages as say
-    from gpuquota.quota.config import parse_config
-    from gpuquota.quota.errors import ConfigError, InvalidValue
-    from gpuquota.quota.sizes import MAX_BYTES, MAX_SECONDS, format_duration, parse_duration, parse_size
-    from harness import GiB
-    from model.world import World
-
+WATCHED = ("gpuquota.quota", "tomllib")
 KEPT = Path(__file__).parents[1] / "quota" / "version1"
 
 
@@ -116,6 +113,12 @@ def seeds(target):
 TARGETS = {target.__name__: target for target in (sizes, variables, control, config)}
 
 if __name__ == "__main__":
+    import atheris
+
+    # Not through its import hook, which an editable install's finder comes before.
+    for function in gc.get_objects():
+        if isinstance(function, types.FunctionType) and (function.__module__ or "").startswith(WATCHED):
+            atheris.instrument_func(function)
     chosen = TARGETS[sys.argv.pop(1)]
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(seeds(chosen)):

@@ -156,7 +156,6 @@ def play(seed, acts=1500):
     chaos = Chaos(chance.choice, prompt=seed % 4 == 0)
     try:
         for name in chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=acts):
-            chaos.world.now += 1e-4
             getattr(chaos, name)()
         chaos.world.end()
     except Exception as error:

@@ -73,7 +73,6 @@ class World:
         return process
 
     def run(self, limit, user="user0", **fields):
-        self.now += 0.001
         runner = Runner(self, user, limit=limit, **fields)
         runner.reconnect()
         self.flush()
@@ -98,7 +97,10 @@ class World:
         return replies[0] if replies else None
 
     def status(self, user="root"):
-        return self.ask(say.GetStatus(), user).status
+        replies = self.send(say.GetStatus(), user)
+        if self.nvml_hangs:
+            self.advance(1.01)
+        return replies[0].status
 
     def only_job(self, name=None):
         (job,) = [job for job in self.status().jobs if name in (None, job.name)]
@@ -127,7 +129,7 @@ class World:
             self.now = max(self.now, deadline)
             self.feed(on.Tick())
             self.flush()
-        self.now = end
+        self.now = max(self.now, end)
         self.wanted_samples |= dict.fromkeys(self.sizes)
         self.flush()
 
@@ -256,6 +258,7 @@ class World:
 
     def feed(self, event, sender=None):
         self.event_count += 1
+        self.now += 1e-6
         if isinstance(event, on.Disconnected):
             self.members.pop(event.member, None)
         instructions = self.rules.handle(event, self.now)

@@ -1,0 +1,24 @@
+"""The fuzz targets keep working, and what they once found stays mended."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fuzz import parsers
+
+FINDINGS = []
+
+
+@pytest.mark.parametrize("name", parsers.TARGETS)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_damaged_seed_is_served_or_refused(name, data):
+    target = parsers.TARGETS[name]
+    seed = data.draw(st.sampled_from(parsers.seeds(target)))
+    at = data.draw(st.integers(0, len(seed)))
+    target(seed[:at] + data.draw(st.binary(max_size=3)) + seed[at + data.draw(st.integers(0, 2)) :])
+
+
+@pytest.mark.parametrize(("target", "data"), FINDINGS)
+def test_finding_stays_mended(target, data):
+    target(data)
