@@ -1,0 +1,156 @@
+/* Who uses a card, told as truly or as badly as the switches say. */
+#include "library.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { ABOVE_ANY_PID = 1 << 22, SAMPLE_PROBE_ANSWER = 100, BUSY_FOR_US = 1000000 };
+
+/* 0: the caller is not told of it. */
+static unsigned reported_pid(uint64_t id) {
+    struct process *process = &machine->state->processes[index_of(id)];
+    pid_t pid = process_pid(machine, id);
+    if (SWITCH(NVML_PIDS) == NVML_PIDS_CALLER)
+        return pid;
+    if (SWITCH(NVML_PIDS) == NVML_PIDS_HOST && process->machine_pid)
+        return process->machine_pid;
+    return ABOVE_ANY_PID + (id >> INDEX_BITS);
+}
+
+static unsigned long long reported_bytes(const struct share *share) {
+    if (SWITCH(NVML_PROCESS_BYTES) == NVML_PROCESS_BYTES_UNAVAILABLE)
+        return NVML_VALUE_NOT_AVAILABLE;
+    if (SWITCH(NVML_PROCESS_BYTES) == NVML_PROCESS_BYTES_ZERO)
+        return 0;
+    int64_t own = share->private_bytes - share->managed_bytes;
+    switch (SWITCH(NVML_CHARGES)) {
+    case NVML_CHARGES_OWNER:
+        return own + share->owned_bytes;
+    case NVML_CHARGES_IMPORTER:
+        return own + share->imported_bytes;
+    case NVML_CHARGES_BOTH:
+        return own + share->owned_bytes + share->imported_bytes - share->inherited_bytes;
+    default:
+        return own;
+    }
+}
+
+static bool has_context(int card, int index) {
+    uint64_t id = machine->state->processes[index].id;
+    return id && !(id & STARTING) && machine->state->accounts[card][index].contexts > 0;
+}
+
+/* The longest of the records. Each older one is a start of it. */
+struct record {
+    unsigned pid;
+    unsigned long long used_bytes;
+    unsigned gpu_instance, compute_instance;
+    unsigned long long protected_bytes;
+};
+
+static nvmlReturn_t list_processes(int card, unsigned *count, void *records, size_t record_size) {
+    if (!count || (*count && !records))
+        return NVML_ERROR_INVALID_ARGUMENT;
+    struct share *shares = malloc(MAX_PROCESSES * sizeof *shares);
+    if (!shares)
+        return NVML_ERROR_MEMORY;
+    unsigned room = *count, found = 0;
+    int seen = ledger_census(machine, card, shares).share_count;
+    for (int index = 0; index < seen && SWITCH(NVML_PROCESS_BYTES) != NVML_PROCESS_BYTES_UNLISTED; index++) {
+        if (!shares[index].process || !has_context(card, index))
+            continue;
+        struct record record = {reported_pid(shares[index].process), reported_bytes(&shares[index]), ~0U, ~0U,
+                                0};
+        if (record.pid && found++ < room)
+            memcpy((char *)records + (found - 1) * record_size, &record, record_size);
+    }
+    free(shares);
+    *count = found;
+    return found > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+
+static size_t current_record_size(void) {
+    return SWITCH(NVML_WIDE_RECORDS) ? sizeof(struct record) : sizeof(nvmlProcessInfo_t);
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t device, unsigned *count,
+                                                         nvmlProcessInfo_v1_t *records) {
+    return ON_DEVICE(device, list_processes(card, count, records, sizeof *records));
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned *count,
+                                                            nvmlProcessInfo_v2_t *records) {
+    return ON_DEVICE(device, list_processes(card, count, records, current_record_size()));
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                     nvmlProcessInfo_t *records) {
+    return ON_DEVICE(device, list_processes(card, count, records, current_record_size()));
+}
+
+/* There is no display and no MPS server. */
+#define NOBODY(name, record)                                                                                 \
+    EXPORT nvmlReturn_t name(nvmlDevice_t device, unsigned *count, record *records) {                        \
+        (void)records;                                                                                       \
+        return ON_DEVICE(device, ANSWER(count, 0));                                                          \
+    }
+
+NOBODY(nvmlDeviceGetGraphicsRunningProcesses, nvmlProcessInfo_v1_t)
+NOBODY(nvmlDeviceGetGraphicsRunningProcesses_v2, nvmlProcessInfo_v2_t)
+NOBODY(nvmlDeviceGetGraphicsRunningProcesses_v3, nvmlProcessInfo_t)
+NOBODY(nvmlDeviceGetMPSComputeRunningProcesses_v2, nvmlProcessInfo_v2_t)
+NOBODY(nvmlDeviceGetMPSComputeRunningProcesses_v3, nvmlProcessInfo_t)
+
+/* When it last worked on the card, or 0. */
+static uint64_t worked_at_us(int card, int index) {
+    if (!has_context(card, index))
+        return 0;
+    return machine->state->processes[index].busy ? now_us()
+                                                 : machine->state->accounts[card][index].worked_at_us;
+}
+
+static nvmlReturn_t list_samples(int card, nvmlProcessUtilizationSample_t *samples, unsigned *count,
+                                 uint64_t since_us) {
+    if (SWITCH(UTILIZATION) == UTILIZATION_UNSUPPORTED)
+        return NVML_ERROR_NOT_SUPPORTED;
+    if (!count)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    unsigned room = samples ? *count : 0, found = 0;
+    processes_sweep(machine);
+    if (SWITCH(UTILIZATION) == UTILIZATION_GARBAGE && found++ < room)
+        samples[0] =
+            (nvmlProcessUtilizationSample_t){.pid = ~0U - 7, .timeStamp = ~0ULL >> 1, .smUtil = 54321};
+    for (int index = 0; index < machine->state->processes_seen; index++) {
+        uint64_t at_us = worked_at_us(card, index);
+        unsigned pid = at_us > since_us ? reported_pid(machine->state->processes[index].id) : 0;
+        if (pid && found++ < room)
+            samples[found - 1] = (nvmlProcessUtilizationSample_t){pid, at_us, .smUtil = 50, .memUtil = 10};
+    }
+    if (!room || found > room) {
+        *count = found > SAMPLE_PROBE_ANSWER ? found : SAMPLE_PROBE_ANSWER;
+        return NVML_ERROR_INSUFFICIENT_SIZE;
+    }
+    *count = found;
+    return found ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *samples,
+                                             unsigned *count, unsigned long long since_us) {
+    return ON_DEVICE(device, list_samples(card, samples, count, since_us));
+}
+
+static nvmlReturn_t read_rates(int card, nvmlUtilization_t *rates) {
+    if (SWITCH(UTILIZATION) == UTILIZATION_UNSUPPORTED)
+        return NVML_ERROR_NOT_SUPPORTED;
+    nvmlUtilization_t found = {0, 0};
+    uint64_t since_us = now_us() - BUSY_FOR_US;
+    processes_sweep(machine);
+    for (int index = 0; index < machine->state->processes_seen; index++)
+        if (worked_at_us(card, index) > since_us)
+            found = (nvmlUtilization_t){.gpu = 50, .memory = 10};
+    return ANSWER(rates, found);
+}
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
+    return ON_DEVICE(device, read_rates(card, rates));
+}
