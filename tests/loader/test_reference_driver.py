@@ -6,6 +6,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ def environment(driver, folder):
     return {
         "PATH": os.environ["PATH"],
         "LD_LIBRARY_PATH": str(driver.parent),
-        "CUDA_VISIBLE_DEVICES": "",
+        "CUDA_VISIBLE_DEVICES": "99",
         "GPUQUOTA_DIR": str(folder / "no-broker"),
     }
 
@@ -60,17 +61,28 @@ def test_every_name_version_and_flag_resolves_as_in_the_real_driver(tmp_path, dr
     assert hooked == set(exports(LIB / "libgpuquota-cuda.so")) & set(exports(driver))
 
 
-def test_cuda_python_meets_the_same_error_through_the_shim(tmp_path, driver):
-    source = "from cuda.bindings import driver as d; print(int(d.cuInit(0)[0]), d.cuDriverGetVersion()[1])"
+@pytest.mark.parametrize("way_in", [{}, {"LD_AUDIT": AUDIT}], ids=["hook", "audit"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from cuda.bindings import driver; print(int(driver.cuInit(0)[0]))",
+        "import sys; from ctypes import *; print(CDLL(sys.argv[1]).cudaGetDeviceCount(byref(c_int())))",
+    ],
+    ids=["cuda-python", "libcudart"],
+)
+def test_nvidias_own_clients_reach_the_hooks(tmp_path, source, way_in):
+    """With no GPU they get as far as cuInit. The message shows that they came through the shim."""
+    env = environment(reference("driver-13", "libcuda.so.1"), tmp_path)
+    runtime = metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/lib/libcudart.so.13")
 
     def run(**variables):
-        env = environment(driver, tmp_path) | variables
-        return subprocess.run([sys.executable, "-c", source], env=env, capture_output=True, text=True)
+        return subprocess.run(
+            [sys.executable, "-c", source, runtime], env=env | variables, capture_output=True, text=True
+        )
 
-    plain, capped = run(), run(GPUQUOTA_LIMIT="1GiB")
-    assert plain.stdout.startswith(f"{NO_DEVICE} ")
-    assert capped.stdout == plain.stdout
-    assert capped.stderr.count("gpuquota:") == 1
+    plain, capped = run(), run(GPUQUOTA_LIMIT="1GiB", **way_in)
+    assert plain.stdout == capped.stdout == f"{NO_DEVICE}\n"
+    assert capped.stderr.count("gpuquota: the driver finds no GPU") == 1
 
 
 def test_shim_stands_before_the_real_driver_on_glibc_2_28(tmp_path):
