@@ -14,6 +14,7 @@ test: .venv/test
 	$(PYTEST) -n auto -m "not frameworks and not slow and not soak"
 
 test-frameworks: .venv/frameworks
+	scripts/test-programs
 	$(PYTEST) -n 2 -m "frameworks and not slow"
 
 test-slow: .venv/test

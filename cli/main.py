@@ -34,6 +34,7 @@ COMMANDS = {
     "stop": "End a job and all its processes",
     "events": "Follow what the broker decides, as it happens",
     "serve": "Run the broker",
+    "integrate": "Print the steps for systemd, login shells, containers, Jupyter, Slurm or Ray",
     "sim": "Run a command on simulated GPUs",
 }
 

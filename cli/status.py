@@ -24,9 +24,16 @@ _TIMEOUT_SECONDS = 5
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print it for programs, with sizes in bytes")
+    parser.add_argument(
+        "--ray", nargs="?", const="auto", metavar="ADDRESS", help="every node of a Ray cluster"
+    )
 
 
 def main(options: argparse.Namespace) -> int:
+    if options.ray:
+        from gpuquota.cli.cluster import show_cluster
+
+        return show_cluster(options.ray, options.json)
     rendezvous = Rendezvous()
     try:
         control = Control(rendezvous, start=False, timeout=_TIMEOUT_SECONDS)

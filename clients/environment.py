@@ -9,16 +9,15 @@ import os
 import sys
 
 from gpuquota.quota.errors import Error
+from gpuquota.quota.naming import default_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, MutableMapping, Sequence
+    from collections.abc import Mapping, MutableMapping
 
 AUDIT_MODULE = "libgpuquota-audit.so"
 SETTINGS = ("LIMIT", "REQUEST", "ALLOCATOR", "NAME", "WAIT", "SPILL", "SCOPE")
 IDENTITY = ("JOB", "JOB_LIMIT", "JOB_NAME", "JOB_PID")
-
-_MAX_NAME_CHARS = 64
 
 
 def job_environment(
@@ -70,40 +69,12 @@ def new_token() -> str:
     return os.urandom(16).hex()
 
 
-def default_name(command: Sequence[str]) -> str:
-    """What people would call a command: `train` for `python -u jobs/train.py --fast`.
-
-    Other users see the name, so it never comes from the program's own arguments.
-    """
-    program = os.path.basename(command[0]) if command else ""
-    if program.startswith(("python", "pypy")):
-        kind, target = python_target(command)
-        if kind == "module":
-            program = target
-        elif kind == "script":
-            program = os.path.basename(target.rstrip("/")).removesuffix(".py") or program
-    else:
-        program = program.removesuffix(".py").removesuffix(".sh")
-    return "".join(c if c.isprintable() else "_" for c in program[:_MAX_NAME_CHARS]).strip() or "job"
-
-
-def python_target(command: Sequence[str]) -> tuple[str, str]:
-    """What a Python command line runs: ("script", path), ("module", name) or ("", "")."""
-    arguments = iter(command[1:])
-    for argument in arguments:
-        if argument == "-":
-            break
-        if argument == "--" or not argument.startswith("-"):
-            return "script", next(arguments, "") if argument == "--" else argument
-        if argument == "--check-hash-based-pycs":
-            next(arguments, "")
-        elif not argument.startswith("--"):
-            # Short options can be run together, up to the first that takes a value.
-            at = next((at for at, letter in enumerate(argument) if letter in "cmWX"), 0)
-            value = (argument[at + 1 :] or next(arguments, "")) if at else ""
-            if argument[at] in "cm":
-                return ("module", value) if argument[at] == "m" else ("", "")
-    return "", ""
+def own_name() -> str:
+    """This Python's default name. A Jupyter kernel goes by its notebook."""
+    name = default_name(sys.orig_argv)
+    if name.startswith("ipykernel"):
+        return default_name([os.environ.get("JPY_SESSION_NAME", "").removesuffix(".ipynb") or "kernel"])
+    return name
 
 
 def library_path(name: str) -> str:

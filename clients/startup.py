@@ -8,6 +8,7 @@ import sys
 
 from gpuquota.clients import environment
 from gpuquota.quota.errors import Error, InvalidValue
+from gpuquota.quota.naming import python_target
 
 _ENTRY_POINT = b"gpuquota.cli.main"
 _MAX_SCRIPT_BYTES = 8192
@@ -39,7 +40,7 @@ def limit(size: str | int, request: str | int | None = None, **settings: str | N
     changed = environment.job_environment(
         os.environ,
         token=environment.new_token(),
-        name=environment.default_name(sys.orig_argv),
+        name=environment.own_name(),
         limit=str(parse_size(size)),
         request=None if request is None else str(parse_size(request)),
         **{key: value for key, value in settings.items() if value is not None},
@@ -65,8 +66,10 @@ def _start() -> None:
             stop_audit_module()
         return
     if _is_new_job():
-        name = environment.default_name(sys.orig_argv)
+        name = environment.own_name()
         environment.start_job(os.environ, environment.new_token(), name, os.getpid())
+    elif os.environ.get("GPUQUOTA_SCOPE", "").strip().lower() == "process":
+        os.environ["GPUQUOTA_JOB_NAME"] = environment.own_name()
 
     from gpuquota.clients import loading
 
@@ -79,7 +82,7 @@ def _start() -> None:
 
 def _is_own_command(command: list[str]) -> bool:
     """Whether this is `gpuquota` or its broker, which must see the cards as they are."""
-    kind, target = environment.python_target(command)
+    kind, target = python_target(command)
     if kind == "module":
         return target == "gpuquota" or f"{target}.".startswith("gpuquota.broker.")
     if kind != "script" or not os.path.isfile(target):

@@ -4,9 +4,10 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 
-from gpuquota.clients.environment import default_name, new_token
+from gpuquota.clients.environment import new_token
 from gpuquota.quota import messages
 from gpuquota.quota.errors import InvalidValue
+from gpuquota.quota.naming import default_name
 from gpuquota.quota.sizes import MAX_SECONDS, parse_duration, parse_size
 from gpuquota.quota.text import MAX_NAME_CHARS, printable, quoted
 

@@ -11,10 +11,11 @@ from gpuquota.quota.inputs import Hello, Peer, Process
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.limits import MAX_MEMBERS_PER_USER
 from gpuquota.quota.model import Job, Member, Role
+from gpuquota.quota.naming import default_name
 from gpuquota.quota.policy import SMALLEST_MAX_REQUEST_BYTES
 from gpuquota.quota.settings import Greeting, Settings, parse_greeting
 from gpuquota.quota.sizes import Size, parse_size
-from gpuquota.quota.text import MAX_NAME_CHARS, message, printable
+from gpuquota.quota.text import message
 
 _NO_LIMIT = message(
     "no limit is set, and the config has no default, so this job may borrow the whole GPU.",
@@ -86,10 +87,9 @@ def _find(ledger: Ledger, peer: Peer, greeting: Greeting, role: Role) -> Job | N
 
 
 def _create(ledger: Ledger, peer: Peer, greeting: Greeting) -> Job:
-    program = (
-        printable(peer.command[0].rpartition("/")[2].split(" ")[0], MAX_NAME_CHARS) if peer.command else ""
-    )
-    name = greeting.name or greeting.job_name or program or "job"
+    # A program that sets its own title has its arguments in its first word.
+    command = [word.split(" ")[0] for word in peer.command[:1]] + list(peer.command[1:])
+    name = greeting.name or greeting.job_name or default_name(command)
     if limit := greeting.limit or greeting.job_limit or ledger.config.default_limit:
         settings = Settings(name, limit, greeting.request)
     else:

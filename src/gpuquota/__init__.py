@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpuquota.clients.client import Client as Client
     from gpuquota.clients.events import Events as Events
     from gpuquota.clients.job import Job as Job
+    from gpuquota.clients.notebook import load_ipython_extension as load_ipython_extension
     from gpuquota.clients.pressure import on_pressure as on_pressure
     from gpuquota.clients.startup import limit as limit
     from gpuquota.clients.usage import Usage as Usage
@@ -38,6 +39,7 @@ _HOMES = {
     "Client": "clients.client",
     "Events": "clients.events",
     "Job": "clients.job",
+    "load_ipython_extension": "clients.notebook",
     "on_pressure": "clients.pressure",
     "limit": "clients.startup",
     "Usage": "clients.usage",

@@ -109,6 +109,27 @@ class Box:
             os.chown(folder, users.UIDS["service"], users.UIDS["service"])
         Path(self.machine.env["GPUQUOTA_DIR"]).chmod(0o755)
 
+    def own_system(self):
+        """As `share`, and commands see private copies of /etc, /run and /var/lib, so they may change them.
+
+        No variable names a broker or a config any more. Returns the folder that stands for the root.
+        """
+        self.share()
+        root = self.folder / "system"
+        for path in users.SYSTEM_FOLDERS:
+            (root / path[1:]).mkdir(parents=True)
+        subprocess.run(["cp", "-a", "/etc", root], check=True)
+        for name in ("GPUQUOTA_DIR", "GPUQUOTA_STATE_DIR", "GPUQUOTA_CONFIG"):
+            del self.machine.env[name]
+        return root
+
+    def serve_system(self, root, user="service"):
+        """The system broker of `own_system`, in the folders that systemd would make for it."""
+        for path in (root / "run/gpuquota", root / "var/lib/gpuquota"):
+            path.mkdir(exist_ok=True)
+            os.chown(path, users.UIDS[user], users.UIDS[user])
+        return self.serve(user=user)
+
     def start(self, *command, user="root", options=None, **variables):
         """Starts a `Process` in the background. `options` are Popen's."""
         assert self._shared or user == "root", "call share() first"

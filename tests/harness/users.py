@@ -12,6 +12,8 @@ from pathlib import Path
 UIDS = {"root": 0, "service": 61000} | {f"user{n}": 61001 + n for n in range(6)}
 GROUPS = {"lab": (61100, ["user0", "user1", "user2", "user3"]), "students": (61101, ["user2", "user3"])}
 
+SYSTEM_FOLDERS = ("/etc", "/run", "/var/lib")  # a box may have its own: see `Box.own_system`
+
 _CLONE_NEWNS, _MS_BIND, _MS_REC, _MS_PRIVATE = 0x20000, 0x1000, 0x4000, 0x40000
 
 
@@ -52,6 +54,8 @@ def _expose(paths):
 def _become(folder, user, *command):
     _libc("unshare", _CLONE_NEWNS)
     _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
+    for path in SYSTEM_FOLDERS if os.path.isdir(f"{folder}/system") else ():
+        _mount(f"{folder}/system{path}", path)
     _mount(f"{folder}/passwd", "/etc/passwd")
     _mount(f"{folder}/group", "/etc/group")
     if uid := UIDS[user]:

@@ -9,6 +9,7 @@ import pytest
 
 import gpuquota
 from gpuquota.clients import environment
+from gpuquota.quota.naming import default_name
 from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_until
 from harness.box import GPUQUOTA
 from harness.loading import AUDIT, LIB, build, real_path
@@ -202,4 +203,4 @@ def test_another_audit_module_keeps_working(box):
     ],
 )
 def test_default_name_never_shows_arguments(command, name):
-    assert environment.default_name(command.split()) == name
+    assert default_name(command.split()) == name

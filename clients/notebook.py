@@ -1,0 +1,50 @@
+"""The IPython extension: `%load_ext gpuquota`, then `%gpuquota`."""
+
+import sys
+from typing import Any
+
+from gpuquota.clients.client import Client
+from gpuquota.clients.startup import limit
+from gpuquota.clients.usage import Usage, usage
+from gpuquota.quota.errors import Error, NoSuchJob
+from gpuquota.quota.sizes import format_bytes, parse_size
+
+
+def load_ipython_extension(shell: Any) -> None:
+    shell.register_magic_function(magic, magic_kind="line", magic_name="gpuquota")
+
+
+def magic(line: str) -> None:
+    """`%gpuquota` shows this kernel's GPU memory and its limit. `%gpuquota 8GiB` changes the limit."""
+    try:
+        if line.strip():
+            _change(str(parse_size(line)))
+        print(_describe(usage()))
+    except NoSuchJob:
+        print("This kernel has no GPU memory limit. Set one before it uses a GPU: %gpuquota 8GiB")
+    except Error as error:
+        print(f"gpuquota: {error}", file=sys.stderr)
+
+
+def _change(size: str) -> None:
+    try:
+        now = usage()
+    except NoSuchJob:
+        limit(size)
+        return
+    if now.id is None:  # the broker has no job to resize yet
+        limit(size, name=now.name or None)
+        return
+    with Client() as client:
+        client.resize(now.id, size)
+
+
+def _describe(now: Usage) -> str:
+    if now.id is None:
+        size = f"a limit of {format_bytes(now.limit_bytes)}" if now.limit_bytes else "the default limit"
+        return f'Job "{now.name}" has {size}, and has not used a GPU yet.'
+    return "\n".join(
+        f'Job "{now.name}" uses {format_bytes(share.used_bytes)} of its {format_bytes(share.limit_bytes)} '
+        f"limit on GPU {share.index} (peak {format_bytes(share.peak_bytes)})."
+        for share in now.gpus
+    )

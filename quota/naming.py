@@ -1,0 +1,43 @@
+"""A job's default name. The start-up hook imports this, so it imports nothing."""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+_MAX_NAME_CHARS = 64
+
+
+def default_name(command: "Sequence[str]") -> str:
+    """What people would call a command: `train` for `python -u jobs/train.py --fast`.
+
+    Other users see the name, so it never comes from the program's own arguments.
+    """
+    program = command[0].rpartition("/")[2] if command else ""
+    if program.startswith(("python", "pypy")):
+        kind, target = python_target(command)
+        if kind == "module":
+            program = target
+        elif kind == "script":
+            program = target.rstrip("/").rpartition("/")[2].removesuffix(".py") or program
+    else:
+        program = program.removesuffix(".py").removesuffix(".sh")
+    return "".join(c if c.isprintable() else "_" for c in program[:_MAX_NAME_CHARS]).strip() or "job"
+
+
+def python_target(command: "Sequence[str]") -> tuple[str, str]:
+    """What a Python command line runs: ("script", path), ("module", name) or ("", "")."""
+    arguments = iter(command[1:])
+    for argument in arguments:
+        if argument == "-":
+            break
+        if argument == "--" or not argument.startswith("-"):
+            return "script", next(arguments, "") if argument == "--" else argument
+        if argument == "--check-hash-based-pycs":
+            next(arguments, "")
+        elif not argument.startswith("--"):
+            # Short options can be run together, up to the first that takes a value.
+            at = next((at for at, letter in enumerate(argument) if letter in "cmWX"), 0)
+            value = (argument[at + 1 :] or next(arguments, "")) if at else ""
+            if argument[at] in "cm":
+                return ("module", value) if argument[at] == "m" else ("", "")
+    return "", ""

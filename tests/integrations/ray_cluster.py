@@ -1,0 +1,84 @@
+"""Run by test_ray.py in a network with only loopback. Its argument holds each node's environment."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import puppet_main as cuda
+import ray
+
+import gpuquota.ray
+
+GiB = 1 << 30
+ADDRESS = "127.0.0.1:6379"
+
+
+def start_node(env, *flags):
+    offer = subprocess.check_output([sys.executable, "-m", "gpuquota.ray"], env=env, text=True)
+    small = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=80000000", "--disable-usage-stats"]
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--node-ip-address=127.0.0.1"]
+    subprocess.run([*start, *small, f"--resources={offer}", *flags], env=env, check=True, stdout=sys.stderr)
+
+
+def take(size):
+    cuda.open_context()
+    result, pointer = cuda.try_alloc(size)
+    if not result:
+        cuda.free(pointer)
+    return result, cuda.mem_info()[1], os.getpid()
+
+
+def jobs():
+    command = [sys.executable, "-m", "gpuquota", "status", "--ray", ADDRESS, "--json"]
+    nodes = json.loads(subprocess.check_output(command))["nodes"].values()
+    return {
+        node["gpus"][0]["total_bytes"] // GiB: [
+            (j["name"], j["user"], j["gpus"][0]["limit_bytes"]) for j in node["jobs"]
+        ]
+        for node in nodes
+    }
+
+
+head, other = json.loads(sys.argv[1])
+start_node(head, "--head", "--include-dashboard=false", f"--temp-dir={os.getcwd()}/r")
+start_node(other, f"--address={ADDRESS}")
+ray.init(ADDRESS)
+
+
+@gpuquota.ray.remote(gpu_memory="12GiB")
+class Server:
+    def take(self, size):
+        return take(size)
+
+
+@gpuquota.ray.remote(gpu_memory="6GiB", max_calls=0)
+def reused(size):
+    return take(size)
+
+
+@gpuquota.ray.remote(gpu_memory="7GiB")
+def larger(size):
+    return take(size)
+
+
+# The first node has one card of 8 GiB, and the second two of 12 GiB.
+servers = [Server.remote(), Server.remote()]
+for server in servers:
+    assert [ray.get(server.take.remote(n * GiB))[:2] for n in (11, 12)] == [(0, 12 * GiB), (2, 12 * GiB)]
+
+answers = [ray.get(reused.remote(n * GiB)) for n in (5, 6, 5)]
+assert [answer[:2] for answer in answers] == [(0, 6 * GiB), (2, 6 * GiB), (0, 6 * GiB)]
+assert len({pid for _, _, pid in answers}) == 1
+assert jobs() == {8: [("reused", "root", 6 * GiB)], 12: [("Server", "root", 12 * GiB)] * 2}
+
+# The idle worker is still on the small card, and must not keep a task of another size from it.
+assert [ray.get(larger.remote(n * GiB), timeout=90)[:2] for n in (6, 7)] == [(0, 7 * GiB), (2, 7 * GiB)]
+assert ray.get(reused.remote(5 * GiB), timeout=90)[:2] == (0, 6 * GiB)
+
+ray.kill(servers[0])
+deadline = time.monotonic() + 60
+while sum(len(status.jobs) for status in gpuquota.ray.status().values() if len(status.gpus) == 2) != 1:
+    assert time.monotonic() < deadline
+print("all held")
