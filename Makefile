@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 NATIVE := CMakeLists.txt quota/wire.py $(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))
 
-.PHONY: demo test test-frameworks test-slow soak bench lint clean
+.PHONY: demo test test-frameworks test-slow test-rules soak bench lint clean
 
 demo: .venv/installed
 	$(BIN)/gpuquota demo
@@ -20,6 +20,11 @@ test-frameworks: .venv/frameworks
 test-slow: .venv/test
 	scripts/reference-driver build/reference
 	$(PYTEST) -n 2 -m slow
+
+# By folder, so that a module that no test imports counts too. Random histories do not count.
+test-rules: .venv/test
+	$(PYTEST) tests/quota --ignore tests/quota/test_histories.py \
+		--cov=quota --cov-branch --cov-report=term-missing:skip-covered --cov-fail-under=100
 
 soak: .venv/test
 	$(PYTEST) -m soak -s

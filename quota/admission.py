@@ -17,6 +17,7 @@ from gpuquota.quota.messages import Failure, Waiting
 from gpuquota.quota.model import Budget, Card, Job, User, Waiter
 from gpuquota.quota.policy import (
     ANNOUNCE_AGAIN_SECONDS,
+    BACKFILL_DEPTH,
     FRESH_SAMPLE_SECONDS,
     GIVE_BACK_SECONDS,
     MAX_OVERTAKES,
@@ -42,8 +43,15 @@ def run(ledger: Ledger) -> None:
         credit.collect_borrowed(ledger)
     _make_up(ledger)
     guards: Guards = {}
+    blocked: dict[User, list[Waiter]] = {}
     for waiter in in_order(ledger):
+        ahead = blocked.setdefault(waiter.job.user, [])
+        if len(ahead) >= BACKFILL_DEPTH and waiter.announced_at is not None:
+            _waits(ledger, waiter, room_is_coming=False)  # or one user's long line would slow every event
+            continue
         _consider(ledger, waiter, guards)
+        if waiter in ledger.queue:
+            ahead.append(waiter)
     scarce: list[Card | Budget] = [*ledger.cards.values(), *ledger.budgets.values()]
     for resource in scarce:
         if resource.contested != (resource in guards):
@@ -56,7 +64,7 @@ def in_order(ledger: Ledger) -> Iterator[Waiter]:
     lines: dict[User, list[Waiter]] = {}
     urgent = []
     for waiter in sorted(ledger.queue, key=lambda waiter: waiter.since):
-        if waiter.overtakes >= MAX_OVERTAKES or any(room.slot_of(waiter.job, card) for card in waiter.cards):
+        if waiter.overtakes >= MAX_OVERTAKES or _is_within_reservation(waiter):
             urgent.append(waiter)
         else:
             lines.setdefault(waiter.job.user, []).append(waiter)
@@ -72,6 +80,13 @@ def in_order(ledger: Ledger) -> Iterator[Waiter]:
         yield lines[user][place]
         if place + 1 < len(lines[user]):
             heapq.heappush(turns, turn(user, place + 1))
+
+
+def _is_within_reservation(waiter: Waiter) -> bool:
+    """The name alone would let any number of jobs jump the queue."""
+    job = waiter.job
+    slots = ((card, room.slot_of(job, card)) for card in waiter.cards if card.slots)
+    return any(slot and _need_bytes(job, card) <= slot.unused_bytes for card, slot in slots)
 
 
 def refuse(ledger: Ledger, waiter: Waiter, error: errors.Error, *advice: str) -> None:

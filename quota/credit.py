@@ -1,8 +1,8 @@
 """Giving credit and taking it back.
 
 Credit is generous, since taking it back needs nobody's help. A job's only process gets all of the
-request, and never asks again. Several get equal parts of what is left. A borrower gets a part of
-what the card has spare.
+request, and never asks again. Several get equal parts of what is left. A borrower gets most of
+what the card has spare if nobody else may borrow there, and otherwise a part.
 """
 
 from gpuquota.quota import room, wording
@@ -21,7 +21,8 @@ def grant(ledger: Ledger, account: Account, at_least_bytes: int = 0) -> None:
     spare_bytes = share.promised_bytes - share.charged_bytes
     if spare_bytes < 0 and at_least_bytes:
         lendable_bytes = min(room.on_card(share.job, share.card), room.in_quotas(share.job))
-        part_bytes = lendable_bytes // (1 + len(share.card.elastic))
+        rivals = len(share.card.elastic) - 1
+        part_bytes = lendable_bytes // (2 + rivals) if rivals > 0 else lendable_bytes * 7 // 8
         spare_bytes = min(share.limit_bytes - share.charged_bytes, part_bytes)
     account.counted_bytes += max(0, spare_bytes) // len(share.active)
     account.granted_bytes = account.counted_bytes

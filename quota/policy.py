@@ -12,6 +12,7 @@ SMALLEST_MAX_REQUEST_BYTES = GIB  # `max` waits for at least this much
 USAGE_HALF_LIFE_SECONDS = 3600.0
 MAX_PASSES = 3  # gap fillers that may delay a waiting job
 MAX_OVERTAKES = 16  # after so many later jobs it goes first, and keeps every card that could serve it
+BACKFILL_DEPTH = 32  # of one user's waiting jobs, so many are tried again when room appears
 QUIET_WAIT_SECONDS = 1.0  # a wait for memory that is on its way back is not announced before this
 ANNOUNCE_AGAIN_SECONDS = 600.0
 

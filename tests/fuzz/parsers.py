@@ -16,12 +16,14 @@ from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
 from gpuquota.quota.config import parse_config
 from gpuquota.quota.errors import ConfigError, InvalidValue
+from gpuquota.quota.settings import parse_greeting
 from gpuquota.quota.sizes import MAX_BYTES, MAX_SECONDS, format_duration, parse_duration, parse_size
 from harness import GiB
 from model.world import World
 
 WATCHED = ("gpuquota.quota", "tomllib")
 KEPT = Path(__file__).parents[1] / "quota" / "version1"
+_tried = set()
 
 
 def assert_safe(text):
@@ -66,6 +68,17 @@ def _check(world, replies=()):
 
 
 def variables(data):
+    try:
+        _join(parse_greeting(data), data)
+    except InvalidValue as error:
+        assert_safe(str(error))
+
+
+def _join(greeting, data):
+    """Most changes to the text mean nothing new, and a world takes a thousand times longer than a parse."""
+    if greeting in _tried:
+        return
+    _tried.add(greeting)
     world = _busy_world()
     process = world.process("1GiB")
     steps = world.rules.handle(on.Hello("ticket", process.peer, data), world.now)

@@ -281,9 +281,22 @@ def test_holder_lives_in_spare_memory_and_leaves_for_a_job(make_world):
 
 
 def test_reserved_place_is_not_guarded_against_its_owner(make_world):
-    slots = "".join(f'{name} = {{user = "user1", device = 0, request = "2GiB"}}\n' for name in ("big", "chat"))
-    world = make_world(config=f"[reservations]\n{slots}")
-    world.run("1GiB")
-    big = world.run("14GiB", user="user1", name="big")
-    assert admitted(big, *(world.run("1GiB") for _ in range(4))) == [False, True, True, True, False]
+    world = make_world(config='[reservations.chat]\nuser = "user1"\ndevice = 0\nrequest = "2GiB"')
+    world.run("2GiB")
+    overdue = world.run("13GiB")
+    for _ in range(16):
+        world.run("1GiB").release()
+    assert admitted(overdue, *(world.run("2GiB") for _ in range(4))) == [False, True, True, True, False]
     assert world.run("2GiB", user="user1", name="chat").admitted
+
+
+def test_long_line_is_served_in_order_and_its_end_still_times_out(world):
+    running = world.run("16GiB")
+    line = [world.run("16GiB") for _ in range(35)]
+    last = world.run("1GiB", wait_seconds=5)
+    world.advance(6)
+    assert last.final.error == "DeviceFull"
+    for following in line:
+        running.release()
+        assert following.admitted
+        running = following
