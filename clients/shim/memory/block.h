@@ -26,3 +26,8 @@ bool block_free(CUdeviceptr address, CUresult *result);
 
 /* The driver's own cuMemFree. */
 CUresult block_release(CUdeviceptr address);
+
+/* Around every export, import and destruction of a pool: the driver crashes when threads overlap them.
+ * Take no other lock inside. */
+void pool_calls_lock(void);
+void pool_calls_unlock(void);

@@ -21,9 +21,16 @@ enum { FREE_TRIES = 3 };
 
 struct table slab_pages;
 
-/* The driver crashes when threads import and destroy pools at the same time. */
 static pthread_mutex_t pool_calls = PTHREAD_MUTEX_INITIALIZER;
 static struct slab *imported_slabs; /* under that lock too */
+
+void pool_calls_lock(void) {
+    pthread_mutex_lock(&pool_calls);
+}
+
+void pool_calls_unlock(void) {
+    pthread_mutex_unlock(&pool_calls);
+}
 
 /* Pool memory ignores cuCtxEnablePeerAccess, and unlike a cuMemAlloc block it cannot even be copied to a
  * GPU that has no access. So every GPU in sight gets access to every slab. */
@@ -135,9 +142,9 @@ void slabs_release(struct slab *list) {
     CUstreamCaptureMode mode = capture_relax();
     for (struct slab *slab = list, *next; slab; slab = next) {
         next = slab->next;
-        pthread_mutex_lock(&pool_calls);
+        pool_calls_lock();
         bool is_gone = unimport(slab, &stand_in);
-        pthread_mutex_unlock(&pool_calls);
+        pool_calls_unlock();
         if (is_gone)
             hand_back(slab);
         else if (!slab->attached) /* the card still holds it, so it stays charged until the process ends */
@@ -152,11 +159,11 @@ void slabs_release(struct slab *list) {
 /* Takes over the descriptor and the slab, which is released if it cannot be imported. */
 static struct slab *adopt(struct slab *slab, const struct wire_frame *reply, int fd) {
     CUstreamCaptureMode mode = capture_relax();
-    pthread_mutex_lock(&pool_calls);
+    pool_calls_lock();
     slab->next_imported = imported_slabs;
     imported_slabs = slab;
     bool imported = fd >= 0 && slab->pages && import(slab, fd, reply->blob);
-    pthread_mutex_unlock(&pool_calls);
+    pool_calls_unlock();
     capture_restore(mode);
     if (fd >= 0)
         close(fd); /* every copy of it pins the pool */
@@ -184,11 +191,11 @@ struct slab *slab_acquire(struct gpu *gpu, unsigned pages, bool *out_of_credit) 
 }
 
 bool slab_is_own(uint64_t id) {
-    pthread_mutex_lock(&pool_calls);
+    pool_calls_lock();
     struct slab *slab = imported_slabs;
     while (slab && (slab->id != id || slab->attached))
         slab = slab->next_imported;
-    pthread_mutex_unlock(&pool_calls);
+    pool_calls_unlock();
     return slab != NULL;
 }
 
