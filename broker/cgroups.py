@@ -10,13 +10,14 @@ import functools
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from gpuquota.broker import nvml, processes
-from gpuquota.broker.background import in_thread, spawn
+from gpuquota.broker.background import finishes, in_thread, spawn
 from gpuquota.broker.engine import Engine
 from gpuquota.broker.members import Member
 from gpuquota.broker.troubles import Troubles
+from gpuquota.broker.watch import HUNG_SECONDS
 from gpuquota.quota import instructions
 
 _PREFIX = "gpuquota-job-"
@@ -29,10 +30,10 @@ def _mount_point() -> str | None:
     return None
 
 
-def why_unavailable() -> str | None:
-    """Call it after `nvml.start`."""
-    if not nvml.has_cgroup_limits():
-        return "it needs driver R615 or later, and nvidia-ml-py 13.615 or later"
+def why_unavailable(cards: Iterable[nvml.Card]) -> str | None:
+    """Asks NVML, so it may block."""
+    if not all(card.can_limit_cgroups(_mount_point() or "/") for card in cards):
+        return "it needs driver R615 or later, a recent nvidia-ml-py, and no MIG"
     if os.geteuid() != 0:
         return "the broker is not root"
     if _mount_point() is None:
@@ -47,18 +48,25 @@ class DriverLimits:
         self._troubles = troubles
         self._limit_bytes: defaultdict[str, dict[str, int]] = defaultdict(dict)  # by job, then by GPU
         self._groups: dict[str, set[str]] = {}
+        self._in_force = False
         self._turn = asyncio.Lock()
         engine.on(instructions.ShowShare, self._show_share)
         engine.on(instructions.ClosePage, self._close)
 
-    def configured(self) -> None:
-        if self._engine.rules.config.driver_limit and (reason := why_unavailable()):
+    async def configured(self) -> None:
+        """Jobs that have the driver's limit keep it, whatever the config says now."""
+        reason, wanted = None, self._engine.rules.config.driver_limit
+        if wanted:
+            asking = in_thread(lambda: why_unavailable(self._cards.values()))
+            reason = asking.result() if await finishes(asking, HUNG_SECONDS) else "NVML does not answer"
+        self._in_force = wanted and not reason
+        if reason:
             self._troubles.report("driver limit", f"driver_limit is set but not in force: {reason}")
         else:
             self._troubles.clear("driver limit")
 
     def enclose(self, member: Member) -> None:
-        if not (self._engine.rules.config.driver_limit and member.has_shim) or why_unavailable():
+        if not (self._in_force and member.has_shim):
             return
         name = f"{_PREFIX}{zlib.crc32(member.job.encode()):08x}"
         try:

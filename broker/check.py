@@ -56,7 +56,7 @@ def _machine(settings: Settings, config: Config) -> Iterator[tuple[str, str]]:
         device = reservation.device.lower()
         if not any(device == str(card.index) or card.uuid.lower().startswith(device) for card in cards):
             yield "warning", f"reservations.{reservation.name}: this machine has no GPU {reservation.device}"
-    reason = cgroups.why_unavailable()
+    reason = cgroups.why_unavailable(cards)
     if reason and config.driver_limit:
         yield "warning", f"driver_limit is set but would not be in force: {reason}"
     state = "on" if config.driver_limit else "available: set driver_limit = true"

@@ -81,12 +81,6 @@ def read_cards() -> list[CardReading]:
     return [card.read(every_kind=True) for card in find_cards()]
 
 
-def has_cgroup_limits() -> bool:
-    return hasattr(pynvml, "nvmlDeviceSetMemoryLimits_v1") and hasattr(
-        _library(), "nvmlDeviceSetMemoryLimits_v1"
-    )
-
-
 class Card:
     def __init__(self, index: int) -> None:
         self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -135,6 +129,17 @@ class Card:
         sound = [s for s in samples if 0 < s.pid <= _MAX_PID and max(_percentages(s)) <= 100]
         self._busy_since_microseconds = max([self._busy_since_microseconds, *(s.timeStamp for s in sound)])
         return frozenset(s.pid for s in sound if any(_percentages(s)))
+
+    def can_limit_cgroups(self, any_cgroup: str) -> bool:
+        if not hasattr(pynvml, "nvmlDeviceGetMemoryLimits_v1"):
+            return False
+        limits = pynvml.c_nvmlGetMemoryLimits_v1_t()
+        limits.nameSpace = any_cgroup.encode()
+        try:
+            pynvml.nvmlDeviceGetMemoryLimits_v1(self._handle, limits)
+        except pynvml.NVMLError as error:
+            return error.value not in (pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return True
 
     def limit_cgroup(self, path: str, limit_bytes: int | None) -> None:
         """Sets the driver's own hard limit for a cgroup, or clears it."""

@@ -150,7 +150,7 @@ class Broker:
         loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
         self._engine.feed(inputs.Restore(dict(self._store.records)))
         await asyncio.gather(*(watch.start() for watch in self._watches.values()))
-        self._configured()
+        await self._configured()
         await self._look_for_rivals()
         if self._folder.is_open_to_tampering():
             text = f"anyone may write to {self._folder.path}, and so could replace the broker's sockets"
@@ -219,14 +219,14 @@ class Broker:
         else:
             self._troubles.clear("config")
             self._engine.feed(inputs.Configure(config))
-            self._configured()
+            await self._configured()
             _log.info("reloaded %s", printable(self._settings.config_path))
         systemd.notify("READY=1")
 
-    def _configured(self) -> None:
+    async def _configured(self) -> None:
         for warning in self._engine.rules.config.warnings:
             _log.warning("%s", warning)
-        self._driver_limits.configured()
+        await self._driver_limits.configured()
 
     async def _look_for_rivals(self) -> None:
         found = await in_thread(

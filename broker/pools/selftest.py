@@ -87,8 +87,11 @@ class SelfTest:
                 side.kill()
 
     def _run(self) -> orders.Verdict:
+        empty_bytes = self._held_bytes()
         exporter, importer = self._start("exporter"), self._start("importer")
         context_bytes = self._figure(exporter)
+        # A killed side's context returns too, and must not pass for the slab.
+        side_bytes = context_bytes or max(0, self._held_bytes() - empty_bytes) // 2
 
         self._share(exporter, importer)
         charges_importer = self._is_charged(importer, context_bytes)
@@ -100,14 +103,14 @@ class SelfTest:
         self._share(exporter, importer)
         importer.kill()
         self._check(exporter, "after the importer was killed")
-        self._expect_return(exporter, "after its importer was killed")
+        self._expect_return(exporter, "after its importer was killed", side_bytes)
 
         importer = self._start("importer")
         self._share(exporter, importer)
         exporter.kill()
         self._check(importer, "after the exporter was killed")
         charges_survivor = self._is_charged(importer, context_bytes)
-        self._expect_return(importer, "after its exporter was killed")
+        self._expect_return(importer, "after its exporter was killed", side_bytes)
         return orders.Verdict(None, True, self._slab_bytes, context_bytes, charges_importer, charges_survivor)
 
     def _start(self, role: str) -> Side:
@@ -138,10 +141,10 @@ class SelfTest:
             if side.ask(orders.Read(_SLAB, offset, _PATTERN_BYTES))[0] != self._pattern:
                 raise Failed(f"the {side.role} read wrong bytes from a slab {when}")
 
-    def _expect_return(self, last: Side, when: str) -> None:
+    def _expect_return(self, last: Side, when: str, freed_bytes: int = 0) -> None:
         last.ask(orders.Destroy(_SLAB))
         deadline = time.monotonic() + RETURN_SECONDS
-        while self._held_bytes() - self._before_bytes > self._slab_bytes // 2:
+        while self._held_bytes() + freed_bytes - self._before_bytes > self._slab_bytes // 2:
             if time.monotonic() > deadline:
                 raise Failed(f"a slab's memory did not return to the card {when}", certain=False)
             time.sleep(0.02)
