@@ -104,7 +104,7 @@ class Supervisor:
             return
         if number in _STOPS or number == Signals.SIGCONT:
             self._was_asked_to_stop = number in _STOPS
-        if not self._has_reached_command(info):
+        if not self._has_reached_command(info) and not _is_undone(number):
             with contextlib.suppress(PermissionError):  # a command such as sudo has changed its user
                 os.kill(self.pid, number)
 
@@ -140,7 +140,7 @@ class Supervisor:
     def _follow_stop(self, number: int) -> None:
         """The shell watches us, not the command. But whoever stops only the command will continue only it."""
         was_asked = self._was_asked_to_stop or _STOPS & signal.sigpending()
-        if was_asked or (number in _STOPS and _is_in_foreground()):
+        if (was_asked or (number in _STOPS and _is_in_foreground())) and not _is_undone(Signals.SIGTSTP):
             _raise(number)
             signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
 
@@ -223,6 +223,16 @@ def _raise(number: int) -> None:
         signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+
+
+def _is_undone(number: int) -> bool:
+    """Stopping and continuing cancel each other, so passing one on late would cancel the later one."""
+    pending = signal.sigpending()
+    return (
+        bool(_STOPS & pending)
+        if number == Signals.SIGCONT
+        else number in _STOPS and Signals.SIGCONT in pending
+    )
 
 
 def _is_in_foreground() -> bool:
