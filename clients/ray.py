@@ -64,7 +64,7 @@ def remote(*, gpu_memory: str | int, **options: Any) -> Callable[[Any], Any]:
 
 
 def status() -> dict[str, messages.Status | Error]:
-    """Each live node's status, or what kept it from answering, by `ADDRESS (node id)`. Call `ray.init` first."""
+    """Each live node's status, or why there is none, by `ADDRESS (node id)`. Call `ray.init` first."""
     ray = import_ray()
     ask = ray.remote(num_cpus=0)(_status_here)
     on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy

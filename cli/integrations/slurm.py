@@ -22,7 +22,7 @@ def guide(choices: Choices) -> Guide:
     )
     steps.write(_PATH, _PROLOG.format(python=shlex.quote(python())), "755")
     steps.say(
-        "Add this to slurm.conf, or call that file from the TaskProlog that you have. Then `scontrol reconfigure`.",
+        "Add this to slurm.conf, or call that file from your own TaskProlog. Then `scontrol reconfigure`.",
         f"TaskProlog={_PATH}",
     )
     steps.say("On a node with 8 shards for each card, this job gets a quarter of one:", _TRY)

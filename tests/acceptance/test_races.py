@@ -9,6 +9,8 @@ from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value
 def test_of_two_siblings_that_ask_at_once_exactly_one_succeeds(box, allocator):
     first = box.puppet(limit="4GiB", allocator=allocator)
     siblings = [first, first.child()]
+    wait_for_value(box.used_bytes, 512 * MiB)  # the pool self-test has left the card
+    box.machine.reset_peak()
     box.machine.delay("cuMemAlloc*", 0.02)
 
     for _ in range(100):

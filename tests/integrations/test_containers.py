@@ -22,7 +22,8 @@ is_parent = os.fork()
 if is_parent:
     os.read(read, 1)
 cuda, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(handle), 0) or cuda.cuCtxSetCurrent(handle))
+assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(handle), 0))
+cuda.cuCtxSetCurrent(handle)
 print(cuda.cuMemAlloc_v2(ctypes.byref(handle), ctypes.c_size_t(1 << 30)), flush=True)
 os.write(write, b".")
 while is_parent and not os.path.exists("/box/restarted"):

@@ -34,7 +34,10 @@ for manager, _ in kernels.values():
 """
 OPEN = "import puppet_main as cuda; cuda.open_context()\n"
 TAKE = "print(cuda.try_alloc(3 << 30)[0])"
-JOBS = "import gpuquota; print(sorted((j.name, j.user, j.gpus[0].limit_bytes) for j in gpuquota.Client().status().jobs))"
+JOBS = """
+import gpuquota
+print(sorted((j.name, j.user, j.gpus[0].limit_bytes) for j in gpuquota.Client().status().jobs))
+"""
 
 
 def notebooks(box, kernel_name, cells, **variables):
