@@ -210,3 +210,26 @@ def test_hung_holder_keeps_an_answer_back_for_ten_seconds(world):
     assert not runner.admitted
     world.advance(2)
     assert runner.admitted
+
+
+def test_borrower_is_asked_once_for_a_burst_of_calls(world):
+    first = world.job("14GiB", 12 * GiB, request="1GiB")
+    others = [world.job("14GiB", request="1GiB") for _ in range(2)]
+    assert [other.alloc(8 * GiB) for other in others] == [WAITING] * 2
+    assert len(first.pressures) == 1
+
+
+def test_reclaim_passes_over_a_process_that_cannot_hear_and_a_gpu_that_is_not_held(make_world):
+    world = make_world([16 * GiB] * 2)
+    job = world.job("4GiB", GiB)
+    job.open(1)
+    job.hang_up()
+    replies = world.send(say.Reclaim("train"))
+    world.advance(3)
+    assert replies == [say.Reclaimed("1", 1280 * MiB, 1280 * MiB)] and not job.pressures
+
+
+def test_users_other_borrower_is_not_asked_where_that_could_not_be_enough(make_world):
+    world = make_world([16 * GiB] * 2, '[defaults]\nquota = "8GiB"')
+    small, job = world.job("4GiB", 2 * GiB, request="1GiB"), world.job("16GiB", request="1GiB", index=1)
+    assert job.alloc(9 * GiB, 1) is False and not small.pressures

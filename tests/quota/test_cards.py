@@ -123,3 +123,21 @@ def test_idle_holders_are_stopped_only_where_the_config_says_so(make_world, sett
         assert "would be stopped (dry run)" in world.events[-1].message
     else:
         assert world.history[0].stopped_by == "the idle policy"
+
+
+def test_sample_from_before_a_death_does_not_clear_it(world):
+    gpu = world.uuid(0)
+    job = world.job("4GiB", 2 * GiB)
+    world.job("4GiB", name="other")
+    world.nvml_hangs = True
+    before = on.Sampled(gpu, world.now, 16 * GiB - 256 * MiB, [], quiet=False)
+    job.kill(pinned=True)
+    world.feed(before)
+    assert world.only_job("train").gpus[0].used_bytes == 2304 * MiB
+
+
+def test_dead_memory_is_charged_less_as_it_comes_back(world):
+    job = world.job("4GiB", GiB, 2 * GiB)
+    job.kill(pinned=True)
+    job.free(2 * GiB)
+    assert world.only_job().gpus[0].used_bytes == 1280 * MiB

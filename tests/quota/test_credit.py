@@ -7,7 +7,7 @@ import pytest
 from gpuquota.quota import inputs as on
 from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
-from gpuquota.quota.invariants import CheckedRules
+from gpuquota.quota.invariants import BrokenInvariant, CheckedRules
 from gpuquota.quota.rules import Rules
 from harness import GiB, MiB
 from model.process import WAITING
@@ -214,3 +214,11 @@ def test_many_workers_reach_their_limit_together(world):
     workers = [job] + [job.child() for _ in range(11)]
     assert all(worker.context() for worker in workers[1:])
     assert sum(worker.alloc(16 * MiB) for _ in range(6) for worker in workers) == 1024 // 16
+
+
+def test_broken_invariant_comes_with_its_history():
+    world = World()
+    job = world.job("4GiB")
+    world.rules.ledger.cards[world.uuid(0)].claimed_bytes += 1
+    with pytest.raises(BrokenInvariant, match=r"(?s)claims add up.*WantContext.*Allow.*WantCredit"):
+        job.alloc(8 * GiB)

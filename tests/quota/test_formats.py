@@ -1,4 +1,4 @@
-"""The control protocol and the stored records. The files in version1/ never change: later releases open them."""
+"""The control protocol and the stored records. version1/ never changes: later releases open it."""
 
 import ctypes
 import json

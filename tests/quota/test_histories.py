@@ -7,9 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from gpuquota.quota import credit
 from gpuquota.quota.invariants import BrokenInvariant
-from harness import GiB
 from model.chaos import WEIGHTS, Chaos, play
-from model.world import World
 
 
 class Promises(RuleBasedStateMachine):
@@ -52,14 +50,6 @@ def test_seeded_history_breaks_no_promise(seed):
 def test_history_replays_from_its_seed():
     first, second = play(3, acts=400), play(3, acts=400)
     assert first.events and (first.events, first.store) == (second.events, second.store)
-
-
-def test_broken_invariant_comes_with_its_history():
-    world = World()
-    job = world.job("4GiB")
-    world.rules.ledger.cards[world.uuid(0)].claimed_bytes += 1
-    with pytest.raises(BrokenInvariant, match=r"(?s)claims add up.*WantContext.*Allow.*WantCredit"):
-        job.alloc(8 * GiB)
 
 
 def test_histories_notice_credit_that_is_never_taken_back(monkeypatch):

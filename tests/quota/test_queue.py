@@ -82,13 +82,12 @@ def test_heavy_users_job_is_overtaken_sixteen_times_and_no_more(make_world):
     world.run("16GiB", user="user1")
     running = world.run("9GiB", user="user2")
     heavy = world.run("16GiB", user="user1")
-    for overtakes in range(30):
+    for _ in range(17):
+        assert running.admitted and not heavy.admitted
         following = world.run("9GiB", user="user2")
         running.release()
-        if heavy.admitted:
-            break
         running = following
-    assert overtakes == 16
+    assert heavy.admitted
 
 
 def test_job_that_waits_for_an_unmanaged_process_keeps_nobody_out(world):
@@ -233,6 +232,7 @@ def test_reservation_keeps_a_servers_place_between_its_runs(make_world):
 
 def test_new_config_binds_waiting_jobs_and_leaves_promises_alone(world):
     job, waiting = world.job("12GiB", user="user1", name="chat"), world.run("8GiB")
+    world.process("1GiB").open()
     world.configure("""
         [defaults]
         quota = "4GiB"
@@ -300,3 +300,12 @@ def test_long_line_is_served_in_order_and_its_end_still_times_out(world):
         running.release()
         assert following.admitted
         running = following
+
+
+def test_job_keeps_its_place_when_one_of_its_waiting_processes_dies(world):
+    blocker, first = world.job("16GiB"), world.process("4GiB")
+    doomed, last = first.child(), first.child()
+    assert first.context() == doomed.context() == last.context() == WAITING
+    doomed.kill()
+    blocker.kill()
+    assert (first.result, last.result) == (True, True)

@@ -113,3 +113,17 @@ def test_job_that_turns_out_to_hold_one_gpu_stops_waiting_for_another(make_world
     assert sibling.context(1) == WAITING
     world.reconnect()
     assert sibling.result is False
+
+
+def test_returning_job_gets_its_request_back_as_room_appears(world):
+    runner = world.run("12GiB")
+    job = runner.start()
+    assert job.context() and job.alloc(GiB)
+    world.restart(lose_store=True)
+    newcomer = world.job("14GiB", name="new")
+    for process in (job, runner):
+        process.reconnect()
+        world.flush()
+    assert job.alloc(4 * GiB) is False
+    newcomer.kill()
+    assert world.available() == 4 * GiB and job.alloc(10 * GiB)
