@@ -45,8 +45,10 @@ static CUresult free_on_stream(CUdeviceptr address, CUstream stream,
     }
     if (captured)
         return release(address, stream);
-    own_pools_freeing(address);
+    struct own_pool *fixed = own_pools_freeing(address);
     CUresult result = release(address, stream);
+    if (fixed)
+        own_pool_freed(fixed, result == CUDA_SUCCESS ? &stream : NULL);
     if (result == CUDA_SUCCESS) {
         frees_queued(stream);
         keepers_poll();
@@ -85,7 +87,10 @@ static uint64_t expected_growth(struct own_pool *pool, const struct request *req
         if (!has_unused(pool, request->bytes))
             return most_bytes;
     }
-    return fixed && !own_pool_has_gap(pool, request->bytes) ? most_bytes : 0;
+    if (!fixed)
+        return 0;
+    bool fits = own_pool_has_gap(pool, request->bytes);
+    return fits && !(pool->queued_frees && frees_elsewhere(gpu, request->stream)) ? 0 : most_bytes;
 }
 
 static void undo(const struct request *request) {

@@ -4,9 +4,11 @@
 
 #include "core/keeper.h"
 #include "loader/driver.h"
+#include "memory/block.h"
 #include "paths/common.h"
 #include "paths/streams.h"
 
+DRIVER_FUNCTION(cuLaunchHostFunc);
 DRIVER_FUNCTION(cuMemPoolDestroy);
 DRIVER_FUNCTION(cuMemPoolGetAttribute);
 DRIVER_FUNCTION(cuMemPoolTrimTo);
@@ -14,6 +16,8 @@ DRIVER_FUNCTION(cuMemPoolTrimTo);
 static struct own_pool *_Atomic pools;
 static pthread_mutex_t adding = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool any_fixed;
+
+enum { ALIGNMENT_BYTES = 512 };
 
 #define ENDING ((CUmemoryPool)UINTPTR_MAX)
 #define EACH_POOL(pool) for (struct own_pool *pool = pools; pool; pool = pool->next)
@@ -114,7 +118,7 @@ bool own_pool_has_gap(struct own_pool *pool, uint64_t bytes) {
     uint64_t start = pool->lowest;
     for (struct range *next; size_minus(pool->highest, start) >= bytes &&
                              (next = ranges_first(&pool->allocations, start, start + bytes));)
-        start = next->start + next->length;
+        start = round_up(next->start + next->length, ALIGNMENT_BYTES);
     bool found = size_minus(pool->highest, start) >= bytes;
     unlock(pool);
     return found;
@@ -125,16 +129,30 @@ static void drop_allocation(struct own_pool *pool, struct range *range) {
     free(range);
 }
 
-void own_pools_freeing(CUdeviceptr address) {
-    if (!any_fixed)
-        return;
-    EACH_POOL(pool) {
+struct own_pool *own_pools_freeing(CUdeviceptr address) {
+    for (struct own_pool *pool = any_fixed ? pools : NULL; pool; pool = pool->next) {
         lock(pool);
         struct range *range = ranges_at(&pool->allocations, address);
-        if (range && range->start == address)
+        bool found = range && range->start == address;
+        if (found) {
+            pool->queued_frees++;
             drop_allocation(pool, range);
+        }
         unlock(pool);
+        if (found)
+            return pool;
     }
+    return NULL;
+}
+
+static void free_done(void *pool) {
+    ((struct own_pool *)pool)->queued_frees--;
+}
+
+/* No attribute of such a pool shows when a free has happened, so the stream is asked to say. */
+void own_pool_freed(struct own_pool *pool, const CUstream *stream) {
+    if (!stream || REAL(cuLaunchHostFunc)(*stream, free_done, pool) != CUDA_SUCCESS)
+        free_done(pool);
 }
 
 /* Giving back */
@@ -152,7 +170,7 @@ CUresult own_pool_end(struct own_pool *pool) {
         drop_allocation(pool, range);
     if (pool->reserve.gpu) {
         reserve_settle(&pool->reserve, 0);
-        /* An importer, or a free that is still queued, may keep a shareable pool on the card. */
+        /* An importer may keep a shareable pool on the card. */
         if (pool->reserve.kind == RESERVE_FIXED)
             gpu_measure_soon(pool->reserve.gpu);
     }
@@ -165,7 +183,7 @@ bool own_pool_is_empty(struct own_pool *pool) {
     if (!pool->reserve.gpu || pool->reserve.kind == RESERVE_IMPORTED)
         return true;
     if (pool->reserve.kind == RESERVE_FIXED)
-        return own_pool_used(pool) == 0 && !descriptors_open(&pool->descriptors);
+        return own_pool_used(pool) == 0 && pool->queued_frees == 0 && !descriptors_open(&pool->descriptors);
     REAL(cuMemPoolTrimTo)(pool->handle, 0);
     reserve_follow(&pool->reserve);
     return pool->reserve.charged_bytes == 0;
@@ -178,7 +196,7 @@ static bool can_shrink(const struct own_pool *pool) {
 /* Whether the pool may lose memory in a call that is not hooked: a synchronise, or close(). */
 static bool may_shrink_unseen(struct own_pool *pool) {
     if (!can_shrink(pool))
-        return pool->destroyed && pool->descriptors;
+        return pool->destroyed && (pool->descriptors || pool->queued_frees);
     uint64_t bytes = pool->reserve.charged_bytes;
     return bytes > own_pool_used(pool) &&
            (pool->destroyed || bytes > attribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD));
@@ -211,14 +229,16 @@ static void trim_pools(struct gpu *gpu) {
     refresh_pools(gpu);
 }
 
-/* cuMemFree takes pool memory too. The free itself is left to the driver. */
+/* cuMemFree takes pool memory too. */
 static bool notice_free(CUdeviceptr address, CUresult (*release)(CUdeviceptr), CUresult *result) {
-    (void)release, (void)result;
-    if (pools) {
-        own_pools_freeing(address);
-        keepers_poll();
+    struct own_pool *pool = own_pools_freeing(address);
+    if (pool) {
+        *result = release(address);
+        own_pool_freed(pool, NULL);
     }
-    return false;
+    if (pools)
+        keepers_poll();
+    return pool != NULL;
 }
 
 static void forget_pools(void) {

@@ -20,6 +20,7 @@ struct own_pool {
     /* Only for a pool that never shrinks: its live allocations, and the addresses that it has ever used. */
     struct ranges allocations;
     uint64_t lowest, highest;
+    _Atomic unsigned queued_frees;
 
     struct own_pool *next;
 };
@@ -41,5 +42,7 @@ CUresult own_pool_end(struct own_pool *pool);
 void own_pool_allocated(struct own_pool *pool, CUdeviceptr address, uint64_t bytes);
 bool own_pool_has_gap(struct own_pool *pool, uint64_t bytes);
 
-/* Before an address is freed that may be from a pool. */
-void own_pools_freeing(CUdeviceptr address);
+/* Before an address is freed that may be from a pool. Returns its pool if that never shrinks, and then
+ * own_pool_freed must follow, with the stream that the free is queued on, or else NULL. */
+struct own_pool *own_pools_freeing(CUdeviceptr address);
+void own_pool_freed(struct own_pool *pool, const CUstream *stream);
