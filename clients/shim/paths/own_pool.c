@@ -161,7 +161,7 @@ CUresult own_pool_end(struct own_pool *pool) {
     /* The driver may give the handle to another thread's new pool at once. */
     CUmemoryPool handle = pool->handle;
     pool->handle = ENDING;
-    CUresult result = REAL(cuMemPoolDestroy)(handle);
+    CUresult result = ONE_AT_A_TIME(REAL(cuMemPoolDestroy)(handle));
     if (result != CUDA_SUCCESS) {
         pool->handle = handle;
         return result;

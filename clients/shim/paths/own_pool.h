@@ -1,11 +1,20 @@
 /* The program's own stream-ordered pools, as opposed to the broker's, from which slabs come. */
 #pragma once
+#include "memory/block.h"
 #include "paths/descriptors.h"
 #include "paths/ranges.h"
 #include "paths/reserve.h"
 
 /* The step in which a pool is expected to grow. A wrong guess is corrected by reading the pool. */
 #define POOL_CHUNK_BYTES (UINT64_C(32) << 20)
+
+/* The driver crashes when threads share or destroy pools at the same time, and the shim does so for slabs. */
+#define ONE_AT_A_TIME(call) (pool_calls_lock(), unlock_pool_calls(call))
+
+static inline CUresult unlock_pool_calls(CUresult result) {
+    pool_calls_unlock();
+    return result;
+}
 
 /* Never freed, but used again for a later pool. So check `handle` again once a lock is held. */
 struct own_pool {

@@ -74,7 +74,7 @@ static void destroy_later(struct own_pool *pool) {
 HOOK(cuMemPoolDestroy, CUmemoryPool handle) {
     struct own_pool *pool = own_pool_find(handle);
     if (!pool)
-        return REAL(cuMemPoolDestroy)(handle);
+        return ONE_AT_A_TIME(REAL(cuMemPoolDestroy)(handle));
     CUresult result = CUDA_SUCCESS;
     CUstreamCaptureMode mode = capture_relax();
     pthread_mutex_lock(&pool->reserve.turn);
@@ -123,7 +123,7 @@ HOOK(cuMemPoolTrimTo, CUmemoryPool handle, size_t keep_bytes) {
 
 HOOK(cuMemPoolExportToShareableHandle, void *shared, CUmemoryPool handle, CUmemAllocationHandleType type,
      unsigned long long flags) {
-    CUresult result = REAL(cuMemPoolExportToShareableHandle)(shared, handle, type, flags);
+    CUresult result = ONE_AT_A_TIME(REAL(cuMemPoolExportToShareableHandle)(shared, handle, type, flags));
     struct own_pool *pool;
     if (result == CUDA_SUCCESS && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR &&
         (pool = find_and_lock(handle))) {
@@ -133,9 +133,18 @@ HOOK(cuMemPoolExportToShareableHandle, void *shared, CUmemoryPool handle, CUmemA
     return result;
 }
 
+HOOK(cuMemPoolExportPointer, CUmemPoolPtrExportData *data, CUdeviceptr address) {
+    return ONE_AT_A_TIME(REAL(cuMemPoolExportPointer)(data, address));
+}
+
+HOOK(cuMemPoolImportFromShareableHandle, CUmemoryPool *handle, void *shared, CUmemAllocationHandleType type,
+     unsigned long long flags) {
+    return ONE_AT_A_TIME(REAL(cuMemPoolImportFromShareableHandle)(handle, shared, type, flags));
+}
+
 /* The exporter pays. The broker is told the size, since NVML may add it to this process's figure. */
 HOOK(cuMemPoolImportPointer, CUdeviceptr *address, CUmemoryPool handle, CUmemPoolPtrExportData *data) {
-    CUresult result = REAL(cuMemPoolImportPointer)(address, handle, data);
+    CUresult result = ONE_AT_A_TIME(REAL(cuMemPoolImportPointer)(address, handle, data));
     CUmemorytype type;
     CUdevice device;
     struct gpu *gpu;
