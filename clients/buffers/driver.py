@@ -1,6 +1,7 @@
 """Every CUDA call that buffers make. Each leaves the caller's current context as it found it."""
 
 import contextlib
+import ctypes
 import os
 import threading
 import uuid as uuids
@@ -163,7 +164,7 @@ class Device:
     def import_pooled(self, fd: int, blob: bytes) -> tuple[int, Release]:
         """Maps the one allocation of a pool. Returns its address, and what lets go of it."""
         export = cuda.CUmemPoolPtrExportData()
-        export.reserved = blob
+        ctypes.memmove(export.getPtr(), blob, len(blob))  # not every cuda-python exposes its field
         with _POOL_CALLS, contextlib.ExitStack() as undo:
             pool = _call(cuda.cuMemPoolImportFromShareableHandle, fd, _by_descriptor(), 0)
             undo.callback(cuda.cuMemPoolDestroy, pool)
