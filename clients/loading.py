@@ -22,13 +22,13 @@ def load_shims() -> None:
         raise Error(_refusal_cause)
     if _loaded:
         return
+    shim, nvml_shim = _own_library("libgpuquota-cuda.so"), _own_library("libgpuquota-nvml.so")
     early = _if_loaded(_DRIVER)
     if early and not _is_front(early):
         raise Error(
             "CUDA was loaded before gpuquota's shim, by LD_PRELOAD, another .pth file or a program that "
             "embeds Python. Start the job with: gpuquota run --limit SIZE -- COMMAND"
         )
-    shim, nvml_shim = _own_library("libgpuquota-cuda.so"), _own_library("libgpuquota-nvml.so")
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError as error:
@@ -53,6 +53,7 @@ def refuse(cause: str) -> None:
     """Lets the program run with no GPU, and gives `cause` when it asks for one."""
     global _refusal_cause
     _refusal_cause = cause
+    stop_audit_module()
     driver = _if_loaded(_DRIVER)
     if driver and _is_initialised(driver):
         os.write(2, os.fsencode(f"gpuquota: this program already uses a GPU, uncapped, and ends: {cause}\n"))
@@ -60,7 +61,6 @@ def refuse(cause: str) -> None:
     if driver:
         # Whoever loaded it may hold the real cuInit already. That one reads this variable.
         os.putenv("CUDA_VISIBLE_DEVICES", "")
-    stop_audit_module()
     driver = _if_found(_DRIVER)
     refusal = _load_refusal(cause)
     if driver and refusal.gpuquota_attach(os.fsencode(_DRIVER)):

@@ -35,11 +35,9 @@ def flags_for(way):
 
 def command_for(way, program):
     """Runs a C program as itself under the audit module, or as a library in a Python with the hook."""
-    return (
-        [sys.executable, "-c", _CALL_MAIN, program]
-        if way == "hook"
-        else ["env", f"LD_AUDIT={AUDIT}", program]
-    )
+    if way == "hook":
+        return [sys.executable, "-c", _CALL_MAIN, program]
+    return ["env", f"LD_AUDIT={AUDIT}", f"GPUQUOTA_PYTHON={sys.executable}", program]
 
 
 def real_path(box, name="libcuda.so.1"):

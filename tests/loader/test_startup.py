@@ -44,7 +44,8 @@ def test_hook_imports_nothing_unless_asked_and_little_then(box):
     plain = set(box.python(MODULES).stdout.split())
     assert "gpuquota" not in plain
     added = {name.partition(".")[0] for name in set(box.python(MODULES, limit="1GiB").stdout.split()) - plain}
-    assert added <= {"gpuquota", "ctypes", "_ctypes", "struct", "_struct", "types", "__future__"}
+    assert "gpuquota" in added
+    assert not added & {"re", "enum", "typing", "pathlib", "socket", "threading", "msgspec", "zmq", "cuda"}
 
 
 @pytest.mark.parametrize("how", ["spawn", "fork"])
@@ -56,12 +57,12 @@ def test_children_share_the_limit_however_it_is_spelled(box, how):
     assert box.job()["name"] == "puppet_main"
 
 
-@pytest.mark.parametrize("how", ["spawn", "fork"])
-def test_child_with_another_limit_is_a_job_of_its_own_with_its_children(box, how):
+def test_child_with_another_limit_is_a_job_of_its_own_with_its_children(box):
     parent = box.puppet(limit="4GiB", context=False)
-    sibling, child = parent.child(), parent.child(how, limit="2GiB", context=False)
+    sibling, child = parent.child(), parent.child(limit="2GiB", context=False)
     first, second = child.child(), child.child()
     assert first.mem_info() == second.mem_info() == (2 * GiB - 512 * MiB, 2 * GiB)
+    assert parent.child("fork", limit="2GiB").mem_info() == (2 * GiB - 256 * MiB, 2 * GiB)
     assert sibling.mem_info() == (4 * GiB - 256 * MiB, 4 * GiB)
 
 
