@@ -182,6 +182,9 @@ def _wait_for_cards(
     for card in hopeful if waiter.overtakes >= MAX_OVERTAKES else hopeful[: waiter.count]:
         if guards.setdefault(card, waiter) is waiter and 0 < _lack_bytes(job, card) <= card.evictable_bytes:
             pressure.evict(ledger, card)
+    if waiter.overtakes >= MAX_OVERTAKES:  # or its quota could be spent each time that a card is free
+        for budget in job.budgets:
+            guards.setdefault(budget, waiter)
 
 
 def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:

@@ -154,6 +154,7 @@ def terminate(ledger: Ledger, job: Job, by: str, grace_seconds: float, caller: P
 
 
 def record(ledger: Ledger, job: Job) -> JobRecord:
+    used = {uuid: share for uuid, share in job.shares.items() if share.peak_bytes or uuid in job.order}
     return JobRecord(
         id=job.id,
         name=job.name,
@@ -167,7 +168,7 @@ def record(ledger: Ledger, job: Job) -> JobRecord:
         gib_hours=ledger.byte_seconds(job) / GIB / 3600,
         gpus=[
             ShareRecord(uuid, share.card.index, share.limit_bytes, share.request_bytes, share.peak_bytes)
-            for uuid, share in job.shares.items()
+            for uuid, share in (used or job.shares).items()
         ],
         stopped_by=job.stopped_by,
     )

@@ -80,7 +80,7 @@ def _find(ledger: Ledger, peer: Peer, greeting: Greeting, role: Role) -> Job | N
     for root in (peer.process, *(() if greeting.per_process else peer.ancestors)):
         if job := ledger.by_token.get((peer.uid, greeting.token, _branch(greeting, root))):
             return job
-    # What `run --scope process` was admitted to serves one process at a time, rather than lie idle.
+    # With `process`, what the whole tree was admitted to serves one process at a time.
     if main and not _is_branch(greeting) and all(member.process == peer.process for member in main.members):
         return main
     return None

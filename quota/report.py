@@ -26,7 +26,9 @@ def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
 
 
 def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobStatus:
+    # A framework asks every GPU for its size. Those that it then leaves alone are not the job's.
     order = [*job.order, *(uuid for uuid in job.shares if uuid not in job.order)]
+    order = [uuid for uuid in order if job.shares[uuid].claim_bytes or job.shares[uuid].active] or order
     gpus = [_share(ledger, job.shares[uuid]) for uuid in order]
     for waiter in job.waiters:
         for card in wording.likeliest(waiter):

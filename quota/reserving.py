@@ -107,7 +107,7 @@ def release(ledger: Ledger, peer: Peer, body: say.Release) -> say.Released:
         return say.Released(None)
     if job.owner not in (None, peer.process):
         raise NotPermitted(f"{wording.named(job)} is reserved by another process")
-    job.exit_status = body.exit_status
+    job.exit_status = body.exit_status if abs(body.exit_status or 0) < 256 else None
     for share in job.shares.values():
         ledger.used_bytes(share)  # for the peak
     jobs.disown(ledger, job, "was released")

@@ -212,7 +212,8 @@ def test_hung_holder_keeps_an_answer_back_for_ten_seconds(world):
     assert runner.admitted
 
 
-def test_borrower_is_asked_once_for_a_burst_of_calls(world):
+def test_borrower_is_asked_once_for_a_burst_of_calls(make_world):
+    world = make_world(config='[defaults]\nquota = "64GiB"')
     first = world.job("14GiB", 12 * GiB, request="1GiB")
     others = [world.job("14GiB", request="1GiB") for _ in range(2)]
     assert [other.alloc(8 * GiB) for other in others] == [WAITING] * 2

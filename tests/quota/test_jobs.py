@@ -6,6 +6,7 @@ from gpuquota.quota import control, jobs, joining, members
 from gpuquota.quota import inputs as on
 from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
+from gpuquota.quota.naming import default_name
 from harness import GiB, MiB
 from model.process import WAITING, Process
 
@@ -35,7 +36,7 @@ def test_process_scope_gives_each_a_limit_and_uses_what_run_reserved(world):
 def test_process_with_no_limit_gets_the_default_or_a_warning(make_world):
     job = Process(make_world(config='[defaults]\nlimit = "4GiB"'), "user0", allocator="pool")
     assert job.context() and job.free_bytes() == 3840 * MiB and not job.heard
-    assert job.world.only_job().name == "python"
+    assert job.world.only_job().name == "train"
     job = Process(make_world(), "user0", allocator="pool")
     assert job.context() and "no limit is set" in job.heard[0]
 
@@ -174,3 +175,28 @@ def test_one_users_flood_is_refused_and_others_are_served(world, monkeypatch):
     assert isinstance(refusal, do.Refuse)
     assert [world.ask(say.Reclaim("1")) for _ in range(3)][-1].error == "NotPermitted"
     assert world.run("1GiB", user="user1").admitted and world.status("user1")
+
+
+def test_gpus_that_a_job_only_asked_about_are_not_listed(make_world):
+    world = make_world([16 * GiB] * 3)
+    job = world.process("4GiB")
+    assert job.open(0) and job.open(2) and job.context(1)
+    assert [gpu.index for gpu in world.only_job().gpus] == [1]
+    job.kill()
+    assert [gpu.index for gpu in world.history[0].gpus] == [1]
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("/bin/sweep.sh secret", "sweep"),
+        ("python -X dev -um pkg.train secret", "pkg.train"),
+        ("python --check-hash-based-pycs never --version -- a/b.py", "b"),
+        ("python -c secret", "python"),
+        ("python - secret", "python"),
+        ("python -u", "python"),
+        ("", "job"),
+    ],
+)
+def test_default_name_never_comes_from_a_programs_arguments(command, name):
+    assert default_name(command.split()) == name

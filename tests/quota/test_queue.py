@@ -309,3 +309,14 @@ def test_job_keeps_its_place_when_one_of_its_waiting_processes_dies(world):
     doomed.kill()
     blocker.kill()
     assert (first.result, last.result) == (True, True)
+
+
+def test_overdue_job_keeps_its_users_quota_while_it_waits_for_a_card(make_world):
+    world = make_world([16 * GiB] * 2, '[users.user1]\nquota = "16GiB"')
+    blocker, large = world.run("8GiB", devices=["0"]), world.run("12GiB", user="user1", devices=["0"])
+    for _ in range(16):
+        world.run("1GiB", user="user2", devices=["0"]).release()
+    own = [world.run("1GiB", user="user1", devices=["1"]) for _ in range(5)]
+    assert admitted(*own) == [True, True, True, False, False]
+    blocker.release()
+    assert large.admitted
