@@ -303,7 +303,7 @@ static CUresult free_now(CUdeviceptr address) {
         streams_finish(region->context);
         pools_settle();
         if ((region = region_overlapping(address, 1))) /* the wait let other threads in */
-            host_region_free(region);
+            region->kind == REGION_BLOCK ? narrow_region_free(region) : host_region_free(region);
         else
             REQUIRE(free_block(address, true));
     }

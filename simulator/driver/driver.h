@@ -137,6 +137,7 @@ struct CUctx_st {
     uint64_t id;
     CUcontext owner; /* of its memory: itself, or for a green context the primary one */
     CUcontext next;  /* none is ever freed, since other threads may still have it current */
+    CUgreenCtx green;
     struct memory *memory;
     CUstream legacy_stream;
     uint32_t peers;
@@ -200,6 +201,7 @@ enum region_kind {
     REGION_POOLED,
     REGION_MAPPING,
     REGION_GRAPH,
+    REGION_GLOBAL,
     REGION_IPC,
     REGION_MANAGED,
     REGION_PINNED,
@@ -233,6 +235,9 @@ void blocks_end(CUcontext context);
 
 /* host.c */
 void host_region_free(struct region *region);
+
+/* narrow.c */
+void narrow_region_free(struct region *region);
 
 /* ipc.c */
 void ipc_region_close(struct region *region);
@@ -332,7 +337,7 @@ CUresult capture_record(CUevent event, CUstream stream);
 CUresult capture_wait(CUstream stream, CUevent event);
 void capture_leave(CUstream stream);
 
-/* graphs.c and graph_memory.c */
+/* executables.c and graph_memory.c */
 CUresult node_perform(CUstream stream, const CUgraphNodeParams *node);
 void graph_region_free(struct region *region);
 

@@ -53,6 +53,8 @@ void regions_end(CUcontext context) {
         struct region *region = search.found[--search.count];
         if (region->kind == REGION_IPC)
             ipc_region_close(region);
+        else if (region->kind == REGION_BLOCK)
+            narrow_region_free(region);
         else
             host_region_free(region);
     }
