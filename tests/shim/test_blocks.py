@@ -109,7 +109,7 @@ def test_small_blocks_share_pages_up_to_the_last_byte_of_the_limit(box, start, a
     assert job.try_alloc(1)[0] == OUT_OF_MEMORY
     assert box.machine.process_bytes()[job.pid] == LIMIT
     job.free(halves.pop())
-    job.alloc(MiB // 2)
+    job.alloc(MiB)
 
 
 def test_block_of_the_reported_free_size_succeeds_whatever_came_before(box, start, allocator):

@@ -12,7 +12,7 @@ LIMIT = 4 * GiB
 def start_without_python(start, parent=None, **variables):
     """A job that cannot start a broker itself, like one whose broker is another user's."""
     job = start(parent, context=False, **variables)
-    job.execute("del os.environ['GPUQUOTA_PYTHON']")
+    job.execute("os.environ.pop('GPUQUOTA_PYTHON', None)")
     return job
 
 

@@ -22,6 +22,7 @@ def test_empty_slab_goes_back_by_itself_and_at_once_for_a_sibling(box, start):
     sibling = start(job)
     job.free(job.alloc(3 * GiB))
     wait_for_value(box.used_bytes, 3 * CONTEXT)
+    box.machine.reset_peak()  # of the self-test
 
     with box.machine.delay("cuMemFree", 0.3, pid=job.pid):
         job.free(job.alloc(3 * GiB))

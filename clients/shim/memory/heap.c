@@ -2,7 +2,6 @@
 
 #include "core/account.h"
 
-#define WORDS (MAX_SLAB_PAGES / 64)
 #define BIT(index) (UINT64_C(1) << (index) % 64)
 
 /* All but the public functions need the lock. */
@@ -45,24 +44,41 @@ static struct page *mark_extent(struct slab *slab, unsigned index, unsigned page
     return extent;
 }
 
+static struct holes *holes_of(struct heap *heap, const struct slab *slab) {
+    return slab->pages <= SMALL_SLAB_PAGES ? &heap->in_small_slabs : &heap->in_large_slabs;
+}
+
 static void add_hole(struct heap *heap, struct slab *slab, unsigned index, unsigned pages) {
-    page_link(&heap->holes[pages], mark_extent(slab, index, pages, true));
-    heap->sizes[pages / 64] |= BIT(pages);
+    struct holes *holes = holes_of(heap, slab);
+    page_link(&holes->by_length[pages], mark_extent(slab, index, pages, true));
+    holes->sizes[pages / 64] |= BIT(pages);
 }
 
 static void remove_hole(struct heap *heap, struct page *hole) {
-    page_unlink(&heap->holes[hole->pages], hole);
-    if (!heap->holes[hole->pages])
-        heap->sizes[hole->pages / 64] &= ~BIT(hole->pages);
+    struct holes *holes = holes_of(heap, hole->slab);
+    page_unlink(&holes->by_length[hole->pages], hole);
+    if (!holes->by_length[hole->pages])
+        holes->sizes[hole->pages / 64] &= ~BIT(hole->pages);
+}
+
+static struct page *smallest_among(struct holes *holes, unsigned pages, unsigned most_pages) {
+    for (unsigned word = pages / 64; word <= most_pages / 64; word++) {
+        uint64_t sizes = holes->sizes[word] & (word == pages / 64 ? ~(BIT(pages) - 1) : UINT64_MAX);
+        if (sizes)
+            return holes->by_length[word * 64 + (unsigned)__builtin_ctzll(sizes)];
+    }
+    return NULL;
 }
 
 static struct page *smallest_hole(struct heap *heap, unsigned pages) {
-    for (unsigned word = pages / 64; word < WORDS; word++) {
-        uint64_t sizes = heap->sizes[word] & (word == pages / 64 ? ~(BIT(pages) - 1) : UINT64_MAX);
-        if (sizes)
-            return heap->holes[word * 64 + (unsigned)__builtin_ctzll(sizes)];
-    }
-    return NULL;
+    if (!heap->hole_pages)
+        return NULL;
+    struct page *in_small = smallest_among(&heap->in_small_slabs, pages, SMALL_SLAB_PAGES);
+    if (pages == 1)
+        return in_small;
+    struct page *in_large =
+        smallest_among(&heap->in_large_slabs, pages, in_small ? in_small->pages : MAX_SLAB_PAGES - 1);
+    return in_large && (!in_small || in_large->pages < in_small->pages) ? in_large : in_small;
 }
 
 static void move_used(struct slab *slab, int pages) {

@@ -6,13 +6,17 @@
 #include "memory/policy.h"
 #include "memory/slab.h"
 
+struct holes {
+    uint64_t sizes[MAX_SLAB_PAGES / 64]; /* a bit for each length that has any */
+    struct page *by_length[MAX_SLAB_PAGES];
+};
+
 struct heap {
     _Alignas(64) spin_t lock;
     struct slab *in_use, *empty;
     uint64_t held_pages, hole_pages; /* in `in_use` */
     uint64_t pooled_sum, direct_sum;
-    uint64_t sizes[MAX_SLAB_PAGES / 64]; /* a bit for each of `holes` that has any */
-    struct page *holes[MAX_SLAB_PAGES];  /* by length */
+    struct holes in_small_slabs, in_large_slabs;
 };
 
 /* NULL if no slab has room. */

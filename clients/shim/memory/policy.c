@@ -23,7 +23,7 @@ static double waste(uint64_t slab, const struct situation *now) {
 }
 
 static uint64_t least_wasteful(const struct situation *now) {
-    uint64_t largest = smaller(larger(now->held / 16, PAGES(160)), PAGES(1024));
+    uint64_t largest = smaller(larger(now->held / 16, SMALL_SLAB_PAGES), PAGES(1024));
     largest = smaller(largest, smaller(now->job_limit / 16, now->job_free));
     uint64_t best = round_up(now->block, UNIT);
     for (uint64_t slab = best + UNIT; slab <= largest; slab += UNIT)

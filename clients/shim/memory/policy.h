@@ -2,6 +2,9 @@
 #pragma once
 #include <stdint.h>
 
+/* Blocks of one page or less tend to outlive their neighbours, so they stay out of larger slabs than this. */
+enum { SMALL_SLAB_PAGES = 80 };
+
 /* All in 2 MiB pages. */
 struct situation {
     uint64_t block;      /* that found no room */
