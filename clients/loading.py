@@ -93,15 +93,13 @@ def _watch_for_other_drivers(shim: ctypes.CDLL) -> None:
     def init(library: ctypes.CDLL, name: str | None, *arguments: object, **keywords: object) -> None:
         original(library, name, *arguments, **keywords)  # type: ignore[arg-type]
         path = os.fsdecode(name or "")
-        is_driver = os.path.basename(path).startswith("libcuda.so") and hasattr(library, "cuMemAlloc_v2")
+        is_driver = os.path.basename(path).startswith("libcuda.so") and _exports(library, "cuMemAlloc_v2")
         if not is_driver or _is_front(library):
             return
         if _driver is None:
             _cap(shim, library, path)
         else:
-            # A process has one driver, as under the audit module.
-            library.__dict__.pop("cuMemAlloc_v2", None)
-            library._handle = _driver._handle
+            library._handle = _driver._handle  # a process has one driver, as under the audit module
 
     ctypes.CDLL.__init__ = init  # type: ignore[method-assign, assignment]
 
@@ -132,7 +130,15 @@ def _if_found(name: str, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL | None:
 
 def _is_front(library: ctypes.CDLL) -> bool:
     """Whether the audit module gave it, with the shim in place."""
-    return hasattr(library, "gpuquota_attach")
+    return _exports(library, "gpuquota_attach")
+
+
+def _exports(library: ctypes.CDLL, name: str) -> bool:
+    """Unlike hasattr, this leaves in `library` no address from before the shim was attached."""
+    try:
+        return bool(library[name])
+    except AttributeError:
+        return False
 
 
 def _is_initialised(driver: ctypes.CDLL) -> bool:
