@@ -135,7 +135,9 @@ def _allow(ledger: Ledger, demand: Demand, need_bytes: int) -> None:
     else:
         credit.grant(ledger, account, demand.total_bytes)
         if len(share.active) <= FEW_ACCOUNTS:
-            ledger.used_bytes(share)  # for the peak
+            # For the job's peak. The row's own does not have this block yet.
+            account.reading = account.reading._replace(peak=max(account.reading.peak, demand.total_bytes))
+            ledger.used_bytes(share)
 
 
 def _own_may_return(ledger: Ledger, demand: Demand) -> bool:

@@ -155,7 +155,8 @@ class Ledger:
             reading = self.read(account)
             used_bytes += reading.used + account.overhead_bytes
             if account.has_row:  # a silent process's grant is no peak
-                heard_bytes += reading.used + account.overhead_bytes
+                # `used` may include a block that is about to be refused. The row's peak never does.
+                heard_bytes += min(reading.used, reading.peak) + account.overhead_bytes
                 share.peak_bytes = max(share.peak_bytes, heard_bytes, reading.peak + account.overhead_bytes)
         return used_bytes + sum(remains.size_bytes for remains in share.remains)
 

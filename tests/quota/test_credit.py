@@ -222,3 +222,12 @@ def test_broken_invariant_comes_with_its_history():
     world.rules.ledger.cards[world.uuid(0)].claimed_bytes += 1
     with pytest.raises(BrokenInvariant, match=r"(?s)claims add up.*WantContext.*Allow.*WantCredit"):
         job.alloc(8 * GiB)
+
+
+def test_block_that_is_about_to_be_refused_is_no_peak(world):
+    job = world.job("8GiB", 3 * GiB)
+    job.row().used += 8 * GiB  # its request is on the way when the card is sampled
+    world.advance(1)
+    job.row().used -= 8 * GiB
+    assert job.alloc(8 * GiB) is False
+    assert world.only_job().gpus[0].peak_bytes == 3328 * MiB
