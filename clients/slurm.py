@@ -74,9 +74,15 @@ def _show(*what: str) -> str:
     return done.stdout.decode(errors="replace")
 
 
+def _tasks_environment() -> dict[str, str]:
+    """Not os.environ, which the start-up hook has changed if the task brings a limit of its own."""
+    with open("/proc/self/environ", "rb") as file:
+        return dict(entry.partition("=")[::2] for entry in os.fsdecode(file.read()).split("\0") if entry)
+
+
 def main() -> int:
     try:
-        lines = list(prolog(os.environ))
+        lines = list(prolog(_tasks_environment()))
     except (Error, KeyError) as error:
         cause = f"{error} is not set" if isinstance(error, KeyError) else str(error)
         print(f"print gpuquota: this task cannot be capped, so it does not start: {printable(cause)}")

@@ -13,13 +13,12 @@ from gpuquota.quota.folder import SYSTEM_FOLDER, choose_folder
 _LIBRARIES = "/opt/gpuquota/lib"
 _NEW_TOKEN = '"$(cat /proc/sys/kernel/random/uuid)"'
 
+# The long form, since the short one would make a missing folder rather than fail.
 _VOLUME = """\
       - type: bind
         source: {source}
         target: {target}
         read_only: true
-        bind:
-          create_host_path: false
 """
 
 

@@ -31,7 +31,8 @@ def build(box, name="greedy"):
 def assert_capped(box, process, name, user, limit_gib):
     """The program was refused past its limit, and status shows it under its own name and user."""
     wait_until(lambda: "past" in process.stdout_text or process.poll() is not None, "the program has run", 90)
-    assert f"total {limit_gib * GiB}, within 0, past 2\n" in process.stdout_text, process.stderr_text
+    said = process.stdout_text
+    assert f"total {limit_gib * GiB}, within 0, past 2\n" in said, said + process.stderr_text
     job = box.job(name)
     assert (job["user"], job["denials"], job["gpus"][0]["limit_bytes"]) == (user, 1, limit_gib * GiB)
 

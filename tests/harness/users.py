@@ -40,7 +40,7 @@ def _mount(source, target, kind=None, flags=_MS_BIND | _MS_REC):
 
 def _expose(paths):
     descriptors = {path: os.open(path, os.O_PATH) for path in paths}
-    covered = set()
+    covered, umask = set(), os.umask(0o022)
     for path, descriptor in sorted(descriptors.items()):
         closed = next((p for p in reversed(path.parents) if p in covered or not p.stat().st_mode & 1), None)
         if closed:
@@ -49,6 +49,7 @@ def _expose(paths):
                 covered.add(closed)
             path.mkdir(parents=True, exist_ok=True)
             _mount(f"/proc/self/fd/{descriptor}", path)
+    os.umask(umask)
 
 
 def _become(folder, user, *command):
@@ -58,8 +59,10 @@ def _become(folder, user, *command):
         _mount(f"{folder}/system{path}", path)
     _mount(f"{folder}/passwd", "/etc/passwd")
     _mount(f"{folder}/group", "/etc/group")
-    if uid := UIDS[user]:
+    uid = UIDS[user]
+    if uid or os.path.isdir(f"{folder}/system"):  # there, root's daemons start programs for other users
         _expose({Path(p).resolve() for p in (sys.base_prefix, sys.prefix, Path(__file__).parents[2])})
+    if uid:
         os.setgroups([gid for gid, members in GROUPS.values() if user in members])
         os.setgid(uid)
         os.setuid(uid)

@@ -45,6 +45,8 @@ def container(box, flags, *command):
     image, shared, cards = box.folder / "image", box.folder / "shared", box.machine.env["GPUQUOTA_SIM"]
     if not image.exists():
         shared.mkdir()
+        for name in ("etc", "run", "opt", "tmp"):
+            (image / name).mkdir(parents=True)
         shutil.copytree(box.machine.library_folder, image / "driver")
         for name in ("bin", "lib", "lib64"):
             (image / name).symlink_to(f"usr/{name}")

@@ -14,8 +14,8 @@ from harness.puppet import PROGRAM
 pytestmark = [pytest.mark.frameworks, pytest.mark.machine(gpus=[8 * GiB]), pytest.mark.timeout(400)]
 
 QUIET = {
+    "RAY_AUTH_TOKEN": os.urandom(32).hex(),
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_idle_worker_killing_time_threshold_ms": "600000",
     "PYTHONPATH": str(Path(PROGRAM).parent),
 }

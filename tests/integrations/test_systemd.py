@@ -1,12 +1,13 @@
 """The unit, as systemd reads it, and its commands run as systemd would run them."""
 
 import os
+import select
 import shlex
 import socket
 
 import pytest
 
-from harness import OUT_OF_MEMORY, GiB, greedy, users, wait_for_value
+from harness import OUT_OF_MEMORY, GiB, greedy, users, wait_for_value, wait_until
 
 pytestmark = [pytest.mark.simulated, pytest.mark.frameworks]
 KEYS = ("ExecStart=", "ExecReload=")
@@ -39,10 +40,11 @@ def test_units_commands_report_readiness_reload_and_leave_jobs_running_over_a_re
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
             manager.bind(address := box.socket_path())
             os.chmod(address, 0o777)
-            manager.settimeout(60)
             service = box.start(
                 *shlex.split(start), user="service", NOTIFY_SOCKET=address, options={"umask": 0o77}
             )
+            wait_until(lambda: select.select([manager], [], [], 0)[0] or service.poll() is not None)
+            assert service.poll() is None, service.stderr_text
             assert b"READY=1" in manager.recv(4096)
         return service
 
