@@ -16,6 +16,7 @@ from gpuquota.quota import messages
 from gpuquota.quota.errors import Error
 
 _RELEASE_SECONDS = 2.0  # a hung broker must not hold up the end of a job
+_HOLD_SECONDS = 60.0  # to start a holder and take the memory from the card
 _MAX_RETRY_SECONDS = 0.5
 
 
@@ -118,7 +119,8 @@ class Reservation:
                 if allowed is not None and is_queued:
                     self._request = msgspec.structs.replace(self._request, wait_seconds=left)
                 self._request_id = self._channel.send(self._request)
-                reply = self._channel.receive(self._request_id, self._control.timeout)
+                slack = left if is_queued else _HOLD_SECONDS if self._request.hold else 0
+                reply = self._channel.receive(self._request_id, slack + self._control.timeout)
                 while not isinstance(reply, messages.Reserved):
                     if isinstance(reply, messages.Waiting):
                         is_queued, lost_at = True, None
