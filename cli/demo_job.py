@@ -4,13 +4,14 @@ It takes the number of bytes that it is given, or all that it can, and marks eac
 it got as JSON, holds it until stdin ends, and fails if a mark has changed meanwhile.
 """
 
+import contextlib
 import json
 import sys
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
-_BLOCK_SIZES = (256 << 20, 16 << 20)
+_BLOCK_BYTES = 256 << 20
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:
@@ -23,20 +24,13 @@ def _checked(answer: tuple[Any, ...]) -> Any:
 
 
 def _take(wanted_bytes: int, marks: dict[int, int]) -> dict[str, int]:
-    report = {"held_bytes": 0, "total_bytes": 0}
     _checked(cuda.cuInit(0))
-    report["total_bytes"] = _checked(cuda.cuDeviceTotalMem(0))
-    try:
+    report = {"held_bytes": 0, "total_bytes": _checked(cuda.cuDeviceTotalMem(0))}
+    with contextlib.suppress(MemoryError):  # on a full card, even the context is refused
         _checked(cuda.cuCtxSetCurrent(_checked(cuda.cuDevicePrimaryCtxRetain(0))))
-    except MemoryError:
-        return report
-    for size_bytes in _BLOCK_SIZES:
-        while report["held_bytes"] + size_bytes <= wanted_bytes:
-            try:
-                address = int(_checked(cuda.cuMemAlloc(size_bytes)))
-            except MemoryError:
-                break
-            report["held_bytes"] += size_bytes
+        while report["held_bytes"] < wanted_bytes:
+            address = int(_checked(cuda.cuMemAlloc(_BLOCK_BYTES)))
+            report["held_bytes"] += _BLOCK_BYTES
             marks[address] = len(marks) + 1
             _checked(cuda.cuMemsetD32(address, marks[address], 1))
     return report
