@@ -41,6 +41,7 @@ def limit(size: str | int, request: str | int | None = None, **settings: str | N
         os.environ,
         token=environment.new_token(),
         name=environment.own_name(),
+        pid=os.getpid(),
         limit=str(parse_size(size)),
         request=None if request is None else str(parse_size(request)),
         **{key: value for key, value in settings.items() if value is not None},

@@ -83,6 +83,10 @@ def test_nvidias_own_clients_reach_the_hooks(tmp_path, source, way_in):
     plain, capped = run(), run(GPUQUOTA_LIMIT="1GiB", **way_in)
     assert plain.stdout == capped.stdout == f"{NO_DEVICE}\n"
     assert capped.stderr.count("gpuquota: the driver finds no GPU") == 1
+    if not way_in:
+        refused = run(GPUQUOTA_LIMIT="1GiB", LD_PRELOAD="libcuda.so.1")
+        assert refused.stdout == f"{NO_DEVICE}\n"
+        assert refused.stderr.count("CUDA was loaded before") == 1
 
 
 def test_shim_stands_before_the_real_driver_on_glibc_2_28(tmp_path):

@@ -120,6 +120,13 @@ def test_damaged_install_never_runs_uncapped(box):
     assert_refused(run(INIT), "missing")
 
 
+def test_policy_that_forbids_changing_the_symbol_table_never_runs_uncapped(box):
+    source = "#include <errno.h>\nint mprotect(void) { errno = EACCES; return -1; }"
+    policy = {"limit": "1GiB", "LD_PRELOAD": build(box.folder / "policy.so", source, "-shared", "-fPIC")}
+    assert_refused(box.python(INIT, **policy), "Permission denied", "gpuquota run")
+    assert box.puppet(LD_AUDIT=AUDIT, **policy).try_alloc(GiB)[0] == OUT_OF_MEMORY
+
+
 def test_python_without_ctypes_never_runs_uncapped(box):
     _, run = copy_of_package(box)
     done = run(f"del sys.modules['_ctypes']; {INIT}", "import sys; sys.modules['_ctypes'] = None")
