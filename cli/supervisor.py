@@ -13,6 +13,7 @@ import resource
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from signal import Signals
 from typing import NoReturn
@@ -72,7 +73,10 @@ class Supervisor:
         prctl = ctypes.CDLL(None).prctl
         parent = os.getpid()
         read_end, write_end = os.pipe()  # closed by a successful exec, else it carries the errno
-        if (pid := os.fork()) == 0:
+        # Python warns of ZeroMQ's threads, whose locks the child does not touch before its exec.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()
+        if pid == 0:
             try:
                 prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(Signals.SIGKILL))
                 if os.getppid() == parent:

@@ -3,15 +3,16 @@
 import math
 import os
 import threading
+import time
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
-from gpuquota.clients.control import Control
+from gpuquota.clients.control import RETRY_SECONDS, Control
 from gpuquota.clients.reservation import Reservation
 from gpuquota.clients.terms import size_text
 from gpuquota.clients.usage import Usage
 from gpuquota.quota import messages
-from gpuquota.quota.errors import Error, InvalidValue
+from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob
 from gpuquota.quota.sizes import parse_bytes
 
 if TYPE_CHECKING:
@@ -27,7 +28,6 @@ class Job:
     """
 
     def __init__(self, control: Control, reservation: Reservation) -> None:
-        self.id = reservation.job.id
         self.name = reservation.job.name
         self.gpus = tuple(reservation.uuids)
         self._control = control
@@ -38,6 +38,11 @@ class Job:
         self._lock = threading.RLock()
         self.is_closed = False
         reservation.keep(on_pressure=_relieve)
+
+    @property
+    def id(self) -> str:
+        """As `status` shows it. Only a broker that has lost its store gives the job another."""
+        return self._reservation.job.id
 
     @property
     def env(self) -> dict[str, str]:
@@ -64,13 +69,24 @@ class Job:
         raise self._closed_error()
 
     def usage(self) -> Usage:
-        self._check_open()
-        return Usage.of(self._control.call(messages.GetUsage(self._reservation.token), messages.JobReply).job)
+        deadline = time.monotonic() + self._control.timeout
+        while True:
+            self._check_open()
+            try:
+                job = self._control.call(messages.GetUsage(self._reservation.token), messages.JobReply).job
+                if job.gpus:
+                    return Usage.of(job)
+            except NoSuchJob:
+                pass
+            # A broker that has lost its store knows the job again once the reservation has claimed it.
+            if not self._reservation.is_kept or time.monotonic() >= deadline:
+                raise NoSuchJob(f'job "{self.name}" has ended: it was stopped, or the broker has lost it')
+            time.sleep(RETRY_SECONDS)
 
     def resize(self, limit: str | int | None = None, request: str | int | None = None) -> Usage:
         """As `Client.resize`, for this job."""
-        self._check_open()
-        return Usage.of(self._control.call(resize_request(self.id, limit, request), messages.JobReply).job)
+        wanted = resize_request(self.usage().id or self.id, limit, request)
+        return Usage.of(self._control.call(wanted, messages.JobReply).job)
 
     def close(self) -> None:
         """Frees the buffers and lets go of the share. In a forked child, only the child's buffers.

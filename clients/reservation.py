@@ -61,6 +61,10 @@ class Reservation:
         self.limit = granted.limit
         self.uuids = [share.uuid for share in granted.job.gpus]
 
+    @property
+    def is_kept(self) -> bool:
+        return self._keeper is not None and self._keeper.is_alive()
+
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         """A copy of `environ` under which any program is part of the job, and sees only its GPUs."""
         asked = msgspec.structs.replace(self._request, limit=self.limit, wait_seconds=self.wait_seconds)
@@ -169,7 +173,9 @@ class Reservation:
             channel.send(messages.Started(self.token, root_pid))
         while True:
             reply = channel.receive(self._request_id, math.inf, self._released)
-            if isinstance(reply, messages.Event) and reply.kind == "pressure" and on_pressure:
+            if isinstance(reply, messages.Reserved):
+                self.job = reply.job
+            elif isinstance(reply, messages.Event) and reply.kind == "pressure" and on_pressure:
                 on_pressure(reply)
 
     def _reconnect(self) -> Channel:
