@@ -126,7 +126,6 @@ def test_check_of_the_memory_passes_where_no_kernel_runs(box):
 
 @pytest.mark.simulated
 @pytest.mark.frameworks
-@pytest.mark.slow
 def test_workloads_are_repeatable_on_the_cpu(box):
     puppet = start(box, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     for name in ("training", "triton_kernel", "compiled", "collective"):

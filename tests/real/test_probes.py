@@ -66,7 +66,7 @@ def case(name, expected, **switches):
         case(
             "imported_pointers",
             {"address_range": {"offset": 0, "bytes": SLAB_BYTES}, "ipc_handle": "CUDA_ERROR_INVALID_VALUE"}
-            | {"captured_memset": True, "import_during_relaxed_capture.capture_survives": True},
+            | {"captured_memset": "ok", "import_during_relaxed_capture.capture_survives": True},
         ),
         case("contexts", {"card_bytes": 414 * MiB, "nvml_process_bytes": 414 * MiB}, context_bytes=414 * MiB),
         case("boundaries", {"uids": "ok" if os.geteuid() == 0 else {"not_run": "it needs root"}}),
