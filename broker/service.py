@@ -148,6 +148,7 @@ class Broker:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._end, f"on {number.name}")
         loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
+        self._store.tend()
         self._engine.feed(inputs.Restore(dict(self._store.records)))
         await asyncio.gather(*(watch.start() for watch in self._watches.values()))
         await self._configured()

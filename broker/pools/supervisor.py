@@ -94,7 +94,9 @@ class Pools:
         try:
             if not self._is_proven(slab_bytes):
                 await self._test(slab_bytes)
-            elif self._verdict and self._verdict.slab_bytes < wire.MAX_SLAB_BYTES:  # the card was crowded then
+            elif (
+                self._verdict and self._verdict.slab_bytes < wire.MAX_SLAB_BYTES
+            ):  # the card was crowded then
                 await self._test(min(2 * self._verdict.slab_bytes, wire.MAX_SLAB_BYTES))
             if open_context and self._is_proven(slab_bytes):
                 await self._open_context()

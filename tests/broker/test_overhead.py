@@ -1,0 +1,174 @@
+"""Memory with no size argument is charged once, whatever NVML makes of it."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
+from harness.puppet import PROGRAM, Puppet
+from harness.raw import holders, status, used_by_name
+
+LIMIT = 4 * GiB
+
+pytestmark = pytest.mark.simulated
+
+
+def share(box):
+    return status(box)["jobs"][0]["gpus"][0]
+
+
+def load_module(job):
+    return job.get("cuModuleLoadData", b"module")
+
+
+def test_failed_driver_call_leaves_the_ledger_as_it_was(box, allocator):
+    box.serve()
+    job = box.puppet(limit=LIMIT, name="job", allocator=allocator, context=False)
+    box.machine.fail("cuDevicePrimaryCtxRetain", pid=job.pid)
+    steps = [
+        job.try_open,
+        job.open_context,
+        job.open_context,
+        lambda: job.alloc(1024 * MiB),
+        lambda: job.must("cuDevicePrimaryCtxRelease_v2", 0),
+        lambda: job.must("cuDevicePrimaryCtxRelease_v2", 0),
+    ]
+    used = []
+    for step in steps:
+        step()
+        used.append(used_by_name(box).get("job", 0) // MiB)
+    assert used == [0, 256, 256, 1280, 1280, 0]
+
+
+@pytest.mark.parametrize("charged", ["owner", "importer", "both", "nobody"])
+def test_slab_is_counted_once_whoever_nvml_charges(box, charged):
+    box.machine.set("nvml_charges", charged)
+    box.machine.set(
+        "module_bytes", 200 * MiB
+    )  # more than the slab, so that size alone cannot tell them apart
+    broker = box.serve()
+    job = box.puppet(limit=LIMIT, allocator="pool")
+    job.alloc(128 * MiB)
+    assert share(box)["pooled_bytes"] == 128 * MiB
+
+    load_module(job)
+    assert job.mem_info()[0] == LIMIT - (256 + 128 + 200) * MiB
+    card = status(box)["gpus"][0]
+    assert (card["broker_bytes"], card["unmanaged_bytes"]) == (256 * MiB, 0)
+    assert status(box)["unmanaged"] == []
+
+    holders(broker.pid)[0].kill()
+    wait_for_value(lambda: status(box)["gpus"][0]["broker_bytes"], 0)
+    load_module(job)
+    assert job.mem_info()[0] == LIMIT - (256 + 128 + 400) * MiB == LIMIT - box.used_bytes()
+
+
+def test_memory_taken_past_the_hooks_is_found_and_charged(box):
+    job = box.puppet(limit=GiB, allocator="direct")
+    box.machine.set("kernels", "skip")
+    box.machine.set("launch_stack_bytes", 16 << 10)
+    function = job.get("cuModuleGetFunction", load_module(job), b"kernel")
+    job.must("cuLaunchKernel", function, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0)
+    assert box.used_bytes() > GiB
+
+    wait_for_value(lambda: share(box)["used_bytes"], box.used_bytes())
+    assert job.try_alloc(2 * MiB)[0] == OUT_OF_MEMORY
+    assert status(box)["jobs"][0]["reason"]
+
+
+def test_allocation_in_flight_does_not_shrink_the_overhead(box):
+    broker = box.serve()
+    job = box.puppet(limit=LIMIT, allocator="direct")
+    with box.machine.block("cuMemAlloc", pid=job.pid) as blocked:
+        job.send("alloc", 100 * MiB)
+        wait_until(lambda: blocked.hits)
+        looks = box.machine.count("nvmlDeviceGetComputeRunningProcesses", pid=broker.pid)
+        wait_until(lambda: looks.calls >= 3)
+        assert share(box)["overhead_bytes"] == 256 * MiB
+    job.receive()
+
+
+@pytest.mark.parametrize(
+    ("switch", "value"),
+    [("nvml_process_bytes", v) for v in ("unavailable", "zero", "unlisted")] + [("nvml_pids", "foreign")],
+)
+@pytest.mark.machine(context_bytes=414 * MiB)
+def test_with_no_figure_for_a_process_its_context_is_estimated_and_said_to_be(box, switch, value):
+    box.machine.set(switch, value)
+    job = box.puppet(limit=LIMIT, allocator="direct")
+    job.alloc(GiB)
+    assert (share(box)["used_bytes"], share(box)["estimated"]) == (1438 * MiB, True)
+    assert job.try_alloc(3 * GiB)[0] == OUT_OF_MEMORY
+    wait_for_value(lambda: status(box)["gpus"][0]["available_bytes"], 12 * GiB)
+    job.exit()
+    wait_for_value(lambda: status(box)["gpus"][0]["available_bytes"], 16 * GiB)
+
+
+def test_processes_are_read_right_from_records_of_either_width(box):
+    box.serve()
+    expected = {}
+    for wide, size in ((False, 100 * MiB), (False, 200 * MiB), (False, 300 * MiB), (True, 400 * MiB)):
+        box.machine.set("nvml_wide_records", wide)
+        process = box.puppet()
+        process.alloc(size)
+        expected[process.pid] = 256 * MiB + size
+        if len(expected) >= 3:
+            wait_for_value(lambda: {p["pid"]: p["used_bytes"] for p in status(box)["unmanaged"]}, expected)
+
+
+def in_own_pid_namespace(box, *command, **variables):
+    unshare = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("pid namespaces cannot be made here")
+    return box.start(*unshare, *command, **variables)
+
+
+def test_jobs_that_both_believe_they_are_pid_1_are_told_apart(box, allocator):
+    box.machine.set("nvml_pids", "host")
+    box.serve()
+    jobs = []
+    for name, size in (("first", 1024 * MiB), ("second", 2048 * MiB)):
+        variables = {"limit": LIMIT, "name": name, "allocator": allocator}
+        job = Puppet(box, lambda at, v=variables: in_own_pid_namespace(box, sys.executable, PROGRAM, at, **v))
+        assert job.evaluate("os.getpid()") == 1
+        job.open_context()
+        job.alloc(size)
+        jobs.append(job)
+    assert used_by_name(box) == {"first": 1280 * MiB, "second": 2304 * MiB}
+    assert not share(box)["estimated"]
+    jobs[0].exit()
+    wait_for_value(lambda: used_by_name(box), {"second": 2304 * MiB})
+
+
+def test_broker_that_cannot_see_a_process_says_so(box):
+    in_own_pid_namespace(box, "gpuquota", "serve")
+    wait_until((box.machine.folder / "run" / "shim.sock").exists)
+    job = box.puppet(limit=LIMIT, context=False)
+    assert job.try_open() != 0
+    assert "pid namespace" in job.stderr
+
+
+MASS_START = r"""
+#include <cuda.h>
+#include <stdio.h>
+#include <unistd.h>
+int main(void) {
+    for (int i = 0; i < 200; i++)
+        if (fork() == 0) {
+            if (write(1, cuInit(0) ? "x" : ".", 1) != 1) return 1;
+            break;
+        }
+    pause();
+}
+"""
+
+
+def test_mass_start_makes_no_context_and_charges_nothing(box):
+    box.serve()
+    contexts = [box.machine.delay(name, 0.06) for name in ("cuCtxCreate", "cuDevicePrimaryCtxRetain")]
+    crowd = box.start("gpuquota", "run", "--limit", "4GiB", "--name", "crowd", "--", box.compile(MASS_START))
+    wait_for_value(lambda: crowd.stdout_text, "." * 200, timeout_seconds=120)
+    assert [fault.calls for fault in contexts] == [0, 0]
+    assert (used_by_name(box), box.used_bytes()) == ({"crowd": 0}, 0)
