@@ -154,8 +154,10 @@ def _own_may_return(ledger: Ledger, demand: Demand) -> bool:
         ledger.answers += [do.Trim(account.member.key, share.card.uuid) for account in siblings]
     if demand.trimming and ledger.before(demand.since + TRIM_SECONDS):
         return True
-    # An estimate for a sibling's context may prove too high, and a dead one's memory is on its way back.
-    doubtful = any(account.expected for account in share.active if account is not demand.account)
+    # An estimate for a sibling's context may prove too high, as may the stored grant of one that has not
+    # found the new broker yet. A dead one's memory is on its way back.
+    others = [account for account in share.active if account is not demand.account]
+    doubtful = any(account.expected or not account.has_row for account in others)
     dying = any(ledger.now < remains.since + GIVE_BACK_SECONDS for remains in share.remains)
     return (doubtful or dying) and ledger.before(demand.since + GIVE_BACK_SECONDS)
 

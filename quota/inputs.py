@@ -44,6 +44,7 @@ class Reading(NamedTuple):
     stranded: int = 0
     idle: int = 0
     cached: int = 0
+    unseen: int = 0
 
 
 class Rows(Protocol):

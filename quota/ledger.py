@@ -138,9 +138,8 @@ class Ledger:
         used = max(0, min(row.used - account.asked_bytes, account.counted_bytes))
         pooled = min(row.pooled, used)
         peak = max(account.reading.peak, min(row.peak, account.counted_bytes))
-        account.reading = Reading(
-            used, peak, pooled, min(row.stranded, pooled), min(row.idle, used), min(row.cached, used)
-        )
+        parts = min(row.idle, used), min(row.cached, used), min(row.unseen, used)
+        account.reading = Reading(used, peak, pooled, min(row.stranded, pooled), *parts)
         return account.reading
 
     def note_peak(self, account: Account) -> None:

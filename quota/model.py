@@ -54,6 +54,7 @@ class Card:
     unmanaged_bytes: int = 0
     unlisted_bytes: int = 0  # of unmanaged: what NVML puts down to no process that can be seen from here
     estimates: list[int] = field(default_factory=list)  # see `watch._unexplained_bytes`
+    doubted_since: float | None = None  # see `watch._allow_for_doubt`
     strangers: dict[int, Stranger] = field(default_factory=dict)
     polling_since: float = NEVER
     poll_at: float | None = None

@@ -31,6 +31,7 @@ LEAVE_SECONDS = 2.0  # a process with no context and no memory has left the card
 FRESH_SAMPLE_SECONDS = 1.0  # how long a hung NVML can delay an admission or a status
 POLL_SECONDS = 3.0  # how long to look often, once memory is expected back
 POLL_GAP_SECONDS = (0.005, 0.1)
+DOUBT_SECONDS = 5.0  # how long a block may take from its grant to the card
 BUSY_SAMPLES = 3
 NOISE_BYTES = 64 * MIB  # less than any context, so not a dead process's memory
 

@@ -3,8 +3,15 @@
 from gpuquota.quota import credit, idle, jobs, members
 from gpuquota.quota import inputs as on
 from gpuquota.quota.ledger import Ledger
-from gpuquota.quota.model import Card, Job, Stranger
-from gpuquota.quota.policy import BUSY_SAMPLES, LEAVE_SECONDS, NOISE_BYTES, POLL_GAP_SECONDS, POLL_SECONDS
+from gpuquota.quota.model import Account, Card, Job, Stranger
+from gpuquota.quota.policy import (
+    BUSY_SAMPLES,
+    DOUBT_SECONDS,
+    LEAVE_SECONDS,
+    NOISE_BYTES,
+    POLL_GAP_SECONDS,
+    POLL_SECONDS,
+)
 from gpuquota.quota.text import printable
 
 
@@ -73,7 +80,7 @@ def _plan_poll(ledger: Ledger, card: Card) -> None:
 
 def _unexplained_bytes(ledger: Ledger, card: Card, event: on.Sampled, listed: dict[int, on.Seen]) -> int:
     """What is on the card and belongs to no live member, nor to the broker."""
-    likely_bytes = most_bytes = 0
+    likely_bytes = most_bytes = doubtful_bytes = 0
     quiet = event.quiet
     for share in card.shares:
         ledger.used_bytes(share)
@@ -83,19 +90,43 @@ def _unexplained_bytes(ledger: Ledger, card: Card, event: on.Sampled, listed: di
             if not account.has_row and seen and seen.used_bytes:
                 resident_bytes = min(resident_bytes, seen.used_bytes)
             likely_bytes += resident_bytes
+            doubtful_bytes += _not_yet_listed_bytes(account, resident_bytes, seen)
             most_bytes += account.charge_bytes
             quiet &= not account.expected
     others_bytes = card.usable_bytes - event.free_bytes - event.broker_bytes
+    before_bytes = card.unmanaged_bytes + _remains_bytes(card)
+    estimate_bytes = _allow_for_doubt(ledger, card, before_bytes, others_bytes - likely_bytes, doubtful_bytes)
     if quiet:
         card.estimates.clear()
-        return max(0, others_bytes - likely_bytes)
+        return max(0, estimate_bytes)
     # The rows have moved since NVML was asked, so the figure may be off either way. It rises only
     # by what no grant could explain, and falls only as far as several samples in a row agree.
-    card.estimates = [*card.estimates, others_bytes - likely_bytes][-BUSY_SAMPLES:]
-    before_bytes = card.unmanaged_bytes + _remains_bytes(card)
+    card.estimates = [*card.estimates, estimate_bytes][-BUSY_SAMPLES:]
     if len(card.estimates) == BUSY_SAMPLES:
         before_bytes = min(before_bytes, max(card.estimates))
     return max(0, min(before_bytes, others_bytes), others_bytes - most_bytes)
+
+
+def _not_yet_listed_bytes(account: Account, charged_bytes: int, seen: on.Seen | None) -> int:
+    """What a process has charged and NVML does not show, though it could."""
+    figure_bytes = (seen.used_bytes if seen else None) or 0
+    if account.contexts and not figure_bytes:
+        return 0
+    return max(0, charged_bytes - figure_bytes - account.reading.pooled - account.reading.unseen)
+
+
+def _allow_for_doubt(
+    ledger: Ledger, card: Card, before_bytes: int, estimate_bytes: int, doubt_bytes: int
+) -> int:
+    """A block is charged before the driver makes it, and meanwhile would hide as much of a dead
+    process's memory. The wait for it is bounded, since a page can claim anything."""
+    cautious_bytes = min(before_bytes, estimate_bytes + doubt_bytes)
+    since = ledger.now if card.doubted_since is None else card.doubted_since
+    if cautious_bytes > max(0, estimate_bytes) and ledger.now < since + DOUBT_SECONDS:
+        card.doubted_since = since
+        return cautious_bytes
+    card.doubted_since = None
+    return estimate_bytes
 
 
 def _strangers(ledger: Ledger, card: Card, listed: dict[int, on.Seen]) -> tuple[list[on.Seen], set[int]]:

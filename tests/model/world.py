@@ -125,6 +125,9 @@ class World:
     def advance(self, seconds):
         """Time passes, with a Tick at each deadline and a sample at the end."""
         end = self.now + seconds
+        # The rules wait only so long for a granted block to appear. After that it can hide dead memory.
+        slow = any(isinstance(message, do.Allow) for p in self.processes if p.alive for message in p.inbox)
+        self.tame &= not (seconds >= 1 and slow and any(p.pinned is True for p in self.processes))
         while (deadline := self.rules.deadline) is not None and deadline <= end:
             self.now = max(self.now, deadline)
             self.feed(on.Tick())

@@ -141,3 +141,14 @@ def test_dead_memory_is_charged_less_as_it_comes_back(world):
     job.kill(pinned=True)
     job.free(2 * GiB)
     assert world.only_job().gpus[0].used_bytes == 1280 * MiB
+
+
+def test_block_on_its_way_to_the_card_does_not_hide_dead_memory_but_a_false_one_is_not_waited_for(world):
+    job, dead = world.job("4GiB"), world.job("4GiB", 2 * GiB, name="dead")
+    dead.kill(pinned=True)
+    job.row().used += 3 * GiB
+    world.advance(1)
+    assert world.available() == 12 * GiB - 2304 * MiB
+    dead.kill()
+    world.advance(5.1)
+    assert world.available() == 12 * GiB

@@ -28,15 +28,18 @@ def test_ledger_is_the_same_and_waiting_jobs_keep_their_place(world):
     assert world.run("1GiB").final.job.id == "5"
 
 
-def test_silent_process_counts_at_its_grant_and_nobody_waits_for_it(world):
+def test_silent_process_counts_at_its_grant_and_no_other_job_waits_for_it(world):
     silent = world.job("4GiB", GiB)
     world.restart()
     assert world.job("12GiB", 11 * GiB, name="new")
     sibling = silent.child()
-    assert sibling.context() is False
+    assert sibling.context() == WAITING
+    world.advance(2.01)
+    assert sibling.result is False
     assert silent.alloc(2 * GiB) and not silent.connected
+    assert sibling.context() == WAITING
     world.reconnect()
-    assert sibling.context() is True
+    assert sibling.result is True
 
 
 def test_job_admitted_while_its_run_was_away_is_told_when_it_asks_again(world):
