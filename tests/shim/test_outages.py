@@ -60,7 +60,7 @@ def test_call_and_new_worker_wait_for_the_next_broker_saying_why_but_a_new_job_f
     assert not job.answered() and not worker.answered()
 
     box.serve()
-    assert (job.receive()[0], worker.receive()) == (SUCCESS, SUCCESS)
+    assert (job.receive()[0], worker.receive()) == (SUCCESS, SUCCESS), job.stderr
     assert box.job_bytes() == 3 * box.context_bytes
 
 

@@ -26,10 +26,14 @@ static uint32_t bytes_of_class(unsigned size_class) {
     return ((size_class % CLASSES_PER_DOUBLING + CLASSES_PER_DOUBLING + 1) << shift) * ALIGNMENT;
 }
 
+static void drop_slots(struct page *extent) {
+    if (extent->slots)
+        free(atomic_exchange(&extent->slots, NULL));
+}
+
 void arena_clear_extent(struct page *extent) {
     atomic_store_explicit(&extent->arena, NULL, memory_order_relaxed);
-    free(extent->slots);
-    extent->slots = NULL;
+    drop_slots(extent);
     extent->bytes = 0;
 }
 
@@ -60,10 +64,7 @@ static CUdeviceptr allocate_large(struct arena *arena, uint64_t bytes, struct pa
     struct page *extent = take_extent(arena, (unsigned)((bytes + PAGE_BYTES - 1) / PAGE_BYTES), fresh);
     if (!extent)
         return 0;
-    if (extent->slots) {
-        free(extent->slots);
-        extent->slots = NULL;
-    }
+    drop_slots(extent);
     extent->bytes = bytes;
     extent->serial = ++arena->serial;
     return extent->address;
@@ -77,8 +78,8 @@ static struct page *add_small_page(struct arena *arena, unsigned size_class, str
         page->size_class = (uint8_t)size_class;
         page->slot_bytes = bytes_of_class(size_class);
         page->capacity = (uint16_t)(PAGE_BYTES / page->slot_bytes);
-        free(page->slots);
-        if (!(page->slots = malloc(page->capacity * sizeof *page->slots))) {
+        drop_slots(page);
+        if (!(page->slots = malloc(page->capacity * sizeof(uint64_t)))) {
             give_back(arena, page);
             return NULL;
         }

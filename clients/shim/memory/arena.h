@@ -24,7 +24,14 @@ struct block {
     struct slab *slab;
 };
 
-/* All need the arena's lock, but arena_lock_owner, which takes it. */
+/* With many blocks a slot is rarely in the cache. A free can fetch it while it waits for the context. */
+static inline void arena_prefetch(struct page *page, CUdeviceptr address) {
+    uintptr_t slots = (uintptr_t)page->slots;
+    if (slots)
+        __builtin_prefetch((void *)(slots + (uint32_t)(address % PAGE_BYTES) / page->slot_bytes * 8), 1);
+}
+
+/* The rest need the arena's lock, but arena_lock_owner, which takes it. */
 
 /* Returns 0 if the heap has no room. `fresh` is NULL, or an extent of the right length to use. */
 CUdeviceptr arena_allocate(struct arena *arena, uint64_t bytes, struct page *fresh);

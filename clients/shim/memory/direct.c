@@ -32,9 +32,13 @@ static void refund(struct gpu *gpu, uint64_t pages, bool unseen) {
     account_refund(gpu, pages * PAGE_BYTES);
 }
 
-/* Counts a block in, and returns the pages that it adds. */
-static uint64_t count_in(record *place, union tally block) {
+/* Counts a block in, and returns the pages that it adds. `alone`: no other block can start in its page. */
+static uint64_t count_in(record *place, union tally block, bool alone) {
     union tally before = {.word = atomic_load_explicit(place, memory_order_relaxed)}, after;
+    if (alone && !before.word) {
+        atomic_store_explicit(place, block.word, memory_order_release);
+        return block.pages;
+    }
     bool shares;
     do {
         shares = before.blocks && before.context == block.context && before.unseen == block.unseen;
@@ -79,7 +83,7 @@ bool direct_free(CUdeviceptr address, CUresult (*release)(CUdeviceptr), CUresult
     uint64_t freed_pages = block.blocks == 1 ? block.pages : 0, regained_pages = 0;
     if ((*result = release(address)) != CUDA_SUCCESS) {
         block.blocks = 1;
-        regained_pages = count_in(place, block);
+        regained_pages = count_in(place, block, false);
     }
     if (freed_pages >= regained_pages) {
         refund(gpu, freed_pages - regained_pages, block.unseen);
@@ -123,7 +127,7 @@ CUresult direct_make(struct context *context, uint64_t bytes, bool unseen, block
 
     record *place = table_make(&tallies, *address, sizeof *place);
     union tally block = {.pages = pages_for(bytes), .blocks = 1, .context = context->index, .unseen = unseen};
-    uint64_t pages = place ? count_in(place, block) : 0;
+    uint64_t pages = place ? count_in(place, block, bytes >= PAGE_BYTES && *address % PAGE_BYTES == 0) : 0;
     bool paid =
         place && (pages <= charged_pages || account_charge(gpu, (pages - charged_pages) * PAGE_BYTES));
     if (!paid) {

@@ -212,6 +212,7 @@ CUresult pool_free(struct page *page, CUdeviceptr address) {
     struct arena *arena = page->arena;
     if (!arena)
         return CUDA_ERROR_INVALID_VALUE;
+    arena_prefetch(page, address);
     struct deferred *later = NULL;
     CUresult result = wait_for_work(arena->context);
     if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED && (later = malloc(sizeof *later)))

@@ -36,8 +36,8 @@ struct page {
     /* The rest belongs to arena.c. */
     uint8_t size_class;
     uint16_t capacity, live, untouched, first_vacant;
-    uint64_t *slots; /* NULL in a large block */
-    uint32_t slot_bytes;
+    uint64_t *_Atomic slots; /* NULL in a large block */
+    _Atomic uint32_t slot_bytes;
     uint64_t bytes, serial;
 };
 

@@ -6,15 +6,14 @@ static size_t leaf_bytes(size_t record_bytes) {
     return sizeof(struct leaf) + LEAF_RECORDS * record_bytes;
 }
 
-void *table_make(struct table *table, uint64_t address, size_t record_bytes) {
-    void *record = table_find(table, address, record_bytes);
+void table_add_leaf(struct table *table, uint64_t address, size_t record_bytes) {
     uint64_t number = address >> (PAGE_SHIFT + LEAF_SHIFT);
-    if (record || number >> ROOT_SHIFT)
-        return record;
+    if (number >> ROOT_SHIFT)
+        return;
     struct leaf *none = NULL, *leaf = mmap(NULL, leaf_bytes(record_bytes), PROT_READ | PROT_WRITE,
                                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (leaf == MAP_FAILED)
-        return NULL;
+        return;
     leaf->number = number;
     if (atomic_compare_exchange_strong(&table->root[number], &none, leaf)) {
         leaf->next = table->leaves;
@@ -23,7 +22,6 @@ void *table_make(struct table *table, uint64_t address, size_t record_bytes) {
     } else {
         munmap(leaf, leaf_bytes(record_bytes));
     }
-    return table_find(table, address, record_bytes);
 }
 
 void table_forget(struct table *table, size_t record_bytes) {

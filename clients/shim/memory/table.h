@@ -26,8 +26,14 @@ static inline void *table_find(struct table *table, uint64_t address, size_t rec
     return leaf ? leaf->records + (page & (LEAF_RECORDS - 1)) * record_bytes : NULL;
 }
 
+void table_add_leaf(struct table *table, uint64_t address, size_t record_bytes);
+
 /* NULL if the host is out of memory. */
-void *table_make(struct table *table, uint64_t address, size_t record_bytes);
+static inline void *table_make(struct table *table, uint64_t address, size_t record_bytes) {
+    if (!table_find(table, address, record_bytes))
+        table_add_leaf(table, address, record_bytes);
+    return table_find(table, address, record_bytes);
+}
 
 /* In a forked child. */
 void table_forget(struct table *table, size_t record_bytes);
