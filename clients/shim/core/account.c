@@ -13,7 +13,7 @@ enum { MAX_ASKS = 64 };
 
 /* These three need the lock. */
 
-static void set_used(struct gpu *gpu, uint64_t used_bytes) {
+static inline void set_used(struct gpu *gpu, uint64_t used_bytes) {
     STORE(gpu->own.used, used_bytes);
     STORE(gpu->row->changes, LOAD(gpu->row->changes) + 1);
     atomic_store_explicit(&gpu->row->used, used_bytes, memory_order_release);
@@ -24,7 +24,7 @@ static bool covers(struct gpu *gpu, uint64_t bytes) {
 }
 
 /* For bytes that `used` already includes. The exchange is the fence that wire.py asks for. */
-static bool confirm(struct gpu *gpu, uint64_t pending_bytes) {
+static inline bool confirm(struct gpu *gpu, uint64_t pending_bytes) {
     uint64_t spent_bytes = LOAD(gpu->own.used) - pending_bytes;
     atomic_exchange(&gpu->row->used, LOAD(gpu->own.used));
     if (gpu->moving || spent_bytes > atomic_load(&gpu->row->granted))
@@ -104,7 +104,8 @@ bool account_try_charge(struct gpu *gpu, uint64_t bytes) {
 }
 
 bool account_charge(struct gpu *gpu, uint64_t bytes) {
-    if (account_try_charge(gpu, bytes))
+    gpu_settle(gpu);
+    if (account_spend(gpu, bytes) || account_try_charge(gpu, bytes))
         return true;
     keepers_refresh(gpu);
     keepers_trim(gpu);

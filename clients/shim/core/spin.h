@@ -20,10 +20,14 @@ static inline bool spin_try(spin_t *lock) {
     return !atomic_exchange_explicit(lock, true, memory_order_acquire);
 }
 
+__attribute__((cold, noinline, unused)) static void spin_wait(spin_t *lock) {
+    for (unsigned round = 0; atomic_load_explicit(lock, memory_order_relaxed) || !spin_try(lock); round++)
+        spin_pause(round);
+}
+
 static inline void spin_lock(spin_t *lock) {
-    while (!spin_try(lock))
-        for (unsigned round = 0; atomic_load_explicit(lock, memory_order_relaxed); round++)
-            spin_pause(round);
+    if (!spin_try(lock))
+        spin_wait(lock);
 }
 
 static inline void spin_unlock(spin_t *lock) {

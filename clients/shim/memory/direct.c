@@ -24,7 +24,7 @@ static struct gpu *gpu_of(union tally tally) {
     return context ? context->gpu : NULL;
 }
 
-static void refund(struct gpu *gpu, uint64_t pages, bool unseen) {
+static inline void refund(struct gpu *gpu, uint64_t pages, bool unseen) {
     if (!pages || !gpu)
         return;
     if (unseen)
@@ -33,7 +33,7 @@ static void refund(struct gpu *gpu, uint64_t pages, bool unseen) {
 }
 
 /* Counts a block in, and returns the pages that it adds. `alone`: no other block can start in its page. */
-static uint64_t count_in(record *place, union tally block, bool alone) {
+static inline uint64_t count_in(record *place, union tally block, bool alone) {
     union tally before = {.word = atomic_load_explicit(place, memory_order_relaxed)}, after;
     if (alone && !before.word) {
         atomic_store_explicit(place, block.word, memory_order_release);
@@ -56,7 +56,7 @@ static uint64_t count_in(record *place, union tally block, bool alone) {
 }
 
 /* Counts a block out, and returns the tally as it was. */
-static union tally count_out(record *place) {
+static inline union tally count_out(record *place) {
     union tally before = {.word = atomic_load_explicit(place, memory_order_relaxed)}, after;
     do {
         after = before;
