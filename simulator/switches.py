@@ -44,7 +44,9 @@ SWITCHES: dict[str, Switch] = {
     ),
     "pool_chunk_bytes": Switch(32 * MIB, "The step in which a new pool takes memory from the card"),
     "large_import": _choice("Importing a pointer that spans over 128 chunks", "breaks", "works"),
-    "import_window": _choice("The address space of an imported pool: twice the card, or its size", "card", "pool"),
+    "import_window": _choice(
+        "The address space of an imported pool: twice the card, or its size", "card", "pool"
+    ),
     "address_space_bytes": Switch(128 << 40, "The address space that a process has for pools"),
     "importer_survives_exporter": Switch(True, "Imported pool memory outlives its exporter"),
     "killed_importer_releases": Switch(True, "If off, a killed importer pins a pool until the exporter ends"),
@@ -60,17 +62,30 @@ SWITCHES: dict[str, Switch] = {
         *("caller", "host", "foreign"),
     ),
     "nvml_wide_records": Switch(False, "NVML's process records take 32 bytes, not 24, under the same names"),
-    "nvml_used_includes_reserved": Switch(False, "Version 2 of NVML's memory query counts the reserve as used"),
+    "nvml_used_includes_reserved": Switch(
+        False, "Version 2 of NVML's memory query counts the reserve as used"
+    ),
     "utilization": _choice(
         "NVML's utilization samples: right, not supported, or with a nonsense entry",
         *("supported", "unsupported", "garbage"),
     ),
     "cgroup_limits": Switch(False, "The driver is R615 and has memory limits per cgroup"),
-    "fast": Switch(False, "For benchmarks: an allocation ignores other processes, and no peak is kept"),
+    "fast": Switch(
+        False, "For benchmarks: cuMemAlloc ignores other threads and processes, and keeps no peak"
+    ),
     "trace": Switch(False, "Record every call, for Machine.calls()"),
 }
 
-_TRUTH = {"1": True, "on": True, "true": True, "yes": True, "0": False, "off": False, "false": False, "no": False}
+_TRUTH = {
+    "1": True,
+    "on": True,
+    "true": True,
+    "yes": True,
+    "0": False,
+    "off": False,
+    "false": False,
+    "no": False,
+}
 
 
 def encode(name: str, value: Value) -> int:
@@ -103,7 +118,9 @@ def _header() -> str:
     lines += ["    SWITCH_COUNT", "};"]
     for name, switch in SWITCHES.items():
         if switch.choices:
-            lines.append("enum { " + ", ".join(f"{name}_{choice}".upper() for choice in switch.choices) + " };")
+            lines.append(
+                "enum { " + ", ".join(f"{name}_{choice}".upper() for choice in switch.choices) + " };"
+            )
     return "\n".join(lines) + "\n"
 
 

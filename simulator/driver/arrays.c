@@ -7,6 +7,7 @@ struct CUarray_st {
     CUDA_ARRAY3D_DESCRIPTOR shape;
     size_t row_bytes, pitch, rows, layers;
     struct place place; /* no memory while its mapping is deferred */
+    CUmemGenericAllocationHandle bound_to;
     bool is_level;
 };
 
@@ -70,7 +71,9 @@ static CUresult back(struct memory **memory, CUcontext context, unsigned flags, 
 static void destroy_array(void *handle) {
     CUarray array = handle;
     handle_remove(array);
-    if (array->place.memory)
+    if (array->bound_to)
+        physical_unbind(array->bound_to);
+    else if (array->place.memory)
         memory_release(array->place.memory);
     free(array);
 }
@@ -125,6 +128,33 @@ static CUresult requirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, CUarray arra
 API(cuArrayGetMemoryRequirements)(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, CUarray array, CUdevice device) {
     CHECK_HANDLE(array, HANDLE_ARRAY);
     return requirements(needs, array, bytes_of(array), device);
+}
+
+static CUresult rebind(const CUarrayMapInfo *change) {
+    if (change->resourceType != CU_RESOURCE_TYPE_ARRAY) {
+        say("mapping memory into a mipmapped array is not simulated");
+        return CUDA_ERROR_NOT_SUPPORTED;
+    }
+    CUarray array = change->resource.array;
+    CHECK_HANDLE(array, HANDLE_ARRAY);
+    REQUIRE(array->shape.Flags & CUDA_ARRAY3D_DEFERRED_MAPPING && !array->is_level);
+    bool maps = change->memOperationType == CU_MEM_OPERATION_TYPE_MAP;
+    struct place place = {0};
+    if (maps)
+        TRY(physical_bind(change->memHandle.memHandle, change->offset, bytes_of(array), &place));
+    if (array->bound_to)
+        physical_unbind(array->bound_to);
+    array->bound_to = maps ? change->memHandle.memHandle : 0;
+    array->place = place;
+    return CUDA_SUCCESS;
+}
+
+API(cuMemMapArrayAsync)(CUarrayMapInfo *changes, unsigned count, CUstream stream) {
+    REQUIRE(changes && count);
+    TRY(sim_cuStreamSynchronize(stream));
+    for (unsigned at = 0; at < count; at++)
+        TRY(rebind(&changes[at]));
+    return CUDA_SUCCESS;
 }
 
 CUresult array_locate(CUarray array, size_t x_bytes, size_t y, size_t z, size_t bytes, struct place *place) {

@@ -150,7 +150,6 @@ API(cuCtxCreate_v4)(CUcontext *created, CUctxCreateParams *parameters, unsigned 
 }
 
 API_ALIAS(cuCtxDestroy, cuCtxDestroy_v2)
-API_ALIAS(cuCtxDetach, cuCtxDestroy_v2)
 API(cuCtxDestroy_v2)(CUcontext context) {
     REQUIRE(context);
     if (!handle_is(context, HANDLE_CONTEXT) || !context->alive || context == primaries[context->device] ||
@@ -159,6 +158,22 @@ API(cuCtxDestroy_v2)(CUcontext context) {
     context_end(context);
     if (thread.context == context)
         pop();
+    return CUDA_SUCCESS;
+}
+
+API(cuCtxAttach)(CUcontext *attached, unsigned flags) {
+    CURRENT_CONTEXT(context);
+    REQUIRE(attached && !flags);
+    context->attachments++;
+    return ANSWER(attached, context);
+}
+
+API(cuCtxDetach)(CUcontext context) {
+    if (!context || context != thread.context)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    if (!context->attachments)
+        return sim_cuCtxDestroy_v2(context);
+    context->attachments--;
     return CUDA_SUCCESS;
 }
 

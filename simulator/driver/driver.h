@@ -133,7 +133,7 @@ struct CUctx_st {
     _Atomic CUresult fault; /* sticky, as after a bad address in a kernel */
     CUdevice device;
     int card;
-    unsigned flags, retains;
+    unsigned flags, retains, attachments;
     uint64_t id;
     CUcontext owner; /* of its memory: itself, or for a green context the primary one */
     CUcontext next;  /* none is ever freed, since other threads may still have it current */
@@ -264,8 +264,8 @@ struct CUstream_st {
     unsigned flags;
     int priority;
     uint64_t id;
-    pthread_t thread; /* whose own default stream it is, if is_per_thread */
-    bool is_per_thread, destroyed, running, polled;
+    uint64_t thread; /* whose own default stream it is, or 0 */
+    bool destroyed, running, polled;
     struct work *first, *last;
     int queued;
     struct capture *capture;
@@ -312,6 +312,10 @@ enum { COPY_BETWEEN_PEERS = 1 }; /* in a copy node's flags: each side is reached
 CUresult queue_copy(CUstream stream, const CUDA_MEMCPY_NODE_PARAMS *copy);
 CUresult queue_fill(CUstream stream, const CUDA_MEMSET_NODE_PARAMS_v2 *fill);
 
+/* vmm.c: an array that is bound to physical memory keeps it, as a mapping does. */
+CUresult physical_bind(CUmemGenericAllocationHandle handle, size_t offset, size_t bytes, struct place *place);
+void physical_unbind(CUmemGenericAllocationHandle handle);
+
 /* arrays.c */
 CUresult array_locate(CUarray array, size_t x_bytes, size_t y, size_t z, size_t bytes, struct place *place);
 
@@ -325,6 +329,8 @@ void pool_free(struct region *region, CUstream stream);
 void pools_settle(void);
 /* Releases what this process's pools have idle on the card. Returns whether there was any. */
 bool pools_yield(int card);
+/* A card's first graph allocation takes as much address space as an uncapped pool, for good. */
+CUresult pools_take_graph_window(int card);
 
 /* capture.c */
 /* For a call that is unsafe during a capture: fails, and spoils it, unless the modes allow the call. */

@@ -164,6 +164,18 @@ API_ANYTIME(cuGetExportTable)(const void **table, UNUSED const CUuuid *id) {
     return CUDA_ERROR_NOT_SUPPORTED;
 }
 
+/* The driver's log is always empty, so a callback is never called. */
+API_ANYTIME(cuLogsRegisterCallback)(CUlogsCallback callback, UNUSED void *argument,
+                                    CUlogsCallbackHandle *handle) {
+    REQUIRE(callback);
+    OPTIONAL(handle, (CUlogsCallbackHandle)callback);
+    return CUDA_SUCCESS;
+}
+
+API_ANYTIME(cuLogsUnregisterCallback)(CUlogsCallbackHandle handle) {
+    return handle ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 API_ANYTIME(cuGetErrorName)(CUresult error, const char **text) {
     const struct error_name *known = error_names;
     while (known->name && known->error != error)

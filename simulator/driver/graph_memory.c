@@ -21,6 +21,7 @@ CUresult allocation_create(struct allocation **created, CUDA_MEM_ALLOC_NODE_PARA
         return CUDA_ERROR_NOT_SUPPORTED;
     wanted.access.read = wanted.access.write = access_bit(wanted.card);
     TRY(access_apply(&wanted.access, wanted.card, parameters->accessDescs, parameters->accessDescCount));
+    TRY(pools_take_graph_window(wanted.card));
     if (!(wanted.start = range_take(wanted.size, PAGE_BYTES, 0)))
         return CUDA_ERROR_OUT_OF_MEMORY;
     parameters->dptr = wanted.start;

@@ -12,6 +12,16 @@ size_t pool_uncapped_window(int card) {
     return round_up(2 * driver.machine->state->cards[MAX(card, 0)].total_bytes, PAGE_BYTES);
 }
 
+CUresult pools_take_graph_window(int card) {
+    static bool taken[MAX_GPUS];
+    size_t bytes = taken[card] ? 0 : pool_uncapped_window(card);
+    if (address_space_used + bytes > (size_t)SWITCH(ADDRESS_SPACE_BYTES))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    address_space_used += bytes;
+    taken[card] = true;
+    return CUDA_SUCCESS;
+}
+
 CUresult pool_open(CUmemoryPool *opened, struct CUmemPoolHandle_st wanted) {
     if (address_space_used + wanted.window_bytes > (size_t)SWITCH(ADDRESS_SPACE_BYTES) ||
         !(wanted.start = range_take(wanted.span_bytes, PAGE_BYTES, 0))) {

@@ -21,13 +21,13 @@ CUstream stream_new(CUcontext context, unsigned flags) {
 }
 
 static CUstream per_thread_stream(CUcontext context) {
+    static _Thread_local uint64_t own_serial; /* a pthread_t would be given to a later thread */
+    own_serial = own_serial ?: ++last_serial;
     for (CUstream stream = all_streams; stream; stream = stream->next)
-        if (stream->context == context && stream->is_per_thread && !stream->destroyed &&
-            pthread_equal(stream->thread, pthread_self()))
+        if (stream->context == context && stream->thread == own_serial && !stream->destroyed)
             return stream;
     CUstream stream = stream_new(context, CU_STREAM_DEFAULT);
-    stream->is_per_thread = true;
-    stream->thread = pthread_self();
+    stream->thread = own_serial;
     return stream;
 }
 

@@ -76,6 +76,25 @@ static struct physical *physical_of(CUmemGenericAllocationHandle handle) {
     return handle_is(physical, HANDLE_PHYSICAL) && physical->handles ? physical : NULL;
 }
 
+static bool is_tile_pool(const struct physical *physical) {
+    return physical->properties.allocFlags.usage & CU_MEM_CREATE_USAGE_TILE_POOL;
+}
+
+CUresult physical_bind(CUmemGenericAllocationHandle handle, size_t offset, size_t bytes,
+                       struct place *place) {
+    struct physical *physical = physical_of(handle);
+    REQUIRE(physical && is_tile_pool(physical) && bytes <= physical->size &&
+            offset <= physical->size - bytes);
+    physical->mappings++;
+    return ANSWER(place, ((struct place){physical->memory, offset}));
+}
+
+void physical_unbind(CUmemGenericAllocationHandle handle) {
+    struct physical *physical = (void *)handle;
+    physical->mappings--;
+    release_if_unused(physical);
+}
+
 /* It needs no context. */
 API(cuMemCreate)(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *properties,
                  unsigned long long flags) {
@@ -114,7 +133,8 @@ API(cuMemGetAllocationPropertiesFromHandle)(CUmemAllocationProp *properties,
 API(cuMemMap)(CUdeviceptr start, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
               unsigned long long flags) {
     struct physical *physical = physical_of(handle);
-    REQUIRE(physical && size && size % PAGE_BYTES == 0 && start % PAGE_BYTES == 0 && !flags);
+    REQUIRE(physical && !is_tile_pool(physical) && size && size % PAGE_BYTES == 0 &&
+            start % PAGE_BYTES == 0 && !flags);
     REQUIRE(size <= physical->size && reservation_around(start, size) && !region_overlapping(start, size));
     if (offset || size < physical->size)
         return CUDA_ERROR_NOT_SUPPORTED;
