@@ -12,13 +12,13 @@ import ray
 import gpuquota.ray
 
 GiB = 1 << 30
-ADDRESS = "127.0.0.1:6379"
+ADDRESS = "127.0.0.2:6379"  # Ray would replace 127.0.0.1 with an outside address
 
 
 def start_node(env, *flags):
     offer = subprocess.check_output([sys.executable, "-m", "gpuquota.ray"], env=env, text=True)
     small = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=80000000", "--disable-usage-stats"]
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--node-ip-address=127.0.0.1"]
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--node-ip-address=127.0.0.2"]
     subprocess.run([*start, *small, f"--resources={offer}", *flags], env=env, check=True, stdout=sys.stderr)
 
 

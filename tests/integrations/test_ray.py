@@ -13,6 +13,7 @@ from harness.puppet import PROGRAM
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.machine(gpus=[8 * GiB]), pytest.mark.timeout(400)]
 
+LOOPBACK = 'ip link set lo up; ip address add 127.0.0.2/8 dev lo; hostname localhost; "$@"'
 QUIET = {
     "RAY_AUTH_TOKEN": os.urandom(32).hex(),
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -30,12 +31,12 @@ def test_ray_places_by_size_and_the_limit_holds_in_reused_workers(box):
         # With no route out, nothing can report usage or look for a cloud. The pid namespace ends the nodes.
         private = [
             "unshare",
-            "-npf",
+            "-npuf",
             "--kill-child",
             "--mount-proc",
             "sh",
             "-c",
-            'ip link set lo up; "$@"',
+            LOOPBACK,
             "-",
         ]
         done = box.run(*private, sys.executable, Path(__file__).with_name("ray_cluster.py"), nodes, **QUIET)
