@@ -2,8 +2,10 @@
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 from gpuquota.clients.buffers.link import Answer, Session
 from gpuquota.quota import wire
@@ -11,13 +13,17 @@ from gpuquota.quota.errors import DeviceFull, Error, QuotaExceeded
 from gpuquota.quota.sizes import format_bytes
 
 
+class NoSlab(Exception):
+    """This kind of slab cannot be had, and another may be."""
+
+
 @dataclass(frozen=True)
 class Ticket:
-    """A slab, as the broker that made it knows it."""
+    """A slab's charge. One that this process made for itself has no session."""
 
-    session: Session
-    slab: int
     size_bytes: int
+    session: Session | None = None
+    slab: int = 0  # as that session's broker knows it
 
 
 class Account:
@@ -27,11 +33,12 @@ class Account:
     """
 
     def __init__(self, uuid_bytes: bytes) -> None:
-        self.may_pool = False
         self._gpu = uuid_bytes
         self._session: Session | None = None
         self._row = wire.Row()
+        self._row_index = 0
         self._used_bytes = 0
+        self._pooled_bytes = 0
         self._writing = threading.RLock()
 
     def open(self, session: Session) -> None:
@@ -45,67 +52,78 @@ class Account:
             old, self._row = self._row, session.page.rows[answer.frame.row]
             self._row.peak, self._row.stranded, self._row.idle = old.peak, old.stranded, old.idle
             self._session, self._row_index = session, answer.frame.row
-            self.may_pool = bool(answer.frame.flags & wire.Flag.POOL)
             self._add(0)
 
-    def buy(self, size_bytes: int, block_bytes: int, *, virtual: bool) -> tuple[Ticket, Answer] | None:
-        """Charges for a slab and asks for it. None if the broker has no such slab to give.
+    @contextlib.contextmanager
+    def charge(self, size_bytes: int, block_bytes: int, *, quiet: bool = False) -> Iterator[None]:
+        """Charges for a slab, and refunds it if the body fails. With `quiet`, a denial is only NoSlab."""
+        assert self._session is not None
+        self._add(size_bytes)
+        try:
+            with self._writing:  # taking a lock just after releasing it is the fence that the page asks for
+                is_short = self._used_bytes > self._row.granted
+            if is_short:
+                wanted = {"size": self._used_bytes, "count": size_bytes, "flags": wire.Flag.QUIET * quiet}
+                answer = self._session.ask(wire.Kind.CREDIT, Answer.close, **wanted, **self._where())
+                if not answer.is_ok:
+                    is_final = not quiet or answer.frame.kind == wire.Kind.REFUSED
+                    raise _denial(answer, block_bytes) if is_final else NoSlab
+            yield
+        except BaseException:
+            self._add(-size_bytes)
+            raise
+        self._row.peak = max(self._row.peak, self._used_bytes)
 
-        Only for a virtual slab is a lack of credit final, and raised: a pooled one has that to fall back on.
+    def buy(self, size_bytes: int, block_bytes: int, *, virtual: bool) -> tuple[Ticket, Answer]:
+        """Charges for a slab of the broker's, and asks for it.
+
+        Only for a virtual slab is a lack of credit final: a pooled one has that to fall back on.
         """
-        session = self._session
+        session, where = self._session, self._where()
         assert session is not None
-        where = {"gpu": self._gpu, "row": self._row_index}
 
         def give_back_unseen(late: Answer) -> None:
             late.close()
             if late.is_ok:
                 session.submit(wire.Kind.RETURN, slab=late.frame.slab, **where)
 
-        with contextlib.ExitStack() as undo:
-            self._add(size_bytes)
-            undo.callback(self._add, -size_bytes)
-            with self._writing:  # taking a lock just after releasing it is the fence that the page asks for
-                is_short = self._used_bytes > self._row.granted
-            if is_short:
-                flags = 0 if virtual else wire.Flag.QUIET
-                wanted = {"size": self._used_bytes, "count": size_bytes, "flags": flags}
-                credit = session.ask(wire.Kind.CREDIT, Answer.close, **wanted, **where)
-                if not credit.is_ok:
-                    if virtual or credit.frame.kind == wire.Kind.REFUSED:
-                        raise _denial(credit, block_bytes)
-                    return None
-            flags = wire.Flag.VMM if virtual else 0
+        with self.charge(size_bytes, block_bytes, quiet=not virtual):
+            flags = wire.Flag.VMM * virtual
             answer = session.ask(wire.Kind.SLAB, give_back_unseen, size=size_bytes, flags=flags, **where)
             if not answer.is_ok:
-                return None
-            undo.pop_all()
-        self._row.peak = max(self._row.peak, self._used_bytes)
-        return Ticket(session, answer.frame.slab, size_bytes), answer
+                raise NoSlab
+        self._add(0, size_bytes)
+        return Ticket(size_bytes, session, answer.frame.slab), answer
 
     def give_back(self, ticket: Ticket) -> Future[None]:
         """Done when the slab is refunded. A broker that has died took its holder's reference with it."""
         refunded: Future[None] = Future()
 
-        def refund(_: object) -> None:
-            self._add(-ticket.size_bytes)
+        def refund(_: object = None) -> None:
+            self._add(-ticket.size_bytes, -ticket.size_bytes if ticket.session else 0)
             refunded.set_result(None)
 
-        returned = ticket.session.submit(
-            wire.Kind.RETURN, gpu=self._gpu, row=self._row_index, slab=ticket.slab
-        )
-        returned.add_done_callback(refund)
+        if ticket.session is None:
+            refund()
+        else:
+            ticket.session.submit(wire.Kind.RETURN, slab=ticket.slab, **self._where()).add_done_callback(
+                refund
+            )
         return refunded
 
     def report(self, stranded_bytes: int, idle_bytes: int) -> None:
         with self._writing:
             self._row.stranded, self._row.idle = stranded_bytes, idle_bytes
 
-    def _add(self, size_bytes: int) -> None:
+    def _where(self) -> dict[str, Any]:
+        return {"gpu": self._gpu, "row": self._row_index}
+
+    def _add(self, used_bytes: int, pooled_bytes: int = 0) -> None:
         with self._writing:
-            self._used_bytes += size_bytes
+            self._used_bytes += used_bytes
+            self._pooled_bytes += pooled_bytes
             self._row.changes += 1
-            self._row.used = self._row.pooled = self._used_bytes
+            self._row.used, self._row.pooled = self._used_bytes, self._pooled_bytes
 
 
 def _denial(answer: Answer, block_bytes: int) -> Error:

@@ -23,6 +23,10 @@ class DriverError(Error):
     """The driver failed a call."""
 
 
+class DriverOutOfMemory(DriverError):
+    pass
+
+
 def _forget_parents_lock() -> None:
     global _POOL_CALLS
     _POOL_CALLS = threading.Lock()
@@ -34,7 +38,8 @@ os.register_at_fork(after_in_child=_forget_parents_lock)
 def _call(function: Any, *arguments: object) -> Any:
     status, *results = function(*arguments)
     if status != cuda.CUresult.CUDA_SUCCESS:
-        raise DriverError(f"{function.__name__} failed with {status.name}")
+        kind = DriverOutOfMemory if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DriverError
+        raise kind(f"{function.__name__} failed with {status.name}")
     return results[0] if len(results) == 1 else results
 
 
@@ -117,6 +122,9 @@ class Device:
         self._access.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         self._access.location.id = self.ordinal
         self._access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self._properties = cuda.CUmemAllocationProp()
+        self._properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._properties.location = self._access.location
 
     def close(self) -> None:
         with self._retaining:
@@ -155,11 +163,8 @@ class Device:
                     cuda.cuCtxPopCurrent()
 
     def granularity_bytes(self) -> int:
-        properties = cuda.CUmemAllocationProp()
-        properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location = self._access.location
         minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        return int(_call(cuda.cuMemGetAllocationGranularity, properties, minimum))
+        return int(_call(cuda.cuMemGetAllocationGranularity, self._properties, minimum))
 
     def import_pooled(self, fd: int, blob: bytes) -> tuple[int, Release]:
         """Maps the one allocation of a pool. Returns its address, and what lets go of it."""
@@ -181,7 +186,13 @@ class Device:
 
     def import_virtual(self, fd: int, size_bytes: int) -> tuple[int, Release]:
         """The same for a cuMemCreate handle."""
-        handle = _call(cuda.cuMemImportFromShareableHandle, fd, _by_descriptor())
+        return self._map(_call(cuda.cuMemImportFromShareableHandle, fd, _by_descriptor()), size_bytes)
+
+    def create_virtual(self, size_bytes: int) -> tuple[int, Release]:
+        """The same for new memory. Unlike that of cuMemAlloc, it does not end with the current context."""
+        return self._map(_call(cuda.cuMemCreate, size_bytes, self._properties, 0), size_bytes)
+
+    def _map(self, handle: Any, size_bytes: int) -> tuple[int, Release]:
         try:
             with contextlib.ExitStack() as undo:
                 address = int(_call(cuda.cuMemAddressReserve, size_bytes, 0, 0, 0))

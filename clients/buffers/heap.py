@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from gpuquota.clients.buffers.account import Account
-from gpuquota.clients.buffers.driver import Device, DriverError, Event
+from gpuquota.clients.buffers.account import Account, NoSlab, Ticket
+from gpuquota.clients.buffers.driver import Device, DriverError, DriverOutOfMemory, Event, Release
 from gpuquota.clients.buffers.link import Link, Session, is_reading_thread
 from gpuquota.clients.buffers.slab import Slab
 from gpuquota.clients.control import Control
@@ -68,7 +68,7 @@ class Heap:
     def __init__(self, control: Control, hello: Mapping[str, str], patience_seconds: float) -> None:
         """`patience_seconds` is how long an allocation waits for a broker that has gone."""
         self._patience_seconds = patience_seconds
-        self._control = control
+        self._is_direct = hello.get("allocator") == "direct"
         self._pid = os.getpid()
         self._arenas: dict[str, _Arena] = {}
         self._lock = threading.Lock()
@@ -192,41 +192,50 @@ class Heap:
     def _grow(
         self, arena: _Arena, taken_bytes: int, asked_bytes: int, context: int, session: Session
     ) -> Slab:
-        """A new slab: from a pool if one can be had and fits, else from cuMemCreate, which is finer."""
+        """A slab from a pool if one fits, else from the broker's cuMemCreate, which is finer, else ours."""
         arena.account.open(session)
         pooled_bytes = _round_up(taken_bytes, wire.SLAB_UNIT_BYTES)
-        if arena.account.may_pool and pooled_bytes <= wire.MAX_SLAB_BYTES:
-            with contextlib.suppress(DriverError):
-                if slab := self._import(arena, pooled_bytes, asked_bytes, context, virtual=False):
-                    return slab
-        virtual_bytes = _round_up(taken_bytes, arena.device.granularity_bytes())
-        for _ in range(2):  # a holder that has just died is replaced on the next request
-            if slab := self._import(arena, virtual_bytes, asked_bytes, context, virtual=True):
-                return slab
-        raise DeviceFull(
-            f"the job may have {format_bytes(asked_bytes)} more, but the broker could not get it "
-            "from the card. See what else uses the card with: gpuquota status"
-        )
+        fine_bytes = _round_up(taken_bytes, arena.device.granularity_bytes())
+        sources = [] if self._is_direct else [partial(self._import, arena, fine_bytes, virtual=True)]
+        if sources and pooled_bytes <= wire.MAX_SLAB_BYTES:
+            sources.insert(0, partial(self._import, arena, pooled_bytes, virtual=False))
+        for source in sources:
+            with contextlib.suppress(NoSlab, DriverError):
+                ticket, address, release = source(asked_bytes)
+                break
+        else:
+            # A holder starts only in spare room, and a job must reach its request without one.
+            ticket, address, release = self._create(arena, fine_bytes, asked_bytes)
+        arena.slabs.append(Slab(address, ticket, context, release))
+        return arena.slabs[-1]
 
     @staticmethod
-    def _import(arena: _Arena, size_bytes: int, asked_bytes: int, context: int, virtual: bool) -> Slab | None:
-        if not (bought := arena.account.buy(size_bytes, asked_bytes, virtual=virtual)):
-            return None
-        ticket, answer = bought
+    def _import(
+        arena: _Arena, size_bytes: int, asked_bytes: int, virtual: bool
+    ) -> tuple[Ticket, int, Release]:
+        ticket, answer = arena.account.buy(size_bytes, asked_bytes, virtual=virtual)
         try:
             with contextlib.closing(answer):
-                if answer.fd is None:
-                    raise DriverError("a slab cannot be imported: this process has too many open files")
+                if answer.fd is None:  # this process has too many open files
+                    raise NoSlab
                 if virtual:
-                    address, release = arena.device.import_virtual(answer.fd, size_bytes)
-                else:
-                    address, release = arena.device.import_pooled(answer.fd, bytes(answer.frame.blob))
+                    return ticket, *arena.device.import_virtual(answer.fd, size_bytes)
+                return ticket, *arena.device.import_pooled(answer.fd, bytes(answer.frame.blob))
         except BaseException:
             with contextlib.suppress(TimeoutError):
                 arena.account.give_back(ticket).result(_REFUND_SECONDS)
             raise
-        arena.slabs.append(Slab(address, size_bytes, ticket, context, release))
-        return arena.slabs[-1]
+
+    @staticmethod
+    def _create(arena: _Arena, size_bytes: int, asked_bytes: int) -> tuple[Ticket, int, Release]:
+        try:
+            with arena.account.charge(size_bytes, asked_bytes):
+                return Ticket(size_bytes), *arena.device.create_virtual(size_bytes)
+        except DriverOutOfMemory:
+            raise DeviceFull(
+                f"the job may have {format_bytes(asked_bytes)} more, but the driver refused it. "
+                "See what else uses the card with: gpuquota status"
+            ) from None
 
     @staticmethod
     def _report(arena: _Arena) -> None:

@@ -16,14 +16,13 @@ class _Range:
 
 
 class Slab:
-    def __init__(self, address: int, size_bytes: int, ticket: Ticket, context: int, release: Release) -> None:
+    def __init__(self, address: int, ticket: Ticket, context: int, release: Release) -> None:
         self.address = address
-        self.size_bytes = size_bytes
+        self.size_bytes = self.free_bytes = ticket.size_bytes
         self.ticket = ticket
-        self.context = context  # where it was imported
+        self.context = context  # where it was mapped
         self.release = release
-        self.free_bytes = size_bytes
-        self._ranges = [_Range(address, address + size_bytes)]
+        self._ranges = [_Range(address, address + ticket.size_bytes)]
 
     @property
     def is_empty(self) -> bool:
