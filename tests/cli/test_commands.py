@@ -1,0 +1,98 @@
+"""Help and wrong usage, and the commands that act on a job."""
+
+import json
+import signal
+from importlib import metadata
+
+import pytest
+
+from gpuquota.cli.main import COMMANDS, main
+from harness import OUT_OF_MEMORY, GiB, wait_for_value, wait_until
+from harness.box import GPUQUOTA
+
+
+@pytest.fixture
+def parse(capsys):
+    """Runs a command line that ends in the parser. Returns its status, stdout and stderr."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main(arguments)
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_version_and_help_work_whatever_the_variables_say(box, parse):
+    assert box.gpuquota("--version", limit="nonsense").stdout == f"gpuquota {metadata.version('gpuquota')}\n"
+    status, overview, _ = parse("--help")
+    assert status == 0
+    for name in COMMANDS:
+        assert f"\n  {name} " in overview
+        status, text, errors = parse(name, "--help")
+        assert (status, errors) == (0, "") and text.startswith(f"usage: gpuquota {name}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["stauts"], "Did you mean: gpuquota status"),
+        (["--limit", "4GiB"], "a command must come before"),
+        (["status", "--jsno"], "--jsno"),
+        (["why"], "JOB"),
+        (["resize", "train"], "nothing to change"),
+        (["resize", "train", "--limit", "6"], "no unit"),
+        (["resize", "train", "--limit=-1GiB"], "sign"),
+        (["stop"], "name the job"),
+        (["stop", "train", "--grace", "soon"], "not a valid duration"),
+    ],
+)
+def test_wrong_usage_exits_2_and_names_the_cause(parse, arguments, cause):
+    status, output, errors = parse(*arguments)
+    assert (status, output) == (2, "")
+    assert errors.startswith("gpuquota: ") and cause in errors
+
+
+def test_a_job_is_explained_resized_reclaimed_and_stopped(box):
+    events = box.start(GPUQUOTA, "events", "--json")
+    wait_until(lambda: events.stderr_text, "it has subscribed")
+    job = box.puppet(limit="2GiB", name="train", allocator="direct")
+    assert job.try_alloc(3 * GiB)[0] == OUT_OF_MEMORY
+    explanation = box.gpuquota("why", "train").stdout
+    assert "3.0 GiB" in explanation and "2.0 GiB" in explanation
+
+    assert "limit 4.0 GiB, request 4.0 GiB" in box.gpuquota("resize", "train", "--limit", "4GiB").stdout
+    block = job.alloc(3 * GiB)
+    job.execute("import gpuquota; gpuquota.on_pressure(lambda: (open_context(), free(block)))", block=block)
+    assert box.gpuquota("reclaim", "train").stdout == 'Job "train" gave back 3.0 GiB.\n'
+    assert box.used_bytes() == box.context_bytes
+
+    job.execute("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    job_id = box.job()["id"]
+    assert box.gpuquota("stop", job_id, "--grace", "100ms").stdout == f"Stopped job {job_id}.\n"
+    assert (job.process.wait(), box.used_bytes()) == (-signal.SIGKILL, 0)
+    gone = box.gpuquota("stop", "train", check=False)
+    assert gone.returncode == 1 and "train" in gone.stderr
+
+    def kinds():
+        seen = map(json.loads, events.stdout_text.splitlines())
+        return list(dict.fromkeys(event["kind"] for event in seen if event["job"] == job_id))
+
+    wait_for_value(kinds, ["admitted", "denied", "resized", "pressure", "ended"])
+    events.send_signal(signal.SIGINT)
+    assert events.wait() == 130 and "Traceback" not in events.stderr_text
+
+
+@pytest.mark.slow
+def test_an_ambiguous_name_does_nothing_and_lists_the_ids(box):
+    twins = [
+        box.start(GPUQUOTA, "run", "--limit", "1GiB", "--name", "twin", "sleep", "100") for _ in range(2)
+    ]
+    wait_for_value(lambda: sum(bool(job["pids"]) for job in box.status()["jobs"]), 2)
+    ids = [job["id"] for job in box.status()["jobs"]]
+    for arguments in (["stop", "twin"], ["resize", "twin", "--limit", "2GiB"]):
+        done = box.gpuquota(*arguments, check=False)
+        assert done.returncode == 1 and all(each in done.stderr for each in ids)
+    assert [job["gpus"][0]["limit_bytes"] for job in box.status()["jobs"]] == [GiB, GiB]
+    assert box.gpuquota("stop", "--all").stdout.count("Stopped") == 2
+    assert [twin.wait() for twin in twins] == [-signal.SIGTERM] * 2
