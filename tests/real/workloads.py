@@ -57,7 +57,8 @@ def compiled(device):
 
     # Small whole numbers, so that the result is exact whichever kernel the compiler picks.
     inputs, weights = (torch.randint(-3, 4, (256, 256)).float().to(device) for _ in range(2))
-    result = torch.compile(layer, fullgraph=True)(inputs, weights)
+    backend = "inductor" if device == "cuda" else "aot_eager"  # compiling C++ would slow the rehearsal
+    result = torch.compile(layer, fullgraph=True, backend=backend)(inputs, weights)
     assert torch.equal(result, layer(inputs, weights))
     return result.double().sum().item()
 
