@@ -135,7 +135,7 @@ class SocketFolder:
         """Whoever may enter the folder may connect, or with a group only its members."""
         listener = socket.socket(socket.AF_UNIX, kind)
         try:
-            entry = os.stat(self.path).st_mode
+            entry = (found := os.stat(self.path)).st_mode
             mode = 0o600 | (0o060 if entry & stat.S_IXGRP else 0) | (0o006 if entry & stat.S_IXOTH else 0)
             # The socket appears under its name only when it listens and has its mode.
             draft = f".{name[:1]}"
@@ -145,6 +145,9 @@ class SocketFolder:
                 listener.bind(address)
             if self.gid is not None:
                 os.chown(self._in(draft), -1, self.gid)
+            elif entry & stat.S_IXGRP:  # a job may start the successor of a broker that served a group
+                with contextlib.suppress(OSError):
+                    os.chown(self._in(draft), -1, found.st_gid)
             os.chmod(self._in(draft), mode if self.gid is None else 0o660)
             listener.listen(4096)
             listener.setblocking(False)

@@ -9,7 +9,7 @@ import contextlib
 import os
 import select
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuquota.quota.inputs import Process
@@ -66,13 +66,27 @@ def ancestors(pid: int) -> tuple[Process, ...]:
     return tuple(chain)
 
 
-def uid_of(pid: int) -> int | None:
-    """The effective uid, as a socket's credentials give it."""
+def _status(pid: int, key: bytes) -> list[int]:
     with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/status", "rb") as file:
         for line in file:
-            if line.startswith(b"Uid:"):
-                return int(line.split()[2])
-    return None
+            if line.startswith(key):
+                return [int(word) for word in line.split()[1:]]
+    return []
+
+
+def uid_of(pid: int) -> int | None:
+    """The effective uid, as a socket's credentials give it."""
+    uids = _status(pid, b"Uid:")
+    return uids[1] if uids else None
+
+
+def translate_pid(claimed_pid: int, lineage: Sequence[Process]) -> int | None:
+    """Our pid for the one of `lineage` (a process, then its ancestors) that calls itself `claimed_pid`."""
+    if len(_status(lineage[0].pid, b"NSpid:")) <= 1:
+        return claimed_pid
+    # A container's pid 1 is never ours: stopping that one's tree would end everything that its user runs.
+    outer = (process.pid for process in lineage if process.pid != 1)
+    return next((pid for pid in outer if _status(pid, b"NSpid:")[-1:] == [claimed_pid]), None)
 
 
 def _words(pid: int, name: str, max_bytes: int) -> list[str]:

@@ -159,6 +159,8 @@ class Broker:
         self._listen({CONTROL_SOCKET_NAME, wire.SOCKET_NAME})
         count = len(self._cards)
         _log.info("serving %d GPU%s in %s", count, "s" * (count != 1), self._folder.path)
+        if self._folder.gid is not None and self._folder.choice.kind != "system":
+            _log.info("the group's members reach it with: export GPUQUOTA_DIR=%s", self._folder.path)
         systemd.notify("READY=1")
 
     async def serve(self) -> None:

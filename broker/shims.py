@@ -4,14 +4,13 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import cast
 
-from gpuquota.broker import accounts
+from gpuquota.broker import accounts, processes
 from gpuquota.broker.background import spawn
 from gpuquota.broker.engine import Engine
 from gpuquota.broker.link import Link, Listener, Request
 from gpuquota.broker.members import Member, Members, Row
 from gpuquota.broker.page import PageFull
 from gpuquota.broker.pools.slabs import Slabs
-from gpuquota.broker.processes import Watcher
 from gpuquota.broker.watch import CardWatch
 from gpuquota.quota import inputs, instructions, wire
 from gpuquota.quota.limits import MAX_DEMANDS_PER_MEMBER
@@ -30,6 +29,16 @@ def _entry(hello: bytes, key: bytes) -> bytes:
     return next((value for name, _, value in entries if name == key), b"")
 
 
+def _with_our_pids(hello: bytes, peer: inputs.Peer) -> bytes:
+    """The root of a job in a container names itself by its pid there."""
+    claimed = _entry(hello, b"job_pid").strip()
+    entries = [entry for entry in hello.split(b"\0") if entry and not entry.startswith(b"job_pid=")]
+    is_pid = claimed.isdigit() and len(claimed) < 10
+    if is_pid and (pid := processes.translate_pid(int(claimed), (peer.process, *peer.ancestors))):
+        entries.append(b"job_pid=%d" % pid)
+    return b"".join(entry + b"\0" for entry in entries)
+
+
 def _has(request: Request, flag: Flag) -> bool:
     return bool(request.frame.flags & flag.value)
 
@@ -40,7 +49,7 @@ class Shims:
     ) -> None:
         self.listener = Listener(self._receive, self._closed)
         self.on_welcome: list[Callable[[Member], None]] = []
-        self.watcher = Watcher(self._died)
+        self.watcher = processes.Watcher(self._died)
         self._engine = engine
         self._members = members
         self._watches = watches
@@ -152,7 +161,9 @@ class Shims:
                     self._replaced(member)
         self._greeting[request] = peer.process
         try:
-            self._engine.feed(inputs.Hello(request, peer, request.text, link.is_observer, buffers))
+            self._engine.feed(
+                inputs.Hello(request, peer, _with_our_pids(request.text, peer), link.is_observer, buffers)
+            )
         finally:
             del self._greeting[request]
 

@@ -1,6 +1,9 @@
 """Memory with no size argument is charged once, whatever NVML makes of it."""
 
+import contextlib
+import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 
@@ -97,10 +100,13 @@ def test_allocation_in_flight_does_not_shrink_the_overhead(box):
 @pytest.mark.machine(context_bytes=414 * MiB)
 def test_with_no_figure_for_a_process_its_context_is_estimated_and_said_to_be(box, switch, value):
     box.machine.set(switch, value)
+    broker = box.serve()
     job = box.puppet(limit=LIMIT, allocator="direct")
     job.alloc(GiB)
     assert (share(box)["used_bytes"], share(box)["estimated"]) == (1438 * MiB, True)
+    broker.kill()
     assert job.try_alloc(3 * GiB)[0] == OUT_OF_MEMORY
+    assert share(box)["used_bytes"] == 1438 * MiB
     wait_for_value(lambda: status(box)["gpus"][0]["available_bytes"], 12 * GiB)
     job.exit()
     wait_for_value(lambda: status(box)["gpus"][0]["available_bytes"], 16 * GiB)
@@ -125,6 +131,14 @@ def in_own_pid_namespace(box, *command, **variables):
     return box.start(*unshare, *command, **variables)
 
 
+def stored_roots(box):
+    """From a copy, since the broker keeps its store locked."""
+    copy = shutil.copytree(box.env()["GPUQUOTA_STATE_DIR"], box.folder / "copy")
+    with contextlib.closing(sqlite3.connect(copy / "store.sqlite3")) as database:
+        rows = database.execute("SELECT value FROM ledger WHERE key LIKE 'job/%'").fetchall()
+    return {json.loads(value)["root"][0] for (value,) in rows}
+
+
 def test_jobs_that_both_believe_they_are_pid_1_are_told_apart(box, allocator):
     box.machine.set("nvml_pids", "host")
     box.serve()
@@ -138,6 +152,7 @@ def test_jobs_that_both_believe_they_are_pid_1_are_told_apart(box, allocator):
         jobs.append(job)
     assert used_by_name(box) == {"first": 1280 * MiB, "second": 2304 * MiB}
     assert not share(box)["estimated"]
+    assert stored_roots(box) == {job.pid for job in jobs}  # `stop` ends a root's whole tree
     jobs[0].exit()
     wait_for_value(lambda: used_by_name(box), {"second": 2304 * MiB})
 

@@ -151,3 +151,20 @@ def test_held_request_is_safe_from_a_greedy_neighbour_and_from_its_holders_death
     job.exit()
     wait_for_value(box.used_bytes, 12 * GiB)
     wait_for_value(lambda: holders(broker.pid), [])
+
+
+def test_slab_that_a_sibling_has_attached_stays_charged_until_it_lets_go(box):
+    box.serve()
+    owner = raw_shim(box).join(limit="4GiB", job="token", job_limit="4GiB", allocator="pool")
+    owner.charge(GiB)
+    slab = owner.ask(Kind.SLAB, size=GiB).frame.slab
+    guest = raw_shim(box)  # the same process in another role is another member
+    guest.ask(Kind.HELLO, b"job=token\0", flags=Flag.BUFFERS)
+    guest.ask(Kind.OPEN)
+    assert guest.ask(Kind.ATTACH, slab=slab).has_fd
+
+    owner.ask(Kind.RETURN, slab=slab)
+    owner.row.used = 0
+    assert (box.job_bytes(), box.used_bytes()) == (GiB, 1280 * MiB)
+    guest.ask(Kind.DETACH, slab=slab)
+    assert box.job_bytes() == 0 and box.used_bytes() <= 256 * MiB

@@ -48,7 +48,9 @@ def test_group_broker_serves_its_members_only_and_counts_their_quota_together(bo
     assert (
         "not in the Unix group" in box.gpuquota("serve", "--group", "lab", user="user4", check=False).stderr
     )
-    box.start("gpuquota", "serve", "--group", "lab", user="user0", dir=folder, state_dir=folder.parent)
+    broker = box.start(
+        "gpuquota", "serve", "--group", "lab", user="user0", dir=folder, state_dir=folder.parent
+    )
     wait_until((folder / "shim.sock").exists)
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())}
     assert modes == {
@@ -59,6 +61,10 @@ def test_group_broker_serves_its_members_only_and_counts_their_quota_together(bo
         "start.lock": 0o600,
     }
 
+    broker.kill()  # its owner's next job starts one that still serves the group
+    broker.wait()
+    box.puppet(limit=GiB, user="user0", dir=folder, state_dir=folder.parent)
+    box.on_close(psutil.Process(int((folder / "broker.lock").read_text())).kill)
     box.puppet(limit=2 * GiB, user="user2", dir=folder)
     for user, cause in (("user3", "students"), ("user4", str(folder))):
         refused = box.puppet(limit=2 * GiB, wait="0", user=user, dir=folder, context=False)
