@@ -26,7 +26,7 @@ _INTERNAL_ERROR = "the broker met an internal error. Its log has the details"
 class Engine:
     def __init__(self, rules: Rules, store: Store) -> None:
         self.rules = rules
-        self._store = store
+        self.store = store
         self._loop = asyncio.get_running_loop()
         self._handlers: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
         self._events: deque[inputs.Input] = deque()
@@ -69,7 +69,7 @@ class Engine:
 
     def _carry_out(self, todo: list[instructions.Instruction]) -> None:
         if changes := [step for step in todo if isinstance(step, instructions.Store | instructions.Archive)]:
-            self._store.save(changes)
+            self.store.save(changes)
         for step in todo:
             for handler in self._handlers[type(step)]:
                 try:

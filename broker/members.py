@@ -82,7 +82,9 @@ class Members:
     def read(self, member: str, gpu: str) -> Reading:
         row = self.rows_on[gpu][member]
         cells = row.cells
-        return Reading(row.used_bytes, cells.peak, cells.pooled, cells.stranded, cells.idle, cells.cached)
+        return Reading(
+            row.used_bytes, cells.peak, cells.pooled, cells.stranded, cells.idle, cells.cached, cells.unseen
+        )
 
     def take_back(self, member: str, gpu: str, at_most: int, pending: int) -> int:
         row = self.rows_on[gpu][member]

@@ -15,7 +15,7 @@ from gpuquota.broker.engine import Engine
 from gpuquota.broker.members import Member, Members, Row
 from gpuquota.broker.observer import PERIOD_SECONDS, Observer, OwnUse
 from gpuquota.broker.overhead import overhead_of, without_imports
-from gpuquota.quota import inputs
+from gpuquota.quota import inputs, instructions
 
 HUNG_SECONDS = 3.0
 _PROCESSES_PER_SECOND = 250  # on a crowded card the period grows, so that idling stays cheap
@@ -36,7 +36,9 @@ class CardWatch:
     def __init__(self, card: nvml.Card, engine: Engine, members: Members) -> None:
         self.card = card
         self.own = OwnUse()
-        self.context_bytes: int | None = None  # what the latest context was found to cost
+        self._guess_key = f"context-guess/{card.uuid}"  # stored, so that a restart changes no job's charge
+        stored = engine.store.records.get(self._guess_key, b"")
+        self.context_bytes = int(stored) if stored.isdigit() else None  # what the latest context cost
         self.on_replaced: Callable[[Member], None] = lambda member: None
         self._engine = engine
         self._members = members
@@ -274,6 +276,7 @@ class CardWatch:
             return
         if self._unexplained_bytes - before_bytes in _PLAUSIBLE_CONTEXT_BYTES:
             self.context_bytes = self._unexplained_bytes - before_bytes
+            self._engine.store.save([instructions.Store(self._guess_key, b"%d" % self.context_bytes)])
 
 
 def _wake(waiters: list[asyncio.Future[nvml.CardReading | None]], reading: nvml.CardReading | None) -> None:

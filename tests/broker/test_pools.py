@@ -153,18 +153,38 @@ def test_held_request_is_safe_from_a_greedy_neighbour_and_from_its_holders_death
     wait_for_value(lambda: holders(broker.pid), [])
 
 
-def test_slab_that_a_sibling_has_attached_stays_charged_until_it_lets_go(box):
-    box.serve()
-    owner = raw_shim(box).join(limit="4GiB", job="token", job_limit="4GiB", allocator="pool")
-    owner.charge(GiB)
-    slab = owner.ask(Kind.SLAB, size=GiB).frame.slab
-    guest = raw_shim(box)  # the same process in another role is another member
-    guest.ask(Kind.HELLO, b"job=token\0", flags=Flag.BUFFERS)
-    guest.ask(Kind.OPEN)
-    assert guest.ask(Kind.ATTACH, slab=slab).has_fd
+IPC = """
+class Handle(ctypes.Structure):
+    _fields_ = [("bytes", ctypes.c_ubyte * 64)]
 
-    owner.ask(Kind.RETURN, slab=slab)
-    owner.row.used = 0
-    assert (box.job_bytes(), box.used_bytes()) == (GiB, 1280 * MiB)
-    guest.ask(Kind.DETACH, slab=slab)
-    assert box.job_bytes() == 0 and box.used_bytes() <= 256 * MiB
+def share(pointer):
+    must("cuIpcGetMemHandle", byref(handle := Handle()), pointer)
+    return bytes(handle)
+
+def attach(handle):
+    return get("cuIpcOpenMemHandle_v2", Handle.from_buffer_copy(handle), 1)
+"""
+
+
+@pytest.mark.parametrize("charged", ["owner", "both"])
+@pytest.mark.parametrize("ending", ["free", "kill"])
+def test_slab_that_a_sibling_has_attached_is_charged_once_until_it_lets_go(box, ending, charged):
+    box.machine.set("nvml_charges", charged)
+    guest = box.puppet(limit=LIMIT, allocator="pool")
+    owner = guest.child()
+    for process in (owner, guest):
+        process.execute(IPC)
+    pointer = owner.alloc(GiB)
+    owner.write(pointer, b"shared")
+    attached = guest.attach(owner.share(pointer))
+    guest.get("cuModuleLoadData", b"module")  # 8 MiB, and a measurement
+    assert guest.mem_info()[0] == LIMIT - 1544 * MiB
+
+    owner.free(pointer) if ending == "free" else owner.kill()
+    contexts_bytes = (512 if ending == "free" else 256) * MiB
+    assert guest.try_alloc(3 * GiB)[0] == OUT_OF_MEMORY
+    wait_for_value(box.job_bytes, contexts_bytes + 1032 * MiB)
+    assert guest.read(attached, 6) == b"shared"
+    guest.must("cuIpcCloseMemHandle", attached)
+    wait_for_value(box.job_bytes, contexts_bytes + 8 * MiB)
+    assert box.used_bytes() <= contexts_bytes + (256 + 8) * MiB
