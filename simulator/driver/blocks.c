@@ -11,12 +11,12 @@
 enum { MIN_SHIFT = 9, PAGE_SHIFT = 21, ZONE_SHIFT = 28, MAX_SHIFT = 40 };
 enum { ZONES = (RANGES_START - BLOCKS_START) >> ZONE_SHIFT };
 
-/* A large block, a shared page, or a small block in one. */
+/* Whole pages: a large block, or a page that small ones share. */
 struct block {
     CUdeviceptr start;
     size_t size; /* 0: free */
     uint64_t id;
-    struct block *next; /* among the free, or the pages that have room */
+    struct block *next; /* among the free, or the shared pages that have room */
     struct memory *memory;
     CUcontext context;
     struct page *page;
@@ -24,10 +24,11 @@ struct block {
 
 struct page {
     struct block **link;
-    struct memory *charge;
-    struct block *free_slots;
-    unsigned live, ever_used;
-    struct block slots[];
+    uint16_t live, ever_used, first_free; /* the last counts from 1 */
+    struct slot {                         /* small, so that 100,000 of them stay in the cache */
+        uint32_t size;                    /* 0: free */
+        uint16_t next_free, uses;
+    } slots[];
 };
 
 struct zone {
@@ -78,15 +79,23 @@ static struct zone *zone_at(CUdeviceptr address) {
                                                              : NULL;
 }
 
-static struct block *outer_block(struct zone *zone, CUdeviceptr address) {
+static struct block *block_at(struct zone *zone, CUdeviceptr address) {
     return &zone->blocks[(address - zone->start) >> MAX(zone->shift, PAGE_SHIFT)];
 }
 
-static struct block *block_at(struct zone *zone, CUdeviceptr address) {
-    struct block *block = outer_block(zone, address);
-    if (block->size && block->page)
-        block = &block->page->slots[(address - block->start) >> zone->shift];
-    return address - block->start < block->size ? block : NULL;
+/* What the program was given. Its size is 0 if there is nothing at the address. */
+struct piece {
+    CUdeviceptr start;
+    size_t size;
+    struct slot *slot;
+};
+
+static inline struct piece piece_at(struct zone *zone, struct block *block, CUdeviceptr address) {
+    if (!block->size || !block->page)
+        return (struct piece){block->start, block->size, NULL};
+    size_t index = (address - block->start) >> zone->shift;
+    struct slot *slot = &block->page->slots[index];
+    return (struct piece){block->start + (index << zone->shift), slot->size, slot};
 }
 
 static bool lane_add(int heap, int card, int64_t bytes) {
@@ -98,19 +107,21 @@ static bool lane_add(int heap, int card, int64_t bytes) {
     return true;
 }
 
-/* Whole pages. Unless a lane is charged, `charge` is set to memory that stands for them. */
-static struct block *take_pages(int heap, CUcontext context, int shift, size_t size, struct memory **charge) {
+static struct block *take_pages(int heap, CUcontext context, int shift, size_t size) {
     size_t bytes = round_up(size, PAGE_BYTES);
-    if (heap ? !lane_add(heap, context->card, bytes) : memory_create(charge, context->card, bytes))
+    struct memory *memory = NULL; /* in a lane, made only when the bytes are first used */
+    if (heap ? !lane_add(heap, context->card, bytes) : memory_create(&memory, context->card, bytes))
         return NULL;
     if (!heaps[heap].free[shift] && !add_zone(heap, shift)) {
-        heap ? (void)lane_add(heap, context->card, -bytes) : memory_release(*charge);
+        heap ? (void)lane_add(heap, context->card, -bytes) : memory_release(memory);
         return NULL;
     }
     struct block *block = heaps[heap].free[shift];
     heaps[heap].free[shift] = block->next;
     block->size = size;
     block->context = context;
+    block->memory = memory;
+    block->id = ++heaps[heap].last_id * (LANES + 1) + heap;
     return block;
 }
 
@@ -126,28 +137,25 @@ static void close_page(struct block *block) {
         block->next->page->link = block->page->link;
 }
 
-static struct block *take_slot(int heap, CUcontext context, int shift) {
+static CUdeviceptr take_slot(int heap, CUcontext context, int shift, size_t size) {
     struct block **list = &context->open_pages[heap][shift - MIN_SHIFT], *block = *list;
     if (!block) {
-        struct memory *charge = NULL;
-        if (!(block = take_pages(heap, context, shift, PAGE_BYTES, &charge)))
-            return NULL;
+        if (!(block = take_pages(heap, context, shift, PAGE_BYTES)))
+            return 0;
         if (!block->page)
-            block->page = zeroed(sizeof *block->page + (PAGE_BYTES >> shift) * sizeof *block);
-        *block->page = (struct page){.charge = charge};
+            block->page = zeroed(sizeof *block->page + (PAGE_BYTES >> shift) * sizeof(struct slot));
+        block->page->ever_used = block->page->first_free = 0;
         open_page(list, block);
     }
     struct page *page = block->page;
-    struct block *slot = page->free_slots;
-    if (slot)
-        page->free_slots = slot->next;
-    else
-        slot = &page->slots[page->ever_used++];
-    slot->start = block->start + ((size_t)(slot - page->slots) << shift);
-    slot->context = context;
+    size_t index = page->first_free ? page->first_free - 1 : page->ever_used++;
+    if (page->first_free)
+        page->first_free = page->slots[index].next_free;
+    page->slots[index].size = size;
+    page->slots[index].uses++;
     if (++page->live == PAGE_BYTES >> shift)
         close_page(block);
-    return slot;
+    return block->start + (index << shift);
 }
 
 static CUresult allocate(int heap, CUcontext context, CUdeviceptr *address, size_t size) {
@@ -155,48 +163,39 @@ static CUresult allocate(int heap, CUcontext context, CUdeviceptr *address, size
     if (size > (size_t)1 << MAX_SHIFT)
         return CUDA_ERROR_OUT_OF_MEMORY;
     int shift = size <= 1 << MIN_SHIFT ? MIN_SHIFT : 64 - __builtin_clzll(size - 1);
-    struct memory *charge = NULL;
+    CUdeviceptr start;
     heap_lock(heap);
-    struct block *block = shift < PAGE_SHIFT ? take_slot(heap, context->owner, shift)
-                                             : take_pages(heap, context->owner, shift, size, &charge);
-    if (block) {
-        block->size = size;
-        block->memory = charge;
-        block->id = (uint64_t)(heap + 1) << 48 | ++heaps[heap].last_id;
-        *address = block->start;
+    if (shift < PAGE_SHIFT) {
+        start = take_slot(heap, context->owner, shift, size);
+    } else {
+        struct block *block = take_pages(heap, context->owner, shift, size);
+        start = block ? block->start : 0;
     }
     heap_unlock(heap);
-    return block ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    return start ? ANSWER(address, start) : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-/* Returns whether the page is now empty. */
-static bool release_slot(struct zone *zone, struct block *block, struct block *slot) {
-    struct page *page = block->page;
-    slot->size = 0;
-    slot->next = page->free_slots;
-    page->free_slots = slot;
-    if (page->live-- == PAGE_BYTES >> zone->shift)
-        open_page(&block->context->open_pages[zone->heap][zone->shift - MIN_SHIFT], block);
-    if (page->live)
-        return false;
-    close_page(block);
-    if (page->charge)
-        memory_release(page->charge);
-    return true;
-}
-
-static void release(struct zone *zone, struct block *block) {
-    struct block *outer = outer_block(zone, block->start);
+static void release_pages(struct zone *zone, struct block *block) {
     if (block->memory)
         memory_release(block->memory);
-    block->memory = NULL;
-    if (outer != block && !release_slot(zone, outer, block))
-        return;
     if (zone->heap)
-        lane_add(zone->heap, outer->context->card, -round_up(outer->size, PAGE_BYTES));
-    outer->size = 0;
-    outer->next = heaps[zone->heap].free[zone->shift];
-    heaps[zone->heap].free[zone->shift] = outer;
+        lane_add(zone->heap, block->context->card, -round_up(block->size, PAGE_BYTES));
+    block->size = 0;
+    block->next = heaps[zone->heap].free[zone->shift];
+    heaps[zone->heap].free[zone->shift] = block;
+}
+
+static void release_slot(struct zone *zone, struct block *block, struct slot *slot) {
+    struct page *page = block->page;
+    slot->size = 0;
+    slot->next_free = page->first_free;
+    page->first_free = slot - page->slots + 1;
+    if (page->live-- == PAGE_BYTES >> zone->shift)
+        open_page(&block->context->open_pages[zone->heap][zone->shift - MIN_SHIFT], block);
+    if (!page->live) {
+        close_page(block);
+        release_pages(zone, block);
+    }
 }
 
 /* The blocks of a page share its memory, so exporting one exports them all, as on a real card. */
@@ -205,21 +204,24 @@ bool block_describe(CUdeviceptr address, struct region *region) {
     if (!zone)
         return false;
     heap_lock(zone->heap);
-    struct block *block = block_at(zone, address), *outer = outer_block(zone, address);
-    if (block) {
-        struct memory **memory = outer->page ? &outer->page->charge : &block->memory;
-        if (!*memory)
-            memory_create(memory, block->context->card, 0);
-        *region = (struct region){.start = block->start,
-                                  .size = block->size,
-                                  .kind = REGION_BLOCK,
-                                  .card = block->context->card,
-                                  .context = block->context,
-                                  .place = {*memory, block->start - outer->start},
-                                  .id = block->id};
+    struct block *block = block_at(zone, address);
+    struct piece piece = piece_at(zone, block, address);
+    bool found = address - piece.start < piece.size;
+    if (found) {
+        if (!block->memory)
+            memory_create(&block->memory, block->context->card, 0);
+        size_t offset = piece.start - block->start;
+        uint64_t slot_id = piece.slot ? offset >> MIN_SHIFT << 16 | piece.slot->uses : 0;
+        *region = (struct region){piece.start,
+                                  piece.size,
+                                  REGION_BLOCK,
+                                  block->context->card,
+                                  block->context,
+                                  .place = {block->memory, offset},
+                                  .id = block->id << 28 | slot_id};
     }
     heap_unlock(zone->heap);
-    return block;
+    return found;
 }
 
 void blocks_end(CUcontext context) {
@@ -231,11 +233,11 @@ void blocks_end(CUcontext context) {
         for (struct block *block = zone->blocks; block < zone->blocks + zone->count; block++) {
             if (!block->size || block->context != context)
                 continue;
+            if (!block->page)
+                release_pages(zone, block);
             for (unsigned slot = 0; block->page && slot < block->page->ever_used; slot++)
                 if (block->page->slots[slot].size)
-                    release(zone, &block->page->slots[slot]);
-            if (block->size)
-                release(zone, block);
+                    release_slot(zone, block, &block->page->slots[slot]);
         }
         heap_unlock(zone->heap);
     }
@@ -281,11 +283,11 @@ static bool free_block(CUdeviceptr address, bool locked) {
     if (!zone || !(locked || zone->heap))
         return false;
     heap_lock(zone->heap);
-    struct block *block = block_at(zone, address), *outer = outer_block(zone, address);
-    bool frees =
-        block && block->start == address && (locked || !(outer->page ? outer->page->charge : block->memory));
+    struct block *block = block_at(zone, address);
+    struct piece piece = piece_at(zone, block, address);
+    bool frees = piece.size && piece.start == address && (locked || !block->memory);
     if (frees)
-        release(zone, block);
+        piece.slot ? release_slot(zone, block, piece.slot) : release_pages(zone, block);
     heap_unlock(zone->heap);
     return frees;
 }

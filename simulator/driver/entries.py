@@ -46,7 +46,8 @@ def read_entries(typedefs: str) -> list[Entry]:
 def wrapper(entry: Entry, target: str, kind: str) -> str:
     names = [re.findall(r"\w+", parameter)[-1] for parameter in entry.parameters.split(",")]
     call = f"sim_{target}({', '.join(name for name in names if name != 'void')})"
-    return f"ENTRY({entry.exported}, CALL{kind or '_LOCKED'}, {int(bool(entry.suffix))}, {call}, {entry.parameters})"
+    how = f"CALL{kind or '_LOCKED'}, {int(bool(entry.suffix))}"
+    return f"ENTRY({entry.exported}, {how}, {call}, {entry.parameters})"
 
 
 def main(include: Path, output: Path) -> None:
