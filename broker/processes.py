@@ -199,7 +199,7 @@ class Watcher:
             self._ended(process)
 
     def _poll(self) -> None:
-        seconds = max(POLL_SECONDS, len(self._polled) / 200)  # a look costs about 30 microseconds
+        seconds = max(POLL_SECONDS, len(self._polled) / 100)  # a look costs about 30 microseconds
         self._timer = self._loop.call_later(seconds, self._poll) if self._polled else None
         for process in list(self._polled):
             self._check(process)

@@ -13,6 +13,8 @@ from gpuquota.broker.pools.child import ORDER_SECONDS, START_SECONDS, Child, Hol
 from gpuquota.broker.watch import CardWatch
 from gpuquota.quota import inputs
 
+_SLOWEST_BYTES_PER_SECOND = 2 << 30
+
 _log = logging.getLogger(__name__)
 
 
@@ -54,7 +56,8 @@ class Ballast:
         if self._child is not None and not self._child.is_alive:
             await finishes(self._child.ended, ORDER_SECONDS)
         if self._child is not None:
-            return (await self._child.ask(order))[0]
+            change_bytes = abs(order.size_bytes - self._held_bytes.get(order.job, 0))
+            return (await self._child.ask(order, ORDER_SECONDS + change_bytes / _SLOWEST_BYTES_PER_SECOND))[0]
         child = self._child = Child(self._watch.card.uuid, self._watch.own)
         child.ended.add_done_callback(lambda _: self._ended(child))
         return (await child.ask(order, START_SECONDS))[0]

@@ -101,6 +101,7 @@ def test_process_that_asks_and_never_reads_is_hung_up_on(box, broker):
     assert box.puppet(limit=GiB).mem_info()[1] == GiB
 
 
+@pytest.mark.slow
 def test_subscriber_that_does_not_read_costs_little_and_learns_that_it_missed_events(box, broker):
     deaf, caller = raw_control(box, rcvhwm=1), raw_control(box)
     caller.ask("reserve", token="t", name="job", limit="1GiB")
@@ -133,6 +134,7 @@ def test_subscriptions_are_limited_and_those_of_closed_connections_do_not_count(
     wait_until(lambda: second.ask("subscribe")["type"] == "done")
 
 
+@pytest.mark.slow
 def test_connections_are_limited_for_each_user_and_others_are_served(box):
     box.share()
     box.serve(

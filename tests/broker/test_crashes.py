@@ -124,6 +124,7 @@ def test_forked_worker_keeps_dead_parents_memory_charged(box, allocator):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_process_killed_inside_an_allocation_holds_up_nobody(box):
     box.serve()
     victim = box.puppet(limit=LIMIT, name="victim", allocator="direct")
@@ -146,6 +147,7 @@ def test_process_killed_inside_an_allocation_holds_up_nobody(box):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_hung_holder_is_killed_and_the_block_goes_direct(box):
     broker = box.serve()
     job, neighbour = (box.puppet(limit=LIMIT, name=name, allocator=name) for name in ("pool", "direct"))
@@ -165,6 +167,7 @@ def test_hung_holder_is_killed_and_the_block_goes_direct(box):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_hung_nvml_delays_no_grant_and_is_reported_until_it_answers(box):
     broker = box.serve()
     job = box.puppet(limit=LIMIT, name="job", allocator="direct")
@@ -181,6 +184,7 @@ def test_hung_nvml_delays_no_grant_and_is_reported_until_it_answers(box):
 
 
 @pytest.mark.machine(gpus=[16 * GiB] * 2)
+@pytest.mark.slow
 def test_lost_gpu_is_reported_and_the_other_is_served(box):
     broker = box.serve()
     jobs = [
@@ -202,6 +206,7 @@ def test_lost_gpu_is_reported_and_the_other_is_served(box):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_process_that_becomes_another_program_gives_back_its_share(box, allocator):
     job = box.puppet(limit=LIMIT, allocator=allocator)
     job.alloc(2 * GiB)
@@ -212,6 +217,7 @@ def test_process_that_becomes_another_program_gives_back_its_share(box, allocato
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_deaths_are_noticed_and_trees_stopped_where_there_is_no_pidfd(box):
     (box.folder / "sitecustomize.py").write_text("import os; del os.pidfd_open")
     broker = box.serve(PYTHONPATH=box.folder)
@@ -229,6 +235,7 @@ def test_deaths_are_noticed_and_trees_stopped_where_there_is_no_pidfd(box):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_stop_ends_the_whole_tree_by_force_if_need_be_and_nothing_else(box):
     root = box.puppet(limit=LIMIT, name="tree", allocator="direct")
     bystander = box.puppet(limit=LIMIT, name="bystander", allocator="direct")

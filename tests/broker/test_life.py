@@ -43,6 +43,7 @@ def test_one_broker_serves_a_folder_and_ends_cleanly(box):
     assert job.read(pointer, 4) == b"kept"
 
 
+@pytest.mark.slow
 def test_racing_starters_get_one_broker_which_keeps_nothing_of_the_job_and_leaves_when_idle(box):
     reader, writer = os.pipe()
     variables = {"limit": "1GiB", "job": "token", "CUDA_VISIBLE_DEVICES": "7", "broker_idle": "2s"}
@@ -144,6 +145,7 @@ def test_removed_runtime_files_are_made_again(box):
     assert used_by_name(box).keys() == {"old", "new"}
 
 
+@pytest.mark.slow
 def test_broker_whose_folder_another_has_taken_leaves_its_jobs_to_that_one(box):
     first = box.serve()
     job = box.puppet(limit=2 * GiB, name="job", allocator="direct")
@@ -158,6 +160,7 @@ def test_broker_whose_folder_another_has_taken_leaves_its_jobs_to_that_one(box):
     assert status(box)["broker"]["pid"] == second.pid
 
 
+@pytest.mark.slow
 def test_folder_with_a_long_name_and_spaces_works(box):
     folder = box.folder / ("a long name " * 12)
     folder.mkdir()

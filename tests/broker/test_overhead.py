@@ -46,6 +46,7 @@ def test_failed_driver_call_leaves_the_ledger_as_it_was(box, allocator):
 
 
 @pytest.mark.parametrize("charged", ["owner", "importer", "both", "nobody"])
+@pytest.mark.slow
 def test_slab_is_counted_once_whoever_nvml_charges(box, charged):
     box.machine.set("nvml_charges", charged)
     box.machine.set(
@@ -81,6 +82,7 @@ def test_memory_taken_past_the_hooks_is_found_and_charged(box):
     assert status(box)["jobs"][0]["reason"]
 
 
+@pytest.mark.slow
 def test_allocation_in_flight_does_not_shrink_the_overhead(box):
     broker = box.serve()
     job = box.puppet(limit=LIMIT, allocator="direct")
@@ -98,6 +100,7 @@ def test_allocation_in_flight_does_not_shrink_the_overhead(box):
     [("nvml_process_bytes", v) for v in ("unavailable", "zero", "unlisted")] + [("nvml_pids", "foreign")],
 )
 @pytest.mark.machine(context_bytes=414 * MiB)
+@pytest.mark.slow
 def test_with_no_figure_for_a_process_its_context_is_estimated_and_said_to_be(box, switch, value):
     box.machine.set(switch, value)
     broker = box.serve()
@@ -157,6 +160,7 @@ def test_jobs_that_both_believe_they_are_pid_1_are_told_apart(box, allocator):
     wait_for_value(lambda: used_by_name(box), {"second": 2304 * MiB})
 
 
+@pytest.mark.slow
 def test_broker_that_cannot_see_a_process_says_so(box):
     in_own_pid_namespace(box, "gpuquota", "serve")
     wait_until((box.machine.folder / "run" / "shim.sock").exists)
@@ -180,6 +184,7 @@ int main(void) {
 """
 
 
+@pytest.mark.slow
 def test_mass_start_makes_no_context_and_charges_nothing(box):
     box.serve()
     contexts = [box.machine.delay(name, 0.06) for name in ("cuCtxCreate", "cuDevicePrimaryCtxRetain")]

@@ -23,6 +23,7 @@ def pooled_bytes(box):
     return sum(gpu["pooled_bytes"] for job in status(box)["jobs"] for gpu in job["gpus"])
 
 
+@pytest.mark.slow
 def test_first_block_on_an_untested_card_is_pooled_and_the_verdict_is_kept_for_that_driver(box):
     imports = box.machine.count("cuMemPoolImportPointer")
 
@@ -55,6 +56,7 @@ def test_first_block_on_an_untested_card_is_pooled_and_the_verdict_is_kept_for_t
         ("free_under_fork_releases", False, "forked child"),
     ],
 )
+@pytest.mark.slow
 def test_card_that_fails_the_self_test_serves_auto_direct_and_refuses_pool(box, switch, value, finding):
     box.machine.set(switch, value)
     job = box.puppet(limit=LIMIT)
@@ -134,6 +136,7 @@ def test_slab_needs_credit_stays_charged_whatever_the_page_says_and_is_closed_to
     assert box.used_bytes() == (256 + 2) * MiB
 
 
+@pytest.mark.slow
 def test_held_request_is_safe_from_a_greedy_neighbour_and_from_its_holders_death(box, allocator):
     broker = box.serve()
     job = box.puppet(run=["--limit", "4GiB", "--hold", "--allocator", allocator], context=False)
@@ -168,6 +171,7 @@ def attach(handle):
 
 @pytest.mark.parametrize("charged", ["owner", "both"])
 @pytest.mark.parametrize("ending", ["free", "kill"])
+@pytest.mark.slow
 def test_slab_that_a_sibling_has_attached_is_charged_once_until_it_lets_go(box, ending, charged):
     box.machine.set("nvml_charges", charged)
     guest = box.puppet(limit=LIMIT, allocator="pool")

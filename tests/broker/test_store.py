@@ -111,6 +111,7 @@ def test_newer_store_is_refused_and_left_alone(box, store):
 
 
 @pytest.mark.parametrize("damage", ["text", "pages", "truncated", "table"])
+@pytest.mark.slow
 def test_damaged_store_is_set_aside(box, store, damage):
     load_version_1(store)
     sound = store.read_bytes()
@@ -139,6 +140,7 @@ def test_job_is_capped_and_told_when_its_own_broker_has_nowhere_to_write(box):
 
 
 @pytest.mark.parametrize("fault", ["full", "removed"])
+@pytest.mark.slow
 def test_store_that_fails_under_a_running_broker_catches_up(box, store, fault):
     broker = box.serve()
     job = box.puppet(limit=2 * GiB, name="job", allocator="direct")

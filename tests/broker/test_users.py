@@ -41,6 +41,7 @@ def test_nobody_but_an_admin_reaches_another_users_job(box):
     assert job.alive() and "CAP_KILL" in broker.stderr_text
 
 
+@pytest.mark.slow
 def test_group_broker_serves_its_members_only_and_counts_their_quota_together(box):
     box.share()
     box.configure('[groups.students]\nquota = "3GiB"')
@@ -98,6 +99,7 @@ def test_own_folder_that_another_user_made_first_is_refused(box):
     assert done.stdout == " belongs to another user.\n is not a plain folder.\n"
 
 
+@pytest.mark.slow
 def test_job_is_warned_of_another_users_broker_on_its_card(box):
     box.share()
     box.serve(user="service")
@@ -127,6 +129,7 @@ def cgroup_of(pid):
 
 
 @pytest.mark.machine(switches={"cgroup_limits": True})
+@pytest.mark.slow
 def test_drivers_own_limit_binds_a_child_that_sheds_the_shim(box):
     if " cgroup2 " not in Path("/proc/mounts").read_text() or not os.access(cgroup_of("self"), os.W_OK):
         pytest.skip("no cgroup can be made here")
