@@ -141,7 +141,16 @@ def test_place_is_not_used_again_while_earlier_work_may_touch_it(start, allocato
     assert job.read(again, 3) == b"new"
 
 
-GLOBAL, RELAXED, CAPTURING = 0, 2, 1
+def test_job_over_a_lowered_limit_sees_nothing_free_and_cannot_take_back_what_it_frees(box, start, allocator):
+    job = start(limit=LIMIT, allocator=allocator, name="job")
+    block = job.alloc(2 * GiB)
+    box.gpuquota("resize", "job", "--limit", "1GiB")
+    assert job.mem_info() == (0, GiB)
+    assert job.evaluate("free(block) or try_alloc(2 << 30)[0]", block=block) == OUT_OF_MEMORY
+    assert job.mem_info() == (GiB - box.context_bytes, GiB)
+
+
+GLOBAL, RELAXED = 0, 2
 
 
 def test_capture_survives_new_slabs_frees_denials_and_returns(box, start, allocator):

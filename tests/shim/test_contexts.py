@@ -87,6 +87,15 @@ def test_context_that_does_not_fit_is_refused_and_one_that_does_displaces_an_emp
     assert charged_mib(box) == 512
 
 
+@pytest.mark.machine(gpus=[16 * GiB, 8 * GiB])
+def test_card_smaller_than_the_limit_can_be_looked_at_but_not_used(start):
+    job = start(limit=12 * GiB)
+    assert [job.get("cuDeviceTotalMem_v2", ordinal) for ordinal in (0, 1)] == [12 * GiB, 8 * GiB]
+    assert job.stderr == ""
+    assert job.try_open(1) != SUCCESS
+    assert "8.0 GiB" in job.stderr
+
+
 GREEN = """
 def make_green():
     resource = ctypes.create_string_buffer(4096)

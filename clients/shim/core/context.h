@@ -7,13 +7,13 @@ enum { MAX_CONTEXTS = 1024 };
 /* Never freed, but used again for a later context: keep no pointer past a keeper's `context_ended`. */
 struct context {
     CUcontext _Atomic handle;
-    struct gpu *gpu;
+    struct gpu *_Atomic gpu;
     unsigned index;               /* below MAX_CONTEXTS */
     bool adopted;                 /* made out of the shim's sight, so it may end that way too */
     _Atomic bool ending;          /* the driver is being asked to end it */
     _Atomic unsigned attachments; /* by cuCtxAttach */
-    CUgreenCtx green;             /* if set, the record only leads to `primary` */
-    struct context *primary;
+    CUgreenCtx _Atomic green;     /* if set, the record only leads to `primary` */
+    struct context *_Atomic primary;
 };
 
 /* The calling thread's context. With none, or before cuInit, a hook returns the failure it gets here. */

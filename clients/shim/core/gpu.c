@@ -43,7 +43,7 @@ bool gpu_ask(struct gpu *gpu, struct wire_frame *frame, int *fd, enum need need)
     return link_ask(frame, fd, need);
 }
 
-static CUresult open_gpu(struct gpu *gpu, CUdevice device) {
+static CUresult open_gpu(struct gpu *gpu, CUdevice device, uint32_t flags) {
     /* The first version names the card, as NVML does, also where the process sees a MIG slice of it. */
     CUuuid uuid;
     CUresult result = REAL(cuDeviceGetUuid)(&uuid, device);
@@ -54,7 +54,7 @@ static CUresult open_gpu(struct gpu *gpu, CUdevice device) {
     pthread_mutex_init(&gpu->asking, NULL);
     while (!gpu->open) {
         struct wire_page *page = link_page();
-        struct wire_frame frame = {.kind = KIND_OPEN};
+        struct wire_frame frame = {.kind = KIND_OPEN, .flags = flags};
         if (!gpu_ask(gpu, &frame, NULL, NEED_FULLY) || frame.row >= WIRE_MAX_ROWS)
             return CUDA_ERROR_NOT_PERMITTED;
         spin_lock(&roll_lock);
@@ -68,7 +68,7 @@ static CUresult open_gpu(struct gpu *gpu, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
-CUresult gpu_of_device(CUdevice device, struct gpu **gpu) {
+static CUresult find_or_open(CUdevice device, struct gpu **gpu, uint32_t flags) {
     if ((*gpu = gpu_if_open(device)))
         return CUDA_SUCCESS;
     CUresult result = process_join();
@@ -77,10 +77,20 @@ CUresult gpu_of_device(CUdevice device, struct gpu **gpu) {
     if (device < 0 || device >= gpu_count)
         return CUDA_ERROR_INVALID_DEVICE;
     pthread_mutex_lock(&opening);
-    result = gpus[device].open ? CUDA_SUCCESS : open_gpu(&gpus[device], device);
+    result = gpus[device].open ? CUDA_SUCCESS : open_gpu(&gpus[device], device, flags);
     pthread_mutex_unlock(&opening);
     *gpu = gpu_if_open(device);
     return result;
+}
+
+CUresult gpu_of_device(CUdevice device, struct gpu **gpu) {
+    return find_or_open(device, gpu, 0);
+}
+
+struct gpu *gpu_unless_refused(CUdevice device) {
+    struct gpu *gpu;
+    find_or_open(device, &gpu, FLAG_QUIET);
+    return gpu;
 }
 
 void gpu_standing(struct gpu *gpu, uint64_t *total_bytes, uint64_t *free_bytes) {

@@ -32,6 +32,9 @@ struct gpu {
  * broker refuses the GPU; a hook then returns that result and takes no memory. */
 CUresult gpu_of_device(CUdevice device, struct gpu **gpu);
 
+/* The same for a program that only looks at the GPU: a refusal gives NULL, and is not explained. */
+struct gpu *gpu_unless_refused(CUdevice device);
+
 /* The GPU with this ordinal if the process has used it, else NULL. For loops up to WIRE_MAX_GPUS. */
 struct gpu *gpu_if_open(CUdevice device);
 

@@ -2,6 +2,7 @@
 #include <limits.h>
 
 #include "core/keeper.h"
+#include "core/process.h"
 #include "loader/driver.h"
 
 static CUresult current_standing(uint64_t *total_bytes, uint64_t *free_bytes) {
@@ -15,11 +16,13 @@ static CUresult current_standing(uint64_t *total_bytes, uint64_t *free_bytes) {
     return result;
 }
 
+/* Frameworks read every GPU's size as they start. One that the job cannot have, such as a card smaller than
+ * its limit, keeps its own: the refusal comes if the program tries to use it. */
 static CUresult device_total(CUdevice device, uint64_t *total_bytes) {
-    struct gpu *gpu;
     uint64_t free_bytes;
-    CUresult result = gpu_of_device(device, &gpu);
-    if (result == CUDA_SUCCESS)
+    CUresult result = process_join();
+    struct gpu *gpu = result == CUDA_SUCCESS ? gpu_unless_refused(device) : NULL;
+    if (gpu)
         gpu_standing(gpu, total_bytes, &free_bytes);
     return result;
 }
@@ -39,11 +42,8 @@ HOOK(cuMemGetInfo_v2, size_t *free_out, size_t *total_out) {
 }
 
 HOOK(cuDeviceTotalMem_v2, size_t *total_out, CUdevice device) {
-    uint64_t total_bytes;
     CUresult result = REAL(cuDeviceTotalMem_v2)(total_out, device);
-    if (result == CUDA_SUCCESS && (result = device_total(device, &total_bytes)) == CUDA_SUCCESS)
-        *total_out = total_bytes;
-    return result;
+    return result == CUDA_SUCCESS ? device_total(device, total_out) : result;
 }
 
 /* The 32-bit forms from before CUDA 3.2. */
@@ -65,9 +65,11 @@ HOOK(cuMemGetInfo, unsigned *free_out, unsigned *total_out) {
 }
 
 HOOK(cuDeviceTotalMem, unsigned *total_out, CUdevice device) {
-    uint64_t total_bytes;
     CUresult result = REAL(cuDeviceTotalMem)(total_out, device);
-    if (result == CUDA_SUCCESS && (result = device_total(device, &total_bytes)) == CUDA_SUCCESS)
-        *total_out = narrow(total_bytes);
+    if (result != CUDA_SUCCESS)
+        return result;
+    uint64_t total_bytes = *total_out;
+    result = device_total(device, &total_bytes);
+    *total_out = narrow(total_bytes);
     return result;
 }

@@ -121,6 +121,17 @@ static void deliver(struct message *reply) {
     message_discard(reply);
 }
 
+/* Takes the lock itself: text is written without it, as stderr may block. */
+static bool answers_quiet_request(const struct wire_frame *reply) {
+    pthread_mutex_lock(&state.lock);
+    struct request *request = state.requests;
+    while (request && (request->id != reply->id || request->answered))
+        request = request->next;
+    bool is_quiet = request && request->frame->flags & FLAG_QUIET;
+    pthread_mutex_unlock(&state.lock);
+    return is_quiet;
+}
+
 static void read_session(uintptr_t reader) {
     struct session session = state.session;
     struct message message;
@@ -130,7 +141,7 @@ static void read_session(uintptr_t reader) {
         uint16_t kind = arrival == ARRIVED ? message.frame.kind : 0;
         if (kind == KIND_TRIM || kind == KIND_PRESSURE)
             handlers->demand(&message.frame);
-        else if (kind)
+        else if (kind && message.text[0] && !answers_quiet_request(&message.frame))
             log_unless_repeated(message.text);
         pthread_mutex_lock(&state.lock);
         if (kind >= KIND_OK && kind <= KIND_REFUSED)
@@ -270,7 +281,8 @@ static void pursue(struct request *request) {
     restart_clock(request, 0);
     if (!state.session_number && request->need != NEED_NOT)
         announce(); /* the service thread may have a broker to start */
-    for (bool is_long = false; !request->answered; is_long = true) {
+    for (uint64_t start_ms = clock_ms(); !request->answered;) {
+        bool is_long = clock_ms() - start_ms >= TICK_MS;
         if (request->sent_on != state.session_number)
             restart_clock(request, send_frame(&frame) ? state.session_number : 0);
         if (!is_worth_waiting(request) || (is_long && request->need != NEED_NOT && interrupt_came(&watch))) {

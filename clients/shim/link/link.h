@@ -27,8 +27,9 @@ enum need {
     NEED_FULLY,   /* wait as long as GPUQUOTA_WAIT allows */
 };
 
-/* Sends a request and replaces it with the reply, whose text has gone to stderr. True for an OK. With no
- * reply the kind is 0. `fd` may be NULL; else it gets the OK's descriptor, or -1. Keeps errno. */
+/* Sends a request and replaces it with the reply, whose text has gone to stderr unless the request was QUIET.
+ * True for an OK. With no reply the kind is 0. `fd` may be NULL; else it gets the OK's descriptor, or -1.
+ * Keeps errno. */
 bool link_ask(struct wire_frame *frame, int *fd, enum need need);
 
 /* Sends what gets no reply, if a broker is there. */

@@ -132,7 +132,7 @@ struct page *heap_take(struct heap *heap, unsigned pages) {
         for (struct slab *slab = heap->empty; slab; slab = slab->next)
             if (suits(slab, pages) && (!best || slab->pages < best->pages))
                 best = slab;
-        if (best) {
+        if (best && account_has_credit(best->gpu, 0)) { /* else the limit has been lowered: it must go back */
             unlink_slab(&heap->empty, best);
             extent = begin_slab(heap, best, pages);
         }

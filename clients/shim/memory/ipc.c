@@ -122,9 +122,9 @@ static CUresult open_pooled(const struct handle *handle, struct gpu *gpu, struct
 }
 
 static struct gpu *visible_gpu(const uint8_t uuid[16]) {
-    struct gpu *gpu = gpu_of_uuid(uuid), *other;
+    struct gpu *gpu = gpu_of_uuid(uuid);
     for (CUdevice device = 0; !gpu && device < gpus_count(); device++)
-        if (gpu_of_device(device, &other) == CUDA_SUCCESS)
+        if (gpu_unless_refused(device))
             gpu = gpu_of_uuid(uuid);
     return gpu;
 }
