@@ -42,6 +42,7 @@ class Kind(enum.IntEnum):
     """Asks for a row for `gpu`, which admits to nothing. OK gives the index in `row`, and `Flag.POOL`
     if slabs may be asked for. After a reconnection it has `Flag.RESUMED`, the bytes in use in `size`
     and the live contexts in `count`; the broker has filled in `used` and `granted` when it answers.
+    With `Flag.QUIET` the process only looks at the GPU, and does not print a refusal.
     A process that closed its descriptors reconnects to the same broker in this way, and keeps its slabs."""
     CONTEXT = 3
     """A context is about to be made on `gpu`. Admits the job if need be, which may take long, and
