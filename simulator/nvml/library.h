@@ -22,6 +22,7 @@
     })
 #define ANSWER(output, value) ((output) ? (*(output) = (value), NVML_SUCCESS) : NVML_ERROR_INVALID_ARGUMENT)
 
+/* The one machine of this process, opened at its first use. NULL outside a simulation. */
 #define machine machine_of_environment()
 
 nvmlReturn_t call_begins(const char *symbol);
