@@ -22,6 +22,7 @@ _MAX_ENVIRONMENT_BYTES = 2 << 20
 
 class _Stat(NamedTuple):
     parent: int
+    group: int
     started: int  # 0 if hidden from us
     ended: bool
 
@@ -31,13 +32,14 @@ def _stat(pid: int) -> _Stat | None:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             fields = file.read(4096).rpartition(b")")[2].split()
         # A process whose first thread has left looks like a zombie, but has more than one thread.
-        return _Stat(int(fields[1]), int(fields[19]), fields[0] in b"ZX" and int(fields[17]) <= 1)
+        ended = fields[0] in b"ZX" and int(fields[17]) <= 1
+        return _Stat(int(fields[1]), int(fields[2]), int(fields[19]), ended)
     except (OSError, IndexError):
         pass
     try:
         os.kill(pid, 0)
     except PermissionError:  # another user's, and /proc is mounted with hidepid
-        return _Stat(0, 0, False)
+        return _Stat(0, 0, 0, False)
     except (OSError, OverflowError):
         pass
     return None
@@ -50,6 +52,15 @@ def find(pid: int) -> Process | None:
 
 def is_alive(process: Process) -> bool:
     return find(process.pid) == process
+
+
+def is_group_alive(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return False
+    stats = (_stat(int(name)) for name in os.listdir("/proc") if name.isdigit())  # zombies answer too
+    return any(stat and stat.group == group and not stat.ended for stat in stats)
 
 
 def child_of(parent: Process, pid: int) -> Process | None:

@@ -7,9 +7,11 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import msgspec
 
+from gpuquota.broker import processes
 from gpuquota.broker.background import finishes, in_thread
 from gpuquota.broker.observer import OwnUse
 from gpuquota.broker.pools import orders
@@ -75,7 +77,7 @@ class Child:
             os.killpg(self.pid, signal.SIGKILL)  # not reaped yet, so the id is still its own
         if self._answer and not self._answer.done():
             self._answer.set_result((b"", -1))
-        in_thread(self._process.wait).add_done_callback(self._reaped)
+        in_thread(self._wait).add_done_callback(self._reaped)
 
     async def _exchange(self, order: orders.Order, seconds: float) -> tuple[bytes, int]:
         if not self.is_alive:
@@ -97,6 +99,13 @@ class Child:
             self._answer.set_result((data, fd))
         else:
             self.kill("died")
+
+    def _wait(self) -> None:
+        self._process.wait()
+        pause_seconds = 0.002
+        while processes.is_group_alive(self.pid):  # a self-test's children hold its memory
+            time.sleep(pause_seconds)
+            pause_seconds = min(2 * pause_seconds, 1.0)
 
     def _reaped(self, _status: object) -> None:
         self._own.groups.discard(self.pid)

@@ -134,6 +134,7 @@ class Pools:
             _log.warning("GPU %d failed the pool self-test: %s", self._watch.card.index, verdict.failure)
             child.kill()
         elif child.is_alive:
+            await self._watch.look()
             self._claim(0)
 
     async def _open_context(self) -> None:
@@ -168,8 +169,13 @@ class Pools:
         if child.fault:
             self._rest(child.fault, longest=child.has_hung)
         self.on_holder_ended()
-        self._claim(0)
-        self._watch.look_soon()
+        spawn(self._give_up_claim())
+
+    async def _give_up_claim(self) -> None:
+        """Only after a look, which counts as unmanaged whatever the driver has not taken back yet."""
+        await self._watch.look()
+        if self._child is None:
+            self._claim(0)
 
     def _rest(self, fault: str, *, longest: bool = False) -> None:
         _log.warning("the holder of GPU %d %s. Jobs keep their slabs", self._watch.card.index, fault)
@@ -179,9 +185,8 @@ class Pools:
         self._faults, self._rest_until = self._faults + 1, time.monotonic() + seconds
 
     def _claim(self, size_bytes: int) -> None:
-        if size_bytes != self._claimed_bytes:
-            self._claimed_bytes = size_bytes
-            self._engine.feed(inputs.BrokerUse(self._gpu, size_bytes))
+        self._claimed_bytes = size_bytes
+        self._engine.feed(inputs.BrokerUse(self._gpu, size_bytes))
 
     def _context_bytes(self) -> int:
         tested_bytes = self._verdict.context_bytes if self._verdict else None
