@@ -193,7 +193,7 @@ def test_block_can_be_copied_to_another_gpu(box, start, allocator, peers):
     assert bool(box.job_bytes(field="pooled_bytes")) == (allocator == "pool" and peers)
 
     job.free(source)  # from the other GPU's context
-    wait_for_value(lambda: [gpu["used_bytes"] for gpu in box.job()["gpus"]][0], box.context_bytes)
+    wait_for_value(lambda: box.job()["gpus"][0]["used_bytes"], box.context_bytes)
 
 
 def test_sibling_opens_a_shared_block_at_no_cost(box, start, allocator):

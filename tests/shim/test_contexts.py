@@ -136,7 +136,8 @@ int main(int count, char **words) {
     if (retain(&context, 0) || cuCtxSetCurrent(context) || cuMemAlloc(&block, 512 << 20)) return 2;
     if (cuMemGetInfo(&free_bytes, &total_bytes)) return 3;
     printf("%zu %d ", free_bytes >> 20, cuMemAlloc(&block, 512 << 20));
-    if (cuDevicePrimaryCtxRelease(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context)) return 4;
+    if (cuDevicePrimaryCtxRelease(0) || cuDevicePrimaryCtxRetain(&context, 0)) return 4;
+    if (cuCtxSetCurrent(context)) return 4;
     if (cuMemGetInfo(&free_bytes, &total_bytes)) return 5;
     printf("%zu", free_bytes >> 20);
 }

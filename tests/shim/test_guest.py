@@ -5,7 +5,6 @@ import socket
 from pathlib import Path
 
 import psutil
-import pytest
 
 from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
 
