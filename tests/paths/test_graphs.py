@@ -37,6 +37,7 @@ def test_no_way_to_instantiate_or_run_a_graph_passes_the_limit(box):
 
 
 @pytest.mark.parametrize("name", ["cuGraphInstantiateWithParams", "cuGraphInstantiateWithParams_ptsz"])
+@pytest.mark.slow
 def test_an_upload_during_instantiation_is_charged(box, name):
     job = start_job(box, allocator="direct")
     assert job.try_instantiate(job.graph(4 * GiB)[0], name, UPLOAD) == (OUT_OF_MEMORY, 0)
@@ -55,6 +56,7 @@ def test_graphs_that_reuse_memory_run_again_and_again_at_the_limit(box):
     assert box.job()["denials"] == 0
 
 
+@pytest.mark.slow
 def test_a_relaunch_is_refused_once_another_graph_has_its_memory(box):
     job = start_job(box, allocator="direct")
     first = job.instantiate(job.graph(3 * GiB, -1)[0])
@@ -67,6 +69,7 @@ def test_a_relaunch_is_refused_once_another_graph_has_its_memory(box):
     assert job.read(pointer, 4) == b"kept"
 
 
+@pytest.mark.slow
 def test_unused_graph_memory_gives_way_to_a_block(box, allocator):
     job = start_job(box, allocator=allocator)
     executable = job.instantiate(job.graph(3 * GiB, -1)[0])
@@ -78,6 +81,7 @@ def test_unused_graph_memory_gives_way_to_a_block(box, allocator):
 
 
 @pytest.mark.parametrize("suffix", ["", "_ptsz"])
+@pytest.mark.slow
 def test_a_captured_allocation_is_charged_at_launch(box, allocator, suffix):
     job = start_job(box, allocator=allocator)
     stream = job.stream()
@@ -94,6 +98,7 @@ def test_a_captured_allocation_is_charged_at_launch(box, allocator, suffix):
     assert job.try_launch(large, stream) == OUT_OF_MEMORY
 
 
+@pytest.mark.slow
 def test_a_denial_and_its_trims_leave_a_capture_valid(box, allocator):
     job = start_job(box, allocator=allocator)
     job.keep_everything(job.default_pool())
@@ -110,6 +115,7 @@ def test_a_denial_and_its_trims_leave_a_capture_valid(box, allocator):
 
 
 @pytest.mark.machine(gpus=[16 * GiB, 16 * GiB])
+@pytest.mark.slow
 def test_each_node_is_charged_to_its_own_gpu(box):
     job = start_job(box, allocator="direct")
     job.open_context(1)

@@ -43,6 +43,7 @@ def test_code_is_charged_before_the_next_call_however_it_was_loaded(box, allocat
         assert used(job) == CONTEXT, name
 
 
+@pytest.mark.slow
 def test_a_repeated_look_up_is_not_measured_again(box):
     job = start_job(box, allocator="direct")
     module = job.get("cuModuleLoadData", b"image")
@@ -51,6 +52,7 @@ def test_a_repeated_look_up_is_not_measured_again(box):
     assert 1 <= samples.calls < 50
 
 
+@pytest.mark.slow
 def test_the_stack_and_the_heap_are_charged_when_they_are_set(box):
     job = start_job(box, allocator="direct")
     job.must("cuCtxSetLimit", HEAP, GiB)
@@ -61,6 +63,7 @@ def test_the_stack_and_the_heap_are_charged_when_they_are_set(box):
 
 
 @pytest.mark.machine(switches={"kernels": "skip", "launch_stack_bytes": 4096})
+@pytest.mark.slow
 def test_what_an_unhooked_launch_takes_is_found_by_the_watch(box):
     job = start_job(box, allocator="direct")
     function = job.get("cuModuleGetFunction", job.get("cuModuleLoadData", b"image"), b"kernel")
@@ -72,6 +75,7 @@ def test_what_an_unhooked_launch_takes_is_found_by_the_watch(box):
 
 
 @pytest.mark.machine(switches={"graph_exec_bytes": 64 * MiB})
+@pytest.mark.slow
 def test_an_executable_graph_is_charged_for_itself(box):
     job = start_job(box, allocator="direct")
     executable = job.instantiate(job.graph()[0])
@@ -81,6 +85,7 @@ def test_an_executable_graph_is_charged_for_itself(box):
 
 
 @pytest.mark.parametrize("attribution", ATTRIBUTIONS)
+@pytest.mark.slow
 def test_a_slab_counts_once_and_hides_no_module_whomever_nvml_charges(box, attribution):
     box.machine.set("nvml_charges", attribution)
     job = start_job(box, allocator="pool")
@@ -91,6 +96,7 @@ def test_a_slab_counts_once_and_hides_no_module_whomever_nvml_charges(box, attri
 
 
 @pytest.mark.parametrize("attribution", ATTRIBUTIONS)
+@pytest.mark.slow
 def test_shared_memory_counts_for_its_maker_alone_whomever_nvml_charges(box, attribution):
     box.machine.set("nvml_charges", attribution)
     maker, reader = (start_job(box, name=name, allocator="direct") for name in ("maker", "reader"))
@@ -130,6 +136,7 @@ def test_a_job_that_code_takes_over_its_limit_gets_no_more_and_is_told_why(box, 
         "nvml_pids=foreign",
     ],
 )
+@pytest.mark.slow
 def test_with_no_figure_from_nvml_status_says_that_it_estimates(box, switch):
     box.machine.set(*switch.split("="))
     job = start_job(box, allocator="direct")

@@ -28,6 +28,7 @@ def test_what_a_pool_keeps_stays_charged_until_it_is_trimmed(box, allocator, suf
     assert box.job_bytes() == held(box, job) == CONTEXT
 
 
+@pytest.mark.slow
 def test_small_allocations_are_charged_by_the_chunk_that_holds_them(box):
     job = start_job(box)
     for _ in range(5):
@@ -35,6 +36,7 @@ def test_small_allocations_are_charged_by_the_chunk_that_holds_them(box):
     assert used(job) == held(box, job) == CONTEXT + 32 * MiB
 
 
+@pytest.mark.slow
 def test_release_inside_a_synchronise_shows_in_the_next_query(box):
     job = start_job(box)
     job.execute("""
@@ -46,6 +48,7 @@ def test_release_inside_a_synchronise_shows_in_the_next_query(box):
     assert job.cycle(GiB) == LIMIT - CONTEXT
 
 
+@pytest.mark.slow
 def test_release_inside_a_synchronise_reaches_the_ledger_with_no_further_call(box):
     job = start_job(box)
     job.free_async(job.alloc_async(GiB))
@@ -55,6 +58,7 @@ def test_release_inside_a_synchronise_reaches_the_ledger_with_no_further_call(bo
 
 
 @pytest.mark.parametrize("synchronised", [True, False])
+@pytest.mark.slow
 def test_a_pool_gives_way_before_another_kind_of_memory_is_refused(box, allocator, synchronised):
     job = start_job(box, allocator=allocator)
     job.keep_everything(job.default_pool())
@@ -75,6 +79,7 @@ def test_a_pool_gives_way_to_another_process_of_the_job(box, allocator):
     assert held(box, job) == CONTEXT
 
 
+@pytest.mark.slow
 def test_memory_freed_on_one_stream_serves_another_at_the_limit(box):
     job = start_job(box, allocator="direct")
     first, second = job.stream(), job.stream()
@@ -96,6 +101,7 @@ def test_a_fragmented_pool_does_not_pass_the_limit(box):
     assert job.try_async(16 * MiB)[0] == SUCCESS
 
 
+@pytest.mark.slow
 def test_the_current_pool_is_the_one_charged(box):
     job = start_job(box)
     pool = job.keep_everything(job.create_pool())
@@ -109,6 +115,7 @@ def test_the_current_pool_is_the_one_charged(box):
 
 @pytest.mark.parametrize("shareable", [False, True])
 @pytest.mark.parametrize("free", ["free", "free_async"])
+@pytest.mark.slow
 def test_a_destroyed_pool_stays_charged_until_its_last_allocation_is_freed(box, free, shareable):
     job = start_job(box)
     pool = job.create_pool(shareable=shareable)
@@ -140,6 +147,7 @@ def test_a_shareable_pool_which_cannot_shrink_is_refused_before_it_grows(box):
     assert job.try_async(2 * GiB + MiB, pool=pool)[0] == OUT_OF_MEMORY
 
 
+@pytest.mark.slow
 def test_a_shareable_pool_reuses_its_memory_at_the_limit(box):
     job = start_job(box, allocator="direct")
     pool = job.create_pool(shareable=True)
@@ -149,6 +157,7 @@ def test_a_shareable_pool_reuses_its_memory_at_the_limit(box):
     assert used(job) == held(box, job) <= LIMIT
 
 
+@pytest.mark.slow
 def test_an_exported_pool_stays_charged_while_its_descriptor_is_open(box):
     job = start_job(box, allocator="direct")
     pool = job.create_pool(shareable=True)
@@ -162,6 +171,7 @@ def test_an_exported_pool_stays_charged_while_its_descriptor_is_open(box):
 
 
 @pytest.mark.parametrize("location", [HOST, HOST_NUMA])
+@pytest.mark.slow
 def test_a_host_pool_costs_no_gpu_memory(box, location):
     job = start_job(box)
     assert job.try_async(5 * GiB, pool=job.create_pool(location))[0] == SUCCESS
@@ -169,6 +179,7 @@ def test_a_host_pool_costs_no_gpu_memory(box, location):
 
 
 @pytest.mark.machine(gpus=[16 * GiB, 16 * GiB])
+@pytest.mark.slow
 def test_the_gpu_charged_is_the_pools_or_else_the_streams(box):
     job = start_job(box, allocator="direct")
     on_first = job.stream()
@@ -181,6 +192,7 @@ def test_the_gpu_charged_is_the_pools_or_else_the_streams(box):
     assert job.try_async(3 * GiB)[0] == SUCCESS
 
 
+@pytest.mark.slow
 def test_pool_memory_outlives_its_context_and_stays_charged(box):
     job = start_job(box, allocator="direct")
     job.alloc_async(GiB, pool=job.create_pool())
@@ -191,6 +203,7 @@ def test_pool_memory_outlives_its_context_and_stays_charged(box):
     assert used(job) == held(box, job) == CONTEXT + GiB
 
 
+@pytest.mark.slow
 def test_an_ordinary_block_can_be_freed_on_a_stream(box, allocator):
     job = start_job(box, allocator=allocator)
     stream = job.stream()
@@ -200,6 +213,7 @@ def test_an_ordinary_block_can_be_freed_on_a_stream(box, allocator):
     assert job.try_alloc(LIMIT - CONTEXT)[0] == SUCCESS
 
 
+@pytest.mark.slow
 def test_an_imported_pointer_is_charged_to_its_exporter_alone(box):
     exporter = start_job(box, name="exporter", allocator="direct")
     importer = start_job(box, name="importer", allocator="direct", limit=512 * MiB)
@@ -232,6 +246,7 @@ def test_the_drivers_own_errors_pass_through(box):
     assert job.mistakes() == plain.mistakes()
 
 
+@pytest.mark.slow
 def test_a_destroyed_shareable_pool_stays_charged_while_a_free_is_queued(box):
     job = start_job(box, allocator="direct")
     pool, stream = job.create_pool(shareable=True), job.stream()
@@ -243,6 +258,7 @@ def test_a_destroyed_shareable_pool_stays_charged_while_a_free_is_queued(box):
     assert held(box, job) == CONTEXT
 
 
+@pytest.mark.slow
 def test_sharing_a_pool_never_overlaps_the_import_of_a_slab(box):
     job = start_job(box, allocator="pool")
     job.execute("""

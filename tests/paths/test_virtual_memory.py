@@ -41,6 +41,7 @@ def test_a_thread_with_no_context_is_charged_where_the_memory_is(box, allocator)
     assert ledger() == {box.machine.uuid(0): CONTEXT, box.machine.uuid(1): 2 * MiB}
 
 
+@pytest.mark.slow
 def test_one_unmap_ends_every_mapping_in_its_range(box):
     job = start_job(box)
     address = job.reserve(GiB)
@@ -52,6 +53,7 @@ def test_one_unmap_ends_every_mapping_in_its_range(box):
     assert used(job) == held(box, job) == CONTEXT + 20 * MiB
 
 
+@pytest.mark.slow
 def test_memory_mapped_twice_is_charged_once_until_both_mappings_end(box):
     job = start_job(box)
     handle = job.create(GiB)
@@ -63,6 +65,7 @@ def test_memory_mapped_twice_is_charged_once_until_both_mappings_end(box):
     assert used(job) == held(box, job) == CONTEXT
 
 
+@pytest.mark.slow
 def test_a_handle_retained_from_an_address_keeps_the_memory_charged(box):
     job = start_job(box)
     handle = job.create(GiB)
@@ -75,6 +78,7 @@ def test_a_handle_retained_from_an_address_keeps_the_memory_charged(box):
     assert used(job) == held(box, job) == CONTEXT
 
 
+@pytest.mark.slow
 def test_calls_that_fail_change_no_charge(box):
     job = start_job(box)
     assert job.try_create(MiB + 1)[0] not in (SUCCESS, OUT_OF_MEMORY)
@@ -102,6 +106,7 @@ def test_an_exported_descriptor_keeps_the_memory_charged_until_it_is_closed(box)
     assert box.used_bytes() == CONTEXT
 
 
+@pytest.mark.slow
 def test_a_process_that_imports_its_own_export_pays_once(box):
     job = start_job(box, allocator="direct")
     handle = job.create(GiB, shareable=True)
@@ -115,6 +120,7 @@ def test_a_process_that_imports_its_own_export_pays_once(box):
     assert used(job) == box.used_bytes() == CONTEXT
 
 
+@pytest.mark.slow
 def test_memory_that_only_an_importer_keeps_still_counts_against_the_job(box):
     job = start_job(box, allocator="direct")
     sibling = job.child()
@@ -135,6 +141,7 @@ def test_memory_that_only_an_importer_keeps_still_counts_against_the_job(box):
     assert job.try_create(2 * GiB)[0] == SUCCESS
 
 
+@pytest.mark.slow
 def test_a_handle_outlives_its_context_and_stays_charged(box):
     job = start_job(box, allocator="direct")
     handle = job.create(GiB)
