@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 NATIVE := CMakeLists.txt quota/wire.py $(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))
 
-.PHONY: demo test test-frameworks test-slow test-rules soak bench lint clean
+.PHONY: demo test test-frameworks test-slow test-rules sanitize soak bench lint clean
 
 demo: .venv/installed
 	$(BIN)/gpuquota demo
@@ -25,6 +25,9 @@ test-slow: .venv/test
 test-rules: .venv/test
 	$(PYTEST) tests/quota --ignore tests/quota/test_histories.py \
 		--cov=quota --cov-branch --cov-report=term-missing:skip-covered --cov-fail-under=100
+
+sanitize: .venv/test
+	scripts/sanitize
 
 soak: .venv/test
 	$(PYTEST) -m soak -s
