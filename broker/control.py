@@ -132,6 +132,8 @@ class Control:
         elif isinstance(request.body, messages.Subscribe):
             self._subscribers[credentials.uid][caller] = False
             self._send(caller, messages.Done())
+        elif isinstance(request.body, messages.GetHistory):
+            self._send(caller, self._engine.store.history(request.body))
         else:
             self._unread_bytes[credentials.uid] += size_bytes
             spawn(self._serve(caller, credentials, request.body, size_bytes))

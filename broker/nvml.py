@@ -130,6 +130,12 @@ class Card:
         self._busy_since_microseconds = max([self._busy_since_microseconds, *(s.timeStamp for s in sound)])
         return frozenset(s.pid for s in sound if any(_percentages(s)))
 
+    def has_mig(self) -> bool:
+        try:
+            return bool(pynvml.nvmlDeviceGetMigMode(self._handle)[0])
+        except pynvml.NVMLError:  # most cards cannot be split, and say "not supported"
+            return False
+
     def can_limit_cgroups(self, any_cgroup: str) -> bool:
         if not hasattr(pynvml, "nvmlDeviceGetMemoryLimits_v1"):
             return False

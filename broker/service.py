@@ -11,6 +11,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import gpuquota
 from gpuquota.broker import accounts, nvml, rivals, systemd
@@ -40,6 +41,9 @@ from gpuquota.quota.rules import Rules
 from gpuquota.quota.sizes import parse_duration
 from gpuquota.quota.text import printable
 
+if TYPE_CHECKING:
+    from gpuquota.broker.metrics import Metrics
+
 LOG_NAME = "broker.log"
 IDLE_SECONDS = 60.0
 _CHORE_SECONDS = 1.0
@@ -57,6 +61,7 @@ def run(
     ready: Callable[[], object],
     *,
     self_started: bool,
+    metrics: "Metrics | None" = None,
 ) -> None:
     """Serves a folder that is locked already, until a signal or, if self-started, until it is idle."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -65,13 +70,18 @@ def run(
     sys.setswitchinterval(0.001)  # a thread that parses NVML's list must not hold up a grant for long
     with logging_to(os.path.join(folder.path, LOG_NAME) if self_started else None):
         try:
-            asyncio.run(_serve(folder, settings, config, ready, self_started))
+            asyncio.run(_serve(folder, settings, config, ready, self_started, metrics))
         finally:
             folder.leave()
 
 
 async def _serve(
-    folder: SocketFolder, settings: Settings, config: Config, ready: Callable[[], object], self_started: bool
+    folder: SocketFolder,
+    settings: Settings,
+    config: Config,
+    ready: Callable[[], object],
+    self_started: bool,
+    metrics: "Metrics | None",
 ) -> None:
     finding = in_thread(lambda: (nvml.start(), nvml.find_cards()))
     if not await finishes(finding, _NVML_START_SECONDS):
@@ -79,6 +89,8 @@ async def _serve(
     driver, cards = finding.result()
     with contextlib.ExitStack() as cleanup:
         broker = Broker(folder, settings, config, driver, cards, self_started, cleanup)
+        if metrics:
+            broker.report_to(metrics)
         await broker.start()
         gc.freeze()  # or every full collection would walk the modules, in the midst of some grant
         ready()
@@ -142,6 +154,10 @@ class Broker:
         engine.on(instructions.Log, lambda step: _log.warning("%s", step.text))
         cleanup.callback(self._control.close)
         cleanup.callback(engine.stop)
+
+    def report_to(self, metrics: "Metrics") -> None:
+        self._engine.on(instructions.Publish, lambda step: metrics.count(step.event))
+        metrics.start(self._engine.rules.status)
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()

@@ -11,7 +11,7 @@ from gpuquota.quota.text import printable
 _LEAVING_SECONDS = 15.0
 
 
-def serve(config_path: str | None, gid: int | None) -> None:
+def serve(config_path: str | None, gid: int | None, metrics_address: str | None = None) -> None:
     """`gpuquota serve`."""
     folder = SocketFolder(gid)
     folder.prepare()
@@ -22,15 +22,21 @@ def serve(config_path: str | None, gid: int | None) -> None:
 
         settings = Settings(folder.choice, config_path)
         config = settings.read_config()  # before a working broker is ended for this one's sake
-        if (pid := folder.server_pid()) is not None:
-            process = processes.find(pid)
-            if process is None or pid != folder.read_pid(SELF_STARTED_NAME):
-                raise Error(f"a broker already serves {printable(folder.path)} (pid {pid or 'unknown'})")
+        pid = folder.server_pid()
+        process = None if pid is None else processes.find(pid)
+        if pid is not None and (process is None or pid != folder.read_pid(SELF_STARTED_NAME)):
+            raise Error(f"a broker already serves {printable(folder.path)} (pid {pid or 'unknown'})")
+        metrics = None
+        if metrics_address is not None:
+            from gpuquota.broker.metrics import Metrics
+
+            metrics = Metrics(metrics_address)
+        if process is not None:
             for number in (signal.SIGTERM, signal.SIGCONT):
                 processes.send_signal(process, number)
         if not folder.lock(_LEAVING_SECONDS, self_started=False):
             raise _locked(folder)
-        service.run(folder, settings, config, turn.close, self_started=False)
+        service.run(folder, settings, config, turn.close, self_started=False, metrics=metrics)
 
 
 def serve_unless_served(ready: Callable[[], object]) -> None:

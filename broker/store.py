@@ -5,6 +5,7 @@ again once it can. A damaged file is renamed, never overwritten, and a newer rel
 """
 
 import contextlib
+import math
 import os
 import sqlite3
 import time
@@ -16,14 +17,15 @@ import msgspec
 from gpuquota.broker.troubles import Troubles
 from gpuquota.quota import instructions
 from gpuquota.quota.errors import Error
-from gpuquota.quota.messages import JobRecord
+from gpuquota.quota.limits import HISTORY_DAYS, MAX_HISTORY_JOBS
+from gpuquota.quota.messages import Failure, GetHistory, History, JobRecord
 
 VERSION = 1
 FILE_NAME = "store.sqlite3"
-HISTORY_SECONDS = 90 * 24 * 3600
-MAX_HISTORY_JOBS = 100_000
+HISTORY_SECONDS = HISTORY_DAYS * 24 * 3600
 
 _APPLICATION_ID = int.from_bytes(b"gpuq")
+_PAGE_JOBS = 200  # read in about a millisecond
 _MAX_UNSAVED_JOBS = 1000
 _PRUNE_SECONDS = 3600.0
 _HANDOVER_SECONDS = 3.0  # a broker whose folder another has taken over needs a moment to notice
@@ -131,6 +133,29 @@ class Store:
                 self._write(self._database, keys)
             except sqlite3.Error as error:
                 self._fail(error)
+
+    def history(self, wanted: GetHistory) -> History | Failure:
+        if self._database is None:
+            return Failure(
+                "Error", "the broker cannot use its store, so it has no history. See: gpuquota status"
+            )
+        until = math.inf if wanted.until is None else wanted.until
+        try:
+            rows = self._database.execute(
+                "SELECT ended_at, rowid, record FROM history "
+                "WHERE (ended_at, rowid) > (?, ?) AND ended_at < ? ORDER BY ended_at, rowid LIMIT ?",
+                (wanted.since, max(0, min(wanted.after, 2**63 - 1)), until, _PAGE_JOBS),
+            ).fetchall()
+        except sqlite3.Error as error:
+            self._fail(error)
+            return Failure("Error", f"the history cannot be read: {error}")
+        page = History([], rows[-1][:2] if len(rows) == _PAGE_JOBS else None)
+        for _, _, record in rows:
+            try:
+                page.jobs.append(msgspec.json.decode(record, type=JobRecord))
+            except (msgspec.DecodeError, TypeError):
+                self._troubles.report("history", f"the history in {self.path} has jobs that cannot be read")
+        return page
 
     def tend(self) -> None:
         """Call about once a second: recovers from a fault or a removed file, and drops old history."""

@@ -28,14 +28,18 @@ COMMANDS = {
     "demo": "Watch a greedy job starve its neighbour, then the same two jobs capped",
     "run": "Run a command under a GPU memory limit",
     "status": "Show the GPUs, the jobs on them and the queue",
+    "top": "The same, live, with keys to sort, filter, resize and stop",
+    "history": "List the jobs that have ended, and each user's GiB-hours",
     "why": "Explain why a job waits or was refused memory",
     "resize": "Change the limit or the request of a job while it runs",
     "reclaim": "Ask a job to give back the memory that it does not need",
     "stop": "End a job and all its processes",
     "events": "Follow what the broker decides, as it happens",
     "serve": "Run the broker",
+    "doctor": "Check that limits work on this machine",
     "integrate": "Print the steps for systemd, login shells, containers, Jupyter, Slurm or Ray",
     "sim": "Run a command on simulated GPUs",
+    "completion": "Print the completion script for bash, zsh or fish",
 }
 
 _OVERVIEW = """\
@@ -57,6 +61,7 @@ examples:
 """
 
 _HURRIED = ("run", "status")
+_PACKAGES = {"textual": "textual", "prometheus_client": "prometheus-client", "shtab": "shtab"}
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
 
@@ -160,13 +165,15 @@ def _import_msgspec_alone() -> None:
 def _describe(error: Exception) -> str:
     from gpuquota.quota.errors import Error
 
+    if isinstance(error, ModuleNotFoundError) and (package := _PACKAGES.get(str(error.name).split(".")[0])):
+        return f"this needs the package {package}. Install it with: pip install {package}"
     if isinstance(error, Error | OSError):
         return str(error)
     return f"internal error: {type(error).__name__}: {error}\nSet GPUQUOTA_DEBUG=1 to see where."
 
 
 def _overview() -> str:
-    return _OVERVIEW.format(commands="\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items()))
+    return _OVERVIEW.format(commands="\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items()))
 
 
 def _unknown(name: str) -> str:

@@ -77,6 +77,18 @@ class Client:
         """What `gpuquota status --json` prints, with its keys as attributes."""
         return self._open().call(messages.GetStatus(), messages.StatusReply).status
 
+    def history(
+        self, user: str | None = None, since: float | None = None, until: float | None = None
+    ) -> list[messages.JobRecord]:
+        """The jobs that ended between two times, in seconds since the epoch, oldest first."""
+        jobs: list[messages.JobRecord] = []
+        place: tuple[float, int] | None = (since or 0.0, 0)
+        while place:
+            page = self._open().call(messages.GetHistory(place[0], until, place[1]), messages.History)
+            jobs += (job for job in page.jobs if user in (None, job.user))
+            place = page.resume
+        return jobs
+
     def why(self, job: Job | str) -> str:
         """A few lines on why the job waits, or was last refused."""
         return "\n".join(self._open().call(messages.Why(_key(job)), messages.Explanation).lines)

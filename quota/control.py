@@ -44,7 +44,7 @@ def request(ledger: Ledger, event: Control) -> None:
         case say.Stop():
             _stop(ledger, event, body)
         case _:
-            raise InvalidValue("the rules keep no subscribers")
+            raise InvalidValue("the rules keep no subscribers and no history")
     if reply:
         ledger.answers.append(do.Respond(event.ticket, reply))
 

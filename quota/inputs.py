@@ -259,7 +259,7 @@ class Disconnected:
 
 @dataclass(slots=True)
 class Control:
-    """Any request but `Subscribe`, which the broker serves from `Publish`. Answer: `Respond`."""
+    """Any request but `Subscribe` and `GetHistory`, which the broker serves itself. Answer: `Respond`."""
 
     ticket: Ticket
     peer: Peer

@@ -5,5 +5,7 @@ MAX_MEMBERS_PER_USER = 8192  # processes, each counted once for every job and wa
 MAX_CONNECTIONS_PER_USER = 8192
 MAX_PENDING_PER_USER = 256  # control requests that wait for an answer, reservations aside
 MAX_DEMANDS_PER_MEMBER = 1024  # a process's requests that wait for an answer, on one GPU
+HISTORY_DAYS = 90
+MAX_HISTORY_JOBS = 100_000
 MAX_TOKEN_CHARS = 128
 MAX_CONFIG_BYTES = 1 << 20

@@ -226,6 +226,14 @@ class Subscribe(_Body):
     """Final reply: `Done`. Then every `Event` comes with the same id, until the client disconnects."""
 
 
+class GetHistory(_Body):
+    """The next ended jobs, oldest first, from `since` to just before `until`. Final reply: `History`."""
+
+    since: float = 0.0
+    until: float | None = None
+    after: int = 0  # with `since`, the last page's `resume`
+
+
 # Replies.
 
 
@@ -269,6 +277,11 @@ class Stopped(_Body):
     remaining: list[str] = []  # of those, the ones whose memory is not back yet
 
 
+class History(_Body):
+    jobs: list[JobRecord]
+    resume: tuple[float, int] | None = None  # none on the last page
+
+
 class Failure(_Body):
     """An `errors.Error`, as data. The message has no "gpuquota: " before it."""
 
@@ -292,10 +305,22 @@ class Failure(_Body):
         return known.get(self.error, errors.Error)(self.message)
 
 
-RequestBody = Reserve | Started | Release | GetStatus | GetUsage | Why | Resize | Reclaim | Stop | Subscribe
+RequestBody = (
+    Reserve
+    | Started
+    | Release
+    | GetStatus
+    | GetUsage
+    | Why
+    | Resize
+    | Reclaim
+    | Stop
+    | Subscribe
+    | GetHistory
+)
 ReplyBody = (
     Done | Waiting | Event | Reserved | Released | StatusReply | JobReply | Explanation | Reclaimed | Stopped
-) | Failure
+) | (History | Failure)
 
 
 class Request(msgspec.Struct):

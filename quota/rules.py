@@ -17,6 +17,7 @@ from gpuquota.quota import (
     placement,
     pressure,
     records,
+    report,
     reserving,
     room,
     watch,
@@ -26,7 +27,7 @@ from gpuquota.quota import instructions as do
 from gpuquota.quota.config import Config
 from gpuquota.quota.errors import Error
 from gpuquota.quota.ledger import Ledger
-from gpuquota.quota.messages import BrokerStatus, Failure
+from gpuquota.quota.messages import BrokerStatus, Failure, Status
 from gpuquota.quota.model import Card, Slot
 from gpuquota.quota.policy import FEW_ELASTIC_SHARES
 from gpuquota.quota.text import message, printable, quoted
@@ -55,6 +56,10 @@ class Rules:
     @property
     def idle(self) -> bool:
         return not (self.ledger.jobs or self.ledger.errands)
+
+    def status(self) -> Status:
+        """As of the last samples, and with nobody's arguments."""
+        return report.status(self.ledger, uid=-1, is_admin=False)
 
     def spare_bytes(self, gpu: str) -> int:
         """What the broker may take: promised to nobody, headroom included, and not waited for."""

@@ -69,6 +69,7 @@ SWITCHES: dict[str, Switch] = {
         "NVML's utilization samples: right, not supported, or with a nonsense entry",
         *("supported", "unsupported", "garbage"),
     ),
+    "mig": Switch(False, "NVML says that MIG is on. Nothing else changes"),
     "cgroup_limits": Switch(False, "The driver is R615 and has memory limits per cgroup"),
     "fast": Switch(
         False, "For benchmarks: cuMemAlloc ignores other threads and processes, and keeps no peak"

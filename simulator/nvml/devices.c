@@ -99,6 +99,11 @@ nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mo
     return ON_DEVICE(device, ANSWER(mode, NVML_COMPUTEMODE_DEFAULT));
 }
 
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
+    return ON_DEVICE(device,
+                     SWITCH(MIG) ? ANSWER(current, 1) ?: ANSWER(pending, 1) : NVML_ERROR_NOT_SUPPORTED);
+}
+
 nvmlReturn_t nvmlDeviceGetPersistenceMode(nvmlDevice_t device, nvmlEnableState_t *mode) {
     return ON_DEVICE(device, ANSWER(mode, NVML_FEATURE_ENABLED));
 }
@@ -132,7 +137,6 @@ nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t device, nvmlDevice_t peer, nvml
 UNSUPPORTED(nvmlDeviceGetClockInfo)
 UNSUPPORTED(nvmlDeviceGetFanSpeed)
 UNSUPPORTED(nvmlDeviceGetGpuFabricInfoV)
-UNSUPPORTED(nvmlDeviceGetMigMode)
 UNSUPPORTED(nvmlDeviceGetNvLinkRemoteDeviceType)
 UNSUPPORTED(nvmlDeviceGetNvLinkRemotePciInfo_v2)
 UNSUPPORTED(nvmlDeviceGetNvLinkState)

@@ -94,6 +94,12 @@ def test_usage_is_of_the_callers_own_job(world):
     assert "refused nothing" in world.ask(say.Why("train")).lines[-1]
 
 
+def test_status_for_metrics_has_nobodys_arguments(world):
+    world.job("4GiB", GiB)
+    (job,) = world.rules.status().jobs
+    assert (job.name, job.command, job.gpus[0].used_bytes) == ("train", None, 1280 * MiB)
+
+
 def test_run_keeps_its_grant_to_the_end_and_leaves_a_record(world):
     runner = world.run("4GiB")
     command = runner.start()

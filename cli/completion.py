@@ -1,0 +1,32 @@
+"""Prints the script that completes gpuquota's commands and options in a shell."""
+
+import argparse
+import importlib
+
+from gpuquota.cli.main import COMMANDS
+
+EXAMPLES = """\
+  gpuquota completion bash > ~/.local/share/bash-completion/completions/gpuquota
+  gpuquota completion zsh > ~/.zfunc/_gpuquota
+  gpuquota completion fish > ~/.config/fish/completions/gpuquota.fish
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
+
+
+def main(options: argparse.Namespace) -> int:
+    import shtab
+
+    whole = argparse.ArgumentParser(prog="gpuquota")
+    whole.add_argument("--version", action="store_true", help="show the version")
+    commands = whole.add_subparsers()
+    for name, summary in COMMANDS.items():
+        parser = commands.add_parser(name, help=summary, description=summary)
+        importlib.import_module(f"gpuquota.cli.{name}").configure(parser)
+        for action in parser._actions:
+            if action.dest in ("config", "command"):
+                action.complete = shtab.FILE  # type: ignore[attr-defined]
+    print(shtab.complete(whole, options.shell))
+    return 0
