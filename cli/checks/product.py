@@ -11,7 +11,7 @@ from gpuquota.clients.client import Client
 from gpuquota.clients.rendezvous import Rendezvous
 from gpuquota.quota.errors import Error, NotPermitted
 from gpuquota.quota.messages import GpuStatus, Status
-from gpuquota.quota.sizes import GIB, MIB, format_bytes
+from gpuquota.quota.sizes import GIB, MIB, format_bytes, spell_bytes
 
 _OUT_OF_MEMORY = 2
 _SELF_TEST_SECONDS = 60
@@ -118,7 +118,7 @@ def _limit(gpu: GpuStatus) -> Finding:
         found = probe(_variables(gpu), allocate=True)
     except Error as error:
         return from_error("limit", error, f"See what holds GPU {gpu.index}, and your quota: gpuquota status")
-    what = f"GPU {gpu.index}: a Python with GPUQUOTA_LIMIT={format_bytes(_small_limit_bytes(gpu)).replace(' ', '')}"
+    what = f"GPU {gpu.index}: a Python with GPUQUOTA_LIMIT={spell_bytes(_small_limit_bytes(gpu))}"
     if found["total_bytes"] != _small_limit_bytes(gpu):
         cure = f"gpuquota.pth must be in its site-packages, which PYTHONPATH does not give. {_REINSTALL}"
         return Finding("limit", "failed", f"{what} sees the whole card", cure)

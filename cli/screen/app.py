@@ -96,7 +96,8 @@ class Top(App[None]):
 
     def action_resize(self) -> None:
         def resize(job: JobStatus, size: str) -> str:
-            return f'Job "{job.name}" now has a limit of {size}.' * bool(self._client.resize(job.id, size))
+            self._client.resize(job.id, size)
+            return f'Job "{job.name}" now has a limit of {size}.'
 
         self._ask_about_job('New limit for job {id}, "{name}", such as 6GiB', resize)
 
@@ -128,7 +129,8 @@ class Top(App[None]):
 
         def carry_out(answer: str) -> None:
             try:
-                self._on_screen(lambda text=act(job, answer): self.notify(plain(text), markup=False))
+                done = plain(act(job, answer))
+                self._on_screen(lambda: self.notify(done, markup=False))
             except Error as error:
                 cause = plain(" ".join(str(error).split()))
                 self._on_screen(lambda: self.notify(cause, severity="error", timeout=10, markup=False))

@@ -68,7 +68,8 @@ def _of_jobs(status: Status) -> Iterator[Row]:
     for job in status.jobs:
         waits = job.state == "waiting"
         for share in job.gpus:
-            facts = f"peak {format_bytes(share.peak_bytes)}, {job.denials} denied, age {format_duration(job.age_seconds)}"
+            age = format_duration(job.age_seconds)
+            facts = f"peak {format_bytes(share.peak_bytes)}, {job.denials} denied, age {age}"
             yield Row(
                 key=f"{job.id} {share.uuid}",
                 group=int(waits),
