@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.machine(gpus=[80 * GiB]), pytest.mark.parametrize("see
 
 
 def on_the_card(box, pids):
-    """The card's own count for the job: everything, slabs included, but the context of the broker's holder."""
+    """The card's own count for the job: all, slabs included, but the holder's context."""
     while True:
         others = box.machine.process_bytes(0).keys() - pids
         used_bytes = box.used_bytes()
