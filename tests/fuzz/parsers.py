@@ -2,7 +2,7 @@
 
     pip install atheris && PYTHONPATH=tests python -m fuzz.parsers TARGET -max_total_time=600
 
-An input that fails is written to crash-*. Mend its kind, and add it to FINDINGS in test_parsers.py.
+An input that fails is written to crash-*. Mend its kind, and keep it as a test in test_parsers.py.
 """
 
 import gc

@@ -1,12 +1,10 @@
-"""The fuzz targets keep working, and what they once found stays mended."""
+"""The fuzz targets keep working."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuzz import parsers
-
-FINDINGS = []
 
 
 @pytest.mark.parametrize("name", parsers.TARGETS)
@@ -17,8 +15,3 @@ def test_damaged_seed_is_served_or_refused(name, data):
     seed = data.draw(st.sampled_from(parsers.seeds(target)))
     at = data.draw(st.integers(0, len(seed)))
     target(seed[:at] + data.draw(st.binary(max_size=3)) + seed[at + data.draw(st.integers(0, 2)) :])
-
-
-@pytest.mark.parametrize(("target", "data"), FINDINGS)
-def test_finding_stays_mended(target, data):
-    target(data)
