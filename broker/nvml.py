@@ -19,6 +19,7 @@ _NO_LIMIT = 2**64 - 1
 _RECORD_HEAD = struct.Struct("=I4xQ")  # pid and bytes, the same in every version of the record
 _RECORD_SIZES = {"_v3": (24, 32, 40), "_v2": (24, 32, 40), "": (16, 24, 32)}
 _RECORD_ROOM_BYTES = 64
+_P2P_READ = 0  # some releases of pynvml define their constant as a tuple
 
 
 class CardError(Error):
@@ -135,6 +136,18 @@ class Card:
             return bool(pynvml.nvmlDeviceGetMigMode(self._handle)[0])
         except pynvml.NVMLError:  # most cards cannot be split, and say "not supported"
             return False
+
+    def unreachable(self, cards: list["Card"]) -> frozenset[str]:
+        """Those whose memory it cannot read. Where NVML does not say, the job's driver will."""
+
+        def is_refused(other: Card) -> bool:
+            try:
+                status = pynvml.nvmlDeviceGetP2PStatus(self._handle, other._handle, _P2P_READ)
+            except pynvml.NVMLError:
+                return False
+            return bool(status != pynvml.NVML_P2P_STATUS_OK)
+
+        return frozenset(other.uuid for other in cards if other is not self and is_refused(other))
 
     def can_limit_cgroups(self, any_cgroup: str) -> bool:
         if not hasattr(pynvml, "nvmlDeviceGetMemoryLimits_v1"):

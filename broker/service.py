@@ -130,10 +130,10 @@ class Broker:
         epoch = time.time() - time.monotonic()
         rules = Rules(config, members, broker=status, epoch=epoch, salt=os.urandom(6).hex())
         engine = self._engine = Engine(rules, self._store)
+        engine.feed(inputs.HostFound(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
         for card in cards:
-            engine.feed(
-                inputs.CardFound(card.uuid, card.index, card.name, card.total_bytes, card.reserved_bytes)
-            )
+            sizes = card.total_bytes, card.reserved_bytes
+            engine.feed(inputs.CardFound(card.uuid, card.index, card.name, *sizes, card.unreachable(cards)))
             cleanup.enter_context(rivals.announce(card.uuid))
 
         verdicts = Verdicts(settings.state_folder, driver)

@@ -131,6 +131,11 @@ class Shims:
                 contexts = min(frame.count, _MAX_CONTEXTS)
                 self._watches[row.gpu].measure(row, contexts, request, _has(request, Flag.CREATED))
                 slabs.contexts_changed()
+            case Kind.SPILL:
+                peer = bytes(frame.blob[:16])
+                place = self._gpus.get(peer, "") if any(peer) else inputs.HOST
+                held = _has(request, Flag.RESUMED)
+                self._engine.feed(inputs.WantSpill(request, key, row.gpu, place, frame.size, held))
             case Kind.SLAB:
                 spawn(slabs.make(request, row))
             case Kind.RETURN:
@@ -216,7 +221,9 @@ class Shims:
         row.may_pool |= step.pool
         if _has(request, Flag.RESUMED):
             self._watches[row.gpu].measure(row, min(request.frame.count, _MAX_CONTEXTS), None)
-        request.reply(Kind.OK, row=row.index, flags=Flag.POOL if step.pool else 0)
+        flags = (Flag.POOL if step.pool else 0) | (Flag.SPILL_PEER if step.spills_to_peers else 0)
+        flags |= Flag.SPILL_HOST if step.spills_to_host else 0
+        request.reply(Kind.OK, row=row.index, flags=flags)
 
     def _allow(self, step: instructions.Allow) -> None:
         request = cast(Request, step.ticket)

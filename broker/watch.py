@@ -165,6 +165,7 @@ class CardWatch:
         figures = reading.processes or {}
         if (figure_bytes := figures.get(row.member.process.pid)) is None:
             return None
+        figure_bytes -= self._engine.rules.spilled_bytes(row.member.key, row.gpu)
         usage = row.usage()
         if self.own.holder_pid not in figures:  # it has died, though we may not have heard yet
             usage = usage._replace(slab_bytes=0, pooled_bytes=max(usage.pooled_bytes, usage.slab_bytes))

@@ -38,6 +38,9 @@ def render(status: Status, style: Style) -> Iterator[str]:
         yield style.paint("On no GPU", "bold")
         yield from table(("JOB", "NAME", "USER"), "<<<", resting, style)
         yield ""
+    if status.host_spilled_bytes:
+        spilled, budget = map(format_bytes, (status.host_spilled_bytes, status.host_budget_bytes))
+        yield f"Spilled to the host: {spilled} of a budget of {budget}."
     counts = f"{len(admitted)} running, {len(queue)} waiting" if status.jobs else "No jobs"
     yield style.paint(plain(f"{counts}. Broker {status.broker.version}, pid {status.broker.pid}."), "dim")
 
@@ -72,6 +75,7 @@ def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
     yield f"  {bar}  {_size(gpu.used_bytes)} of {format_bytes(gpu.total_bytes)} used, {available}"
     parts = (
         (gpu.granted_bytes, "granted"),
+        (gpu.spilled_bytes, "of it spilled here"),
         (gpu.reserved_bytes, "reserved"),
         (gpu.unmanaged_bytes, "unmanaged"),
         (gpu.broker_bytes, "for the broker"),
@@ -98,7 +102,8 @@ def _job(job: JobStatus, share: ShareStatus) -> Row:
         (share.pooled_bytes, "pooled"),
         (share.stranded_bytes, "stranded in slabs"),
         (share.held_bytes, "held"),
-        (share.spilled_bytes, "spilled"),
+        (share.spilled_bytes - share.host_spilled_bytes, "spilled to other GPUs"),
+        (share.host_spilled_bytes, "spilled to the host"),
     )
     notes = [f"{format_bytes(size_bytes)} {what}" for size_bytes, what in parts if size_bytes >= MIB]
     if share.estimated:

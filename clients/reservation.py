@@ -60,6 +60,7 @@ class Reservation:
         self.job = granted.job
         self.limit = granted.limit
         self.uuids = [share.uuid for share in granted.job.gpus]
+        self._peers = granted.peers
 
     @property
     def is_kept(self) -> bool:
@@ -69,7 +70,7 @@ class Reservation:
         """A copy of `environ` under which any program is part of the job, and sees only its GPUs."""
         asked = msgspec.structs.replace(self._request, limit=self.limit, wait_seconds=self.wait_seconds)
         result = environment_for(asked, environ, self._pid)
-        result["CUDA_VISIBLE_DEVICES"] = ",".join(self.uuids)
+        result["CUDA_VISIBLE_DEVICES"] = ",".join([*self.uuids, *self._peers])
         if self._control.rendezvous.is_named:
             result["GPUQUOTA_DIR"] = self._control.rendezvous.path  # absolute: the job may change folder
         return result

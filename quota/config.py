@@ -16,7 +16,11 @@ T = TypeVar("T")
 _Path = tuple[str, ...]
 
 _KEYS = {
-    "": ("admins", "headroom", "driver_limit", "defaults", "users", "groups", "reservations", "idle"),
+    "": (
+        *("admins", "headroom", "driver_limit"),
+        *("defaults", "users", "groups", "reservations", "idle", "spill"),
+    ),
+    "spill": ("host",),
     "defaults": ("limit", "quota"),
     "users": ("quota",),
     "groups": ("quota",),
@@ -54,6 +58,7 @@ class Config:
     group_quota_bytes: Mapping[str, int] = field(default_factory=dict)
     reservations: tuple[Reservation, ...] = ()
     idle: Idle | None = None
+    host_spill_bytes: int | None = None  # for all jobs together. None: half of the machine's memory
     warnings: tuple[str, ...] = field(default=(), compare=False)
 
 
@@ -88,6 +93,7 @@ def parse_config(
         group_quota_bytes=_quotas(groups),
         reservations=tuple(reservations.values()),
         idle=_idle(idle) if idle.values else None,
+        host_spill_bytes=file.table(("spill",)).get("host", _bytes_or_zero),
         warnings=tuple(
             f"{file.source}: {_dotted(path)}: this machine has no {kind} {quoted(name)}"
             for path, kind, name in strangers

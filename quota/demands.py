@@ -85,6 +85,7 @@ def serve(ledger: Ledger, demand: Demand) -> None:
         what = f"a context of {fmt(need_bytes)}" if demand.total_bytes is None else fmt(demand.block_bytes)
         lines = wording.denial(demand.account, what, used_bytes, share.charged_bytes + need_bytes, cause)
         note_denial(ledger, share, lines, demand.block_bytes or need_bytes)
+        demand.account.spill_obstacles.clear()
         card_full = over_bytes <= 0 and room.in_quotas(share.job) >= _growth_bytes(demand)
         remove(
             ledger, demand, do.Deny(demand.ticket, message(*lines), share.limit_bytes, used_bytes, card_full)

@@ -14,6 +14,7 @@ from gpuquota.quota.config import Config
 from gpuquota.quota.messages import RequestBody
 
 Ticket = Hashable
+HOST = "host"  # as a place to spill to; any other is a GPU
 
 
 class Process(NamedTuple):
@@ -74,6 +75,12 @@ class CardFound:
     name: str
     total_bytes: int
     reserved_bytes: int  # the driver's own
+    unreachable: frozenset[str] = frozenset()  # the cards whose memory it is known to have no access to
+
+
+@dataclass(slots=True)
+class HostFound:
+    total_bytes: int  # the machine's own memory
 
 
 @dataclass(slots=True)
@@ -224,6 +231,18 @@ class WantCredit:
 
 
 @dataclass(slots=True)
+class WantSpill:
+    """Answer: `Allow`, `Refuse`, or a `Deny` whose `limit_bytes` is how much more would fit."""
+
+    ticket: Ticket
+    member: str
+    gpu: str
+    place: str
+    total_bytes: int
+    held: bool = False
+
+
+@dataclass(slots=True)
 class Measured:
     """A member's memory with no size argument, all its contexts together.
 
@@ -270,5 +289,6 @@ class Control:
 Input = (
     (CardFound | Restore | Configure | Tick | Sampled | SampleFailed | BrokerUse | SelfTested | Held | Died)
     | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Disconnected)
+    | (HostFound | WantSpill)
     | Control
 )

@@ -83,6 +83,8 @@ class Welcome:
 class Opened:
     ticket: Ticket
     pool: bool
+    spills_to_peers: bool = False
+    spills_to_host: bool = False
 
 
 @dataclass(slots=True)

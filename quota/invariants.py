@@ -1,10 +1,10 @@
 """What must be true of the ledger after every event. Checking takes time, so the broker does not."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 
 from gpuquota.quota import credit, room
-from gpuquota.quota.inputs import Input, Open, Restore
+from gpuquota.quota.inputs import HOST, Input, Open, Restore, WantSpill
 from gpuquota.quota.instructions import Instruction
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.model import Card, Job, Share
@@ -24,6 +24,7 @@ class CheckedRules(Rules):
 
     def handle(self, event: Input, now: float) -> list[Instruction]:
         before = {share: share.claim_bytes for share in self.ledger.shares()}
+        host_bytes = self.ledger.host_bytes
         instructions = super().handle(event, now)
         self.history = self.history or deque(maxlen=HISTORY_EVENTS)
         self.history.append((now, event, instructions))
@@ -34,6 +35,13 @@ class CheckedRules(Rules):
                 if share.claim_bytes == share.promised_bytes > before.get(share, 0):
                     spare_bytes = room.on_card(share.job, share.card) + share.card.evictable_bytes
                     self.require(min(spare_bytes, room.in_quotas(share.job)) >= 0, "a new promise is covered")
+        if isinstance(event, WantSpill) and not event.held:
+            within = self.ledger.host_bytes <= max(host_bytes, self.ledger.host_budget_bytes)
+            self.require(within, "the host's budget holds")
+            for share in self.ledger.shares():
+                if share.is_guest and share.claim_bytes > before.get(share, 0):
+                    spare_bytes = min(share.card.available_bytes, room.in_quotas(share.job))
+                    self.require(spare_bytes >= 0, "a guest takes nothing that is promised")
         return instructions
 
     def require(self, holds: bool, what: str) -> None:
@@ -56,6 +64,7 @@ def _facts(ledger: Ledger) -> Facts:
     for user in ledger.users.values():
         yield user.claimed_bytes == sum(job.claimed_bytes for job in user.jobs), "a user's use adds up"
         yield user.member_count == sum(len(job.members) for job in user.jobs), "a user's processes add up"
+    yield ledger.host_bytes == sum(job.host_bytes for job in ledger.jobs.values()), "the host's use adds up"
     yield all(waiter in waiter.job.waiters for waiter in ledger.queue), "the queue has no strays"
     listed = (*ledger.borrowers, *ledger.short, *ledger.stalled, *ledger.holding)
     yield all(share.job.key in ledger.jobs for share in listed), "an ended job is in no list"
@@ -76,15 +85,25 @@ def _card_facts(card: Card) -> Facts:
 
 def _job_facts(ledger: Ledger, job: Job) -> Facts:
     admitted = [uuid for uuid, share in job.shares.items() if share.admitted]
-    yield (
-        job.claimed_bytes == sum(share.claim_bytes for share in job.shares.values()),
-        "a job's claims add up",
-    )
+    yield job.claimed_bytes == sum(share.claim_bytes for share in job.all_shares), "a job's claims add up"
+    yield from _spill_facts(job)
     yield not job.kept or set(job.order) <= set(admitted), "a reserved job has all its GPUs"
     yield not (admitted and job.waiters) or ledger.deadline is not None, "a job with a GPU waits for no other"
     yield all(member.process in ledger.watched for member in job.members), "every member is watched"
     alive = job.members or job.owner or job.root or job.claimed_bytes
     yield bool(alive), "a job with nothing left has ended"
+
+
+def _spill_facts(job: Job) -> Facts:
+    places: Counter[str] = Counter()
+    for member in job.members:
+        for (_, place), size_bytes in member.spilled.items():
+            places[place] += size_bytes
+    counted = {uuid: sum(a.counted_bytes for a in share.active) for uuid, share in job.guests.items()}
+    yield places == Counter(counted | {HOST: job.host_bytes}), "what is spilled is counted where it went"
+    tiers = job.settings.spill
+    peer_bytes = sum(share.charged_bytes for share in job.guests.values())
+    yield peer_bytes <= tiers.peer_bytes and job.host_bytes <= tiers.host_bytes, "a spill is within its caps"
 
 
 def _share_facts(share: Share) -> Facts:
@@ -93,7 +112,8 @@ def _share_facts(share: Share) -> Facts:
     yield share.charged_bytes == live_bytes + dead_bytes, "a share's charges add up"
     yield share.claim_bytes == max(share.promised_bytes, share.charged_bytes), "a claim covers its promise"
     yield share.promised_bytes <= share.request_bytes <= share.limit_bytes, "a promise is within the limit"
-    yield share.admitted or not (live_bytes or share.promised_bytes), "only an admitted job has credit"
+    has_credit = share.promised_bytes or (live_bytes and not share.is_guest)
+    yield share.admitted or not has_credit, "only an admitted job has credit"
     yield not share.accounts or share.shown is None or _is_shown(share), "the page shows the job's standing"
     waiting = any(share.card in waiter.cards for waiter in share.job.waiters)
     yield share.admitted or waiting or not share.demands, "a demand has a place in the queue"

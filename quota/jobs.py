@@ -129,7 +129,7 @@ def tidy(ledger: Ledger, job: Job) -> None:
             ledger.unsaved[job] = ledger.unsaved[job.user] = None
     # A resized job outlasts a gap between its processes, or the next one would have the old limit.
     lingers = job.kept or (job.resized and job.root)
-    if not (job.members or lingers or any(share.remains for share in job.shares.values())):
+    if not (job.members or lingers or any(share.remains for share in job.all_shares)):
         _end(ledger, job)
 
 
@@ -181,7 +181,7 @@ def _end(ledger: Ledger, job: Job) -> None:
     job.user.names[job.name] -= 1
     if not job.user.names[job.name]:
         del job.user.names[job.name]
-    for share in job.shares.values():
+    for share in job.all_shares:
         del share.card.shares[share]
         share.card.elastic.pop(share, None)
     ledger.actions.append(do.ClosePage(job.key))

@@ -13,13 +13,17 @@ from gpuquota.quota.limits import MAX_MEMBERS_PER_USER
 from gpuquota.quota.model import Job, Member, Role
 from gpuquota.quota.naming import default_name
 from gpuquota.quota.policy import SMALLEST_MAX_REQUEST_BYTES
-from gpuquota.quota.settings import Greeting, Settings, parse_greeting
+from gpuquota.quota.settings import NO_SPILL, Greeting, Settings, parse_greeting
 from gpuquota.quota.sizes import Size, parse_size
 from gpuquota.quota.text import message
 
 _NO_LIMIT = message(
     "no limit is set, and the config has no default, so this job may borrow the whole GPU.",
     "Set one with, for example: GPUQUOTA_LIMIT=4GiB",
+)
+_SPILL_IS_THE_JOBS = message(
+    "this process's GPUQUOTA_SPILL has no effect: it has joined a job that was started with another.",
+    "Set it for the whole job.",
 )
 
 
@@ -40,6 +44,8 @@ def hello(ledger: Ledger, event: Hello) -> None:
     ledger.answers.append(do.Welcome(event.ticket, member.key, job.key, job.key, member.wait_seconds))
     if unlimited and role == "cuda":
         ledger.answers.append(do.Notice(member.key, _NO_LIMIT))
+    if role == "cuda" and greeting.spill not in (NO_SPILL, job.settings.spill):
+        ledger.answers.append(do.Notice(member.key, _SPILL_IS_THE_JOBS))
 
 
 def member_of(ledger: Ledger, job: Job, process: Process, role: Role) -> Member:
@@ -91,9 +97,10 @@ def _create(ledger: Ledger, peer: Peer, greeting: Greeting) -> Job:
     command = [word.split(" ")[0] for word in peer.command[:1]] + list(peer.command[1:])
     name = greeting.name or greeting.job_name or default_name(command)
     if limit := greeting.limit or greeting.job_limit or ledger.config.default_limit:
-        settings = Settings(name, limit, greeting.request)
+        settings = Settings(name, limit, greeting.request, greeting.spill)
     else:
-        settings = Settings(name, parse_size("max"), greeting.request or Size(SMALLEST_MAX_REQUEST_BYTES))
+        request = greeting.request or Size(SMALLEST_MAX_REQUEST_BYTES)
+        settings = Settings(name, parse_size("max"), request, greeting.spill)
     job = jobs.draft(ledger, peer, greeting.token, settings, " ".join(peer.command))
     if greeting.per_process or _is_branch(greeting):
         job.root, job.branch = peer.process, _branch(greeting, peer.process)

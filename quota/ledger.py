@@ -22,6 +22,8 @@ class Ledger:
         self.now = 0.0
         self.deadline: float | None = None
         self.last_id = 0
+        self.host_total_bytes = 0
+        self.host_bytes = 0  # spilled there, by all jobs
 
         self.cards: dict[str, Card] = {}
         self.users: dict[int, User] = {}
@@ -47,6 +49,11 @@ class Ledger:
         self.to_sample: dict[Card, None] = {}
         self.actions: list[do.Instruction] = []
         self.answers: list[do.Instruction] = []
+
+    @property
+    def host_budget_bytes(self) -> int:
+        set_bytes = self.config.host_spill_bytes
+        return self.host_total_bytes // 2 if set_bytes is None else set_bytes
 
     def wake(self, at: float) -> None:
         """Asks for a `Tick`. That forgets all such wishes, so whoever still waits then asks again."""

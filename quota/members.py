@@ -1,6 +1,6 @@
 """A job's processes on the cards: rows, contexts, credit, measurements and death."""
 
-from gpuquota.quota import admission, credit, demands, jobs, placement, room, wording
+from gpuquota.quota import admission, credit, demands, jobs, placement, room, spill, wording
 from gpuquota.quota import inputs as on
 from gpuquota.quota import instructions as do
 from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted
@@ -34,7 +34,8 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
     if event.resumed:
         _resume(ledger, account, event)
     pool = member.role == "buffers" or (member.allocator != "direct" and not failed)
-    ledger.answers.append(do.Opened(event.ticket, pool))
+    tiers = job.settings.spill
+    ledger.answers.append(do.Opened(event.ticket, pool, tiers.peer_bytes > 0, tiers.host_bytes > 0))
 
 
 def account_of(member: Member, share: Share) -> Account:
@@ -234,7 +235,8 @@ def died(ledger: Ledger, event: on.Died) -> None:
 
 def _remove(ledger: Ledger, member: Member) -> None:
     job = member.job
-    for account in member.accounts.values():
+    spill.forget(ledger, member)
+    for account in (*member.accounts.values(), *member.guests.values()):
         share, card = account.share, account.share.card
         demands.drop(ledger, account)
         ledger.note_peak(account)

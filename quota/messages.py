@@ -50,6 +50,7 @@ class GpuStatus(msgspec.Struct):
     self_test: Literal["untested", "running", "passed", "failed"] = "untested"
     self_test_detail: str | None = None
     problem: str | None = None  # why the card cannot be read, if so
+    spilled_bytes: int = 0  # of granted: what jobs have spilled here from other GPUs
 
 
 class ShareStatus(msgspec.Struct):
@@ -67,6 +68,7 @@ class ShareStatus(msgspec.Struct):
     stranded_bytes: int = 0  # of pooled: unused bytes in slabs that are partly used
     held_bytes: int = 0  # kept on the card for the job by `--hold`
     estimated: bool = False  # NVML gives no figure, so `overhead_bytes` is an estimate
+    host_spilled_bytes: int = 0  # of spilled, which is not part of used. The rest is on other GPUs
 
 
 class JobStatus(msgspec.Struct):
@@ -99,6 +101,8 @@ class Status(msgspec.Struct):
     gpus: list[GpuStatus]
     jobs: list[JobStatus]
     unmanaged: list[UnmanagedStatus]
+    host_spilled_bytes: int = 0  # by all jobs
+    host_budget_bytes: int = 0
 
 
 class ShareRecord(msgspec.Struct):
@@ -248,6 +252,7 @@ class Waiting(_Body):
 class Reserved(_Body):
     job: JobStatus  # `gpus` is in the order for CUDA_VISIBLE_DEVICES
     limit: str  # as asked, or the default: for GPUQUOTA_LIMIT and GPUQUOTA_JOB_LIMIT
+    peers: list[str] = []  # UUIDs to show after the job's own, for it to spill to
 
 
 class Released(_Body):

@@ -36,6 +36,7 @@ class Card:
     context_bytes: int | None = None  # the least that a context was measured to cost
     self_test: Literal["untested", "running", "passed", "failed"] = "untested"
     self_test_detail: str | None = None
+    unreachable: frozenset[str] = frozenset()
 
     claimed_bytes: int = 0
     shares: dict[Share, None] = field(default_factory=dict)
@@ -55,6 +56,8 @@ class Card:
     unlisted_bytes: int = 0  # of unmanaged: what NVML puts down to no process that can be seen from here
     estimates: list[int] = field(default_factory=list)  # see `watch._unexplained_bytes`
     doubted_since: float | None = None  # see `watch._allow_for_doubt`
+    spilled_at: float = NEVER  # when what guests have here last changed
+    unspilled_bytes: int = 0  # what they have freed since the last sample
     strangers: dict[int, Stranger] = field(default_factory=dict)
     polling_since: float = NEVER
     poll_at: float | None = None
@@ -160,6 +163,9 @@ class Job:
 
     budgets: list[Budget] = field(default_factory=list)
     shares: dict[str, Share] = field(default_factory=dict)
+    guests: dict[str, Share] = field(default_factory=dict)  # on the cards that it spills to: see spill.py
+    host_bytes: int = 0  # spilled to the host
+    visible: str | None = None  # of the latest `Reserve`: the cards that it may be shown to spill to
     members: dict[Member, None] = field(default_factory=dict)
     waiters: list[Waiter] = field(default_factory=list)
     ticket: Ticket | None = None  # of the latest `Reserve`
@@ -168,6 +174,10 @@ class Job:
     @property
     def name(self) -> str:
         return self.settings.name
+
+    @property
+    def all_shares(self) -> tuple[Share, ...]:
+        return (*self.shares.values(), *self.guests.values())
 
     @property
     def kept(self) -> bool:
@@ -198,10 +208,20 @@ class Share:
     demands: list[Demand] = field(default_factory=list)
     ballast: BallastState | None = None
     shown: tuple[int, int, int, int] | None = None
+    is_guest: bool = False
 
     @property
     def admitted(self) -> bool:
         return self.admitted_at is not None
+
+    @property
+    def spilled(self) -> Counter[str]:
+        """What has gone from this card, by the place that it went to."""
+        places: Counter[str] = Counter()
+        for account in self.accounts:
+            for (gpu, place), size_bytes in account.member.spilled.items():
+                places[place] += size_bytes * (gpu == self.card.uuid)
+        return places
 
     @property
     def borrowed_bytes(self) -> int:
@@ -227,6 +247,8 @@ class Member:
     wait_seconds: float | None = None
     connected: bool = False
     accounts: dict[str, Account] = field(default_factory=dict)
+    spilled: dict[tuple[str, str], int] = field(default_factory=dict)  # by GPU and the place it went to
+    guests: dict[str, Account] = field(default_factory=dict)  # its accounts in `Job.guests`
 
 
 @dataclass(slots=True, eq=False)
@@ -247,6 +269,7 @@ class Account:
     charge_bytes: int = 0  # its part of the share's sums
     in_row_bytes: int = 0
     written: tuple[int, int] | None = None
+    spill_obstacles: dict[str, str] = field(default_factory=dict)  # by place, for the denial that follows
 
     @property
     def fixed_bytes(self) -> int:

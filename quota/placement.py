@@ -23,10 +23,10 @@ def find_card(cards: Iterable[Card], name: str) -> Card | None:
 
 def candidates(ledger: Ledger, request: Reserve) -> tuple[list[Card], int]:
     """The cards to choose from, in the order in which the job would see them, and how many it wants."""
-    every = sorted(ledger.cards.values(), key=lambda card: card.index)
+    every = visible(ledger, None)
     if not every:
         raise DeviceFull("this machine has no GPU that the broker can see. Check it with nvidia-smi")
-    cards = visible = every if request.visible is None else _visible(every, request.visible)
+    cards = shown = every if request.visible is None else visible(ledger, request.visible)
     if request.devices:
         cards = []
         for name in request.devices:
@@ -34,7 +34,7 @@ def candidates(ledger: Ledger, request: Reserve) -> tuple[list[Card], int]:
             if card is None:
                 known = ", ".join(str(card.index) for card in every)
                 raise InvalidValue(f"there is no GPU {quoted(name)}. Give a UUID, or one of: {known}")
-            if card not in visible:
+            if card not in shown:
                 raise InvalidValue(f"GPU {card.index} is not in CUDA_VISIBLE_DEVICES. Add it, or unset that")
             if card in cards:
                 raise InvalidValue(f"GPU {card.index} is named twice")
@@ -75,8 +75,11 @@ def best(job: Job, cards: list[Card], count: int) -> list[Card]:
     return sorted(cards, key=rank)[:count]
 
 
-def _visible(every: list[Card], variable: str) -> list[Card]:
-    """As in CUDA, the list ends at the first entry that names no new card."""
+def visible(ledger: Ledger, variable: str | None) -> list[Card]:
+    """What CUDA_VISIBLE_DEVICES leaves. As in CUDA, it ends at the first entry that names no new card."""
+    every = sorted(ledger.cards.values(), key=lambda card: card.index)
+    if variable is None:
+        return every
     cards: list[Card] = []
     for name in variable.split(","):
         card = find_card(every, name)

@@ -8,13 +8,13 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from gpuquota.quota import admission, hold, jobs, joining, members
+from gpuquota.quota import admission, hold, jobs, joining, members, spill
 from gpuquota.quota import instructions as do
 from gpuquota.quota.errors import Error
-from gpuquota.quota.inputs import Process, Restore
+from gpuquota.quota.inputs import HOST, Process, Restore
 from gpuquota.quota.ledger import Ledger, Stored
-from gpuquota.quota.model import Card, Job, Member, Remains, Role, User, Waiter
-from gpuquota.quota.settings import Settings
+from gpuquota.quota.model import Card, Job, Member, Remains, Role, Share, User, Waiter
+from gpuquota.quota.settings import NO_SPILL, Settings, parse_spill
 from gpuquota.quota.sizes import parse_size
 from gpuquota.quota.text import printable
 
@@ -45,13 +45,16 @@ class _User(_Record):
     averaged_at: float
 
 
+_Remains = list[tuple[Process, Count, float]]
+
+
 class _Share(msgspec.Struct):
     limit_bytes: Count
     request_bytes: Count
     promised_bytes: Count
     peak_bytes: Count
     admitted_at: float | None
-    remains: list[tuple[Process, Count, float]]
+    remains: _Remains
 
 
 class _Waiter(msgspec.Struct):
@@ -94,9 +97,12 @@ class _Job(_Record):
     waited_seconds: float
     byte_seconds: float
     integrated_at: float
+    spill: str = ""
+    guests: dict[str, _Remains] = {}
 
 
-_AS_IN_JOB = _Job.__struct_fields__[_Job.__struct_fields__.index("groups") : -1]
+_FIELDS = _Job.__struct_fields__
+_AS_IN_JOB = _FIELDS[_FIELDS.index("groups") : _FIELDS.index("spill")]
 
 
 class _Account(msgspec.Struct):
@@ -112,6 +118,7 @@ class _Member(_Record):
     process: Process
     role: Role
     accounts: dict[str, _Account]
+    spilled: list[tuple[str, str, Count]] = []  # from which GPU, to which place
 
 
 def save(ledger: Ledger, thing: Stored) -> do.Store:
@@ -143,7 +150,12 @@ def _member(member: Member) -> _Member:
         for uuid, a in member.accounts.items()
         if a in a.share.active
     }
-    return _Member(member.job.key, member.process, member.role, accounts)
+    spilled = [(gpu, place, size_bytes) for (gpu, place), size_bytes in member.spilled.items()]
+    return _Member(member.job.key, member.process, member.role, accounts, spilled)
+
+
+def _remains(share: Share) -> _Remains:
+    return [(remains.process, remains.size_bytes, remains.since) for remains in share.remains]
 
 
 def _job(job: Job) -> _Job:
@@ -151,7 +163,7 @@ def _job(job: Job) -> _Job:
         uuid: _Share(
             *(share.limit_bytes, share.request_bytes, share.promised_bytes, share.peak_bytes),
             share.admitted_at,
-            [(remains.process, remains.size_bytes, remains.since) for remains in share.remains],
+            _remains(share),
         )
         for uuid, share in job.shares.items()
     }
@@ -169,6 +181,8 @@ def _job(job: Job) -> _Job:
     ]
     limit, request = str(job.settings.limit), str(job.settings.request) if job.settings.request else None
     same = {name: getattr(job, name) for name in _AS_IN_JOB}
+    same["spill"] = str(job.settings.spill)
+    same["guests"] = {uuid: _remains(share) for uuid, share in job.guests.items()}
     return _Job(
         job.key, job.id, job.user.uid, job.user.name, job.name, limit, request, shares, waiters, **same
     )
@@ -225,7 +239,10 @@ def _load_user(ledger: Ledger, data: bytes) -> None:
 def _load_job(ledger: Ledger, data: bytes) -> None:
     record = _decode(data, _Job)
     settings = Settings(
-        record.name, parse_size(record.limit), parse_size(record.request) if record.request else None
+        record.name,
+        parse_size(record.limit),
+        parse_size(record.request) if record.request else None,
+        parse_spill(record.spill) if record.spill else NO_SPILL,
     )
     user = jobs.user_of(ledger, record.uid, record.user)
     job = Job(record.key, record.id, user, settings=settings, **{n: getattr(record, n) for n in _AS_IN_JOB})
@@ -234,6 +251,8 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
     for uuid, stored in record.shares.items():
         if uuid in ledger.cards:
             _load_share(ledger, job, ledger.cards[uuid], stored)
+    for uuid in [uuid for uuid in record.guests if uuid in ledger.cards]:
+        _load_remains(ledger, spill.guest_share(job, ledger.cards[uuid]), record.guests[uuid])
     job.order = [uuid for uuid in job.order if uuid in job.shares]
     # The claims were held all along, and are entered only now.
     job.byte_seconds, job.integrated_at = record.byte_seconds, record.integrated_at
@@ -255,12 +274,16 @@ def _load_share(ledger: Ledger, job: Job, card: Card, stored: _Share) -> None:
     share.limit_bytes, share.request_bytes = stored.limit_bytes, stored.request_bytes
     share.promised_bytes, share.peak_bytes = stored.promised_bytes, stored.peak_bytes
     share.admitted_at = stored.admitted_at
-    share.remains = [Remains(share, *each) for each in stored.remains]
-    card.remains += share.remains
-    share.charged_bytes = sum(remains.size_bytes for remains in share.remains)
-    ledger.recount(share)
+    _load_remains(ledger, share, stored.remains)
     if job.hold and share.admitted and card.uuid in job.order:
         hold.begin(ledger, share)
+
+
+def _load_remains(ledger: Ledger, share: Share, stored: _Remains) -> None:
+    share.remains = [Remains(share, *each) for each in stored]
+    share.card.remains += share.remains
+    share.charged_bytes = sum(remains.size_bytes for remains in share.remains)
+    ledger.recount(share)
 
 
 def _load_member(ledger: Ledger, data: bytes) -> None:
@@ -277,3 +300,6 @@ def _load_member(ledger: Ledger, data: bytes) -> None:
             account.estimated = stored.estimated
             account.share.active[account] = None
             ledger.update(account)
+    for gpu, place, size_bytes in record.spilled:
+        if place == HOST or place in ledger.cards:
+            spill.record(ledger, member, gpu, place, size_bytes)

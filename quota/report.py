@@ -2,6 +2,7 @@
 
 from gpuquota.quota import admission, credit, idle, room, wording
 from gpuquota.quota import messages as say
+from gpuquota.quota.inputs import HOST
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.model import Card, Job, Share, Stranger
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -22,6 +23,8 @@ def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
             for card in cards
             for stranger in card.strangers.values()
         ],
+        host_spilled_bytes=ledger.host_bytes,
+        host_budget_bytes=ledger.host_budget_bytes,
     )
 
 
@@ -100,18 +103,20 @@ def _card(card: Card) -> say.GpuStatus:
         self_test=card.self_test,
         self_test_detail=card.self_test_detail,
         problem=card.problem,
+        spilled_bytes=sum(share.claim_bytes for share in card.shares if share.is_guest),
     )
 
 
 def _share(ledger: Ledger, share: Share) -> say.ShareStatus:
-    used_bytes = ledger.used_bytes(share)
+    used_bytes, spilled = ledger.used_bytes(share), share.spilled
     return say.ShareStatus(
         uuid=share.card.uuid,
         limit_bytes=share.limit_bytes,
         request_bytes=share.request_bytes,
         used_bytes=used_bytes,
         pooled_bytes=sum(account.reading.pooled for account in share.active),
-        spilled_bytes=0,
+        spilled_bytes=spilled.total(),
+        host_spilled_bytes=spilled[HOST],
         peak_bytes=share.peak_bytes,
         index=share.card.index,
         overhead_bytes=sum(account.overhead_bytes for account in share.active),

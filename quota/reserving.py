@@ -2,7 +2,7 @@
 
 import math
 
-from gpuquota.quota import admission, hold, jobs, placement, report, wording
+from gpuquota.quota import admission, hold, jobs, placement, report, spill, wording
 from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
 from gpuquota.quota import settings as read
@@ -23,7 +23,7 @@ def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> No
         job = _begin(ledger, job, peer, body)
     elif job.ticket not in (None, ticket) and not job.answered:
         ledger.answers.append(do.Respond(job.ticket, say.Failure.of(Error("the request was sent again"))))
-    job.ticket, job.answered = ticket, False
+    job.ticket, job.answered, job.visible = ticket, False, body.visible
     if job.order:
         ledger.reserving[job] = None
     for waiter in job.waiters:
@@ -63,10 +63,9 @@ def _settings(ledger: Ledger, body: say.Reserve) -> read.Settings:
         read.parse_allocator(body.allocator)
     if body.scope:
         read.parse_scope(body.scope)
-    if body.spill:
-        read.parse_spill(body.spill)
+    tiers = read.parse_spill(body.spill) if body.spill else read.NO_SPILL
     request = None if body.request is None else parse_size(body.request)
-    return read.Settings(read.parse_name(body.name), limit, request)
+    return read.Settings(read.parse_name(body.name), limit, request, tiers)
 
 
 def confirm(ledger: Ledger) -> None:
@@ -85,8 +84,12 @@ def confirm(ledger: Ledger) -> None:
                     f"GPU {share.card.index} ({printable(share.ballast.problem)}). It will be retried."
                 )
                 ledger.answers.append(do.Respond(job.ticket, say.Waiting(message(warning))))
+        peers = [card.uuid for card in spill.choose_peers(job, placement.visible(ledger, job.visible))]
+        if job.settings.spill.peer_bytes and not peers and len(shares) == 1:
+            warning = f"GPU {shares[0].card.index} can reach no other GPU, so nothing will spill to a peer."
+            ledger.answers.append(do.Respond(job.ticket, say.Waiting(message(warning))))
         job.answered = True
-        reply = say.Reserved(report.job_status(ledger, job), str(job.settings.limit))
+        reply = say.Reserved(report.job_status(ledger, job), str(job.settings.limit), peers)
         ledger.answers.append(do.Respond(job.ticket, reply))
 
 

@@ -20,6 +20,7 @@ from gpuquota.quota import (
     report,
     reserving,
     room,
+    spill,
     watch,
 )
 from gpuquota.quota import inputs as on
@@ -68,6 +69,11 @@ class Rules:
             return 0
         return max(0, card.available_bytes + max(0, card.headroom_bytes - card.broker_bytes))
 
+    def spilled_bytes(self, member: str, gpu: str) -> int:
+        """What the member has on this card as a guest, beside what its row there says."""
+        known = self.ledger.members.get(member)
+        return known.guests[gpu].counted_bytes if known and gpu in known.guests else 0
+
     def handle(self, event: on.Input, now: float) -> list[do.Instruction]:
         ledger = self.ledger
         ledger.now, ledger.epoch = now, self.epoch
@@ -88,6 +94,8 @@ class Rules:
             if len(card.elastic) <= FEW_ELASTIC_SHARES:
                 ledger.unshown |= card.elastic
         for share in ledger.unshown:
+            if share.is_guest:
+                continue
             if share.accounts and (figures := credit.page_figures(share)) != share.shown:
                 share.shown = figures
                 out.append(do.ShowShare(share.job.key, share.card.uuid, *figures))
@@ -113,6 +121,8 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             members.want(ledger, event)
         case on.Measured():
             members.measured(ledger, event)
+        case on.WantSpill():
+            spill.want(ledger, event)
         case on.Hello():
             joining.hello(ledger, event)
         case on.Open():
@@ -133,6 +143,8 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             records.restore(ledger, event)
         case on.Configure():
             _configure(ledger, event.config, warn=True)
+        case on.HostFound():
+            ledger.host_total_bytes = event.total_bytes
         case on.CardFound():
             _add_card(ledger, event)
         case _ if event.gpu in ledger.cards:
@@ -167,6 +179,7 @@ def _settle(ledger: Ledger) -> None:
         ledger.stirred = False
         admission.run(ledger)
         pressure.squeeze(ledger)
+        spill.squeeze(ledger)
         demands.serve_all(ledger)
         hold.adjust(ledger)
         reserving.confirm(ledger)
@@ -176,7 +189,7 @@ def _settle(ledger: Ledger) -> None:
 
 def _add_card(ledger: Ledger, event: on.CardFound) -> None:
     card = ledger.cards.setdefault(event.gpu, Card(event.gpu, 0, "", 0, 0))
-    card.index, card.name = event.index, printable(event.name)
+    card.index, card.name, card.unreachable = event.index, printable(event.name), event.unreachable
     card.total_bytes, card.usable_bytes = event.total_bytes, event.total_bytes - event.reserved_bytes
     _configure(ledger, ledger.config, warn=False)
 

@@ -6,10 +6,25 @@ from typing import TypeVar
 
 from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.limits import MAX_TOKEN_CHARS
-from gpuquota.quota.sizes import Size, parse_duration, parse_size
+from gpuquota.quota.sizes import Size, parse_bytes, parse_duration, parse_size, spell_bytes
 from gpuquota.quota.text import MAX_NAME_CHARS, printable, quoted
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Spill:
+    """How much a job may keep on other GPUs and on the host, over all its processes and GPUs."""
+
+    peer_bytes: int = 0
+    host_bytes: int = 0
+
+    def __str__(self) -> str:
+        tiers = {"peer": self.peer_bytes, "host": self.host_bytes}
+        return ",".join(f"{tier}:{spell_bytes(size)}" for tier, size in tiers.items() if size)
+
+
+NO_SPILL = Spill()
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +32,7 @@ class Settings:
     name: str
     limit: Size
     request: Size | None = None  # None: the limit
+    spill: Spill = NO_SPILL
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +51,7 @@ class Greeting:
     job_pid: int | None
     alone: bool  # it sees one GPU, and is no rank of a distributed launch
     resume: str
+    spill: Spill
 
 
 def parse_greeting(text: bytes) -> Greeting:
@@ -42,7 +59,6 @@ def parse_greeting(text: bytes) -> Greeting:
     values = {key: value for key, _, value in entries}
     # An empty limit is more likely a script's unset variable than a wish for the default.
     limit = _read(values, "limit", parse_size, if_empty=True)
-    _read(values, "spill", parse_spill)
     pid = values.get("job_pid", "")
     return Greeting(
         limit=limit,
@@ -57,6 +73,7 @@ def parse_greeting(text: bytes) -> Greeting:
         job_pid=int(pid) if pid.isascii() and pid.isdigit() and len(pid) <= 10 else None,
         alone=values.get("gpus", "1") == "1" and values.get("ranked") != "1",
         resume=values.get("resume", ""),
+        spill=_read(values, "spill", parse_spill) or NO_SPILL,
     )
 
 
@@ -81,8 +98,20 @@ def parse_scope(text: str) -> str:
     return _choose(text, "a scope", "tree", "process")
 
 
-def parse_spill(text: str) -> None:
-    raise InvalidValue(f"cannot spill to {quoted(text)}: this release keeps a job's memory on its own GPUs")
+def parse_spill(text: str) -> Spill:
+    """Reads `peer:8GiB,host:16GiB`, or either half. Their order means nothing."""
+    sizes: dict[str, int] = {}
+    for part in text.split(","):
+        name, colon, size = part.partition(":")
+        if not colon:
+            raise InvalidValue(
+                f"{quoted(part)} is not a place to spill to with its size. Write it like peer:8GiB,host:16GiB"
+            )
+        tier = _choose(name, "a place to spill to", "peer", "host")
+        if tier in sizes:
+            raise InvalidValue(f"{quoted(text)} names {tier} twice. Give each place one size")
+        sizes[tier] = parse_bytes(size)
+    return Spill(sizes.get("peer", 0), sizes.get("host", 0))
 
 
 def _choose(text: str, what: str, *choices: str) -> str:

@@ -82,6 +82,9 @@ def _unexplained_bytes(ledger: Ledger, card: Card, event: on.Sampled, listed: di
     """What is on the card and belongs to no live member, nor to the broker."""
     likely_bytes = most_bytes = doubtful_bytes = 0
     quiet = event.quiet
+    if card.spilled_at >= event.began_at:  # guests have no rows to show that they have moved
+        quiet, most_bytes = False, card.unspilled_bytes
+    card.unspilled_bytes = 0
     for share in card.shares:
         ledger.used_bytes(share)
         for account in share.active:

@@ -70,6 +70,11 @@ class Kind(enum.IntEnum):
     with the slab's `size`, and charges nothing. DENIED, with no text, if it is not this job's. If its
     owner returns it or dies meanwhile, it stays charged in `Share.fixed` until the last `DETACH`."""
     DETACH = 10
+    SPILL = 16
+    """Sets all that the process has spilled from `gpu` to one place to `size`. `blob` starts with the
+    peer's UUID, or is zero for the host. It comes before a block is made and after one is freed. DENIED is
+    silent, and its `size` is how much more would fit there. With `Flag.RESUMED` it only reports what is
+    held, as after a reconnection."""
 
     # From the broker.
     OK = 64
@@ -93,6 +98,8 @@ class Flag(enum.IntFlag):
     QUIET = 32
     VMM = 64
     CARD_FULL = 128  # DENIED: the card is short, not the job's limit
+    SPILL_PEER = 1024  # OK to OPEN: the job may spill to other GPUs
+    SPILL_HOST = 2048
 
 
 HELLO_VARIABLES = (

@@ -63,6 +63,8 @@ def denial(
     else:
         enough = spell_bytes(min(enough_bytes, card.capacity_bytes))
         lines = [f"Raise it with: gpuquota resize {handle(job)} --limit {enough}"]
+    if obstacles := [text for text in dict.fromkeys(account.spill_obstacles.values()) if text]:
+        lines.insert(0, f"Nor can it spill: {'; '.join(obstacles)}.")
     if any(other.reading.stranded for other in share.active):
         lines.append("A partly used slab counts in full. GPUQUOTA_ALLOCATOR=direct uses no slabs.")
     return (first, *lines)

@@ -20,7 +20,7 @@ add_library(shim_link STATIC ${link_sources} "${wire_h}")
 target_include_directories(shim_link PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}" "${CMAKE_CURRENT_BINARY_DIR}/generated")
 target_link_libraries(shim_link PUBLIC pthread)
 
-file(GLOB shim_sources CONFIGURE_DEPENDS core/*.c memory/*.c paths/*.c loader/*.c)
+file(GLOB shim_sources CONFIGURE_DEPENDS core/*.c memory/*.c paths/*.c spill/*.c loader/*.c)
 add_library(shim SHARED ${shim_sources})
 target_link_libraries(shim PRIVATE shim_link ${CMAKE_DL_LIBS})
 # Its threads and its exit and fork handlers must outlast a dlclose.

@@ -16,7 +16,7 @@ from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
 from gpuquota.quota.config import parse_config
 from gpuquota.quota.errors import ConfigError, InvalidValue
-from gpuquota.quota.settings import parse_greeting
+from gpuquota.quota.settings import parse_greeting, parse_spill
 from gpuquota.quota.sizes import MAX_BYTES, MAX_SECONDS, format_duration, parse_duration, parse_size
 from harness import GiB
 from model.world import World
@@ -43,6 +43,14 @@ def sizes(data):
         seconds = parse_duration(text)
         assert 0 <= seconds <= MAX_SECONDS
         assert abs(parse_duration(format_duration(seconds)) - seconds) <= 0.01 + seconds / 10
+    except InvalidValue as error:
+        assert_safe(str(error))
+
+
+def spill(data):
+    try:
+        tiers = parse_spill(data.decode(errors="surrogateescape"))
+        assert 0 < max(tiers.peer_bytes, tiers.host_bytes) <= MAX_BYTES and parse_spill(str(tiers)) == tiers
     except InvalidValue as error:
         assert_safe(str(error))
 
@@ -114,16 +122,17 @@ def config(data):
 def seeds(target):
     return {
         sizes: [b"4GiB", b" 0.5 g ", b"25%", b"max", b"1h30m", b"500ms"],
+        spill: [b"peer:8GiB,host:16GiB", b" Host : 0.5g"],
         variables: [
             b"limit=4GiB\0request=25%\0allocator=pool\0name=x\0wait=30s\0scope=process\0spill=\0",
-            b"limit=12GiB\0job=token\0job_limit=12G\0job_name=y\0job_pid=1\0gpus=1\0ranked=1\0resume=z\0",
+            b"limit=12GiB\0job=token\0job_limit=12G\0job_name=y\0job_pid=1\0gpus=1\0resume=z\0ranked=1\0spill=host:1G\0",
         ],
         control: (KEPT / "requests.jsonl").read_bytes().splitlines(),
         config: [(KEPT / "config.toml").read_bytes()],
     }[target]
 
 
-TARGETS = {target.__name__: target for target in (sizes, variables, control, config)}
+TARGETS = {target.__name__: target for target in (sizes, spill, variables, control, config)}
 
 if __name__ == "__main__":
     import atheris

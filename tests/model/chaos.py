@@ -18,8 +18,10 @@ USERS = ["user0", "user1", "user2", "user3"]
 LIMITS = ["200MiB", "1GiB", "2GiB", "4GiB", "6GiB", "12GiB", "25%", "50%", "100%", "max"]
 REQUESTS = [None, None, None, "512MiB", "1GiB", "10%", "max"]
 BLOCKS = [2 * MiB, 100 * MiB, 512 * MiB, GiB, 3 * GiB]
+SPILLS = [None, "peer:4GiB,host:4GiB", "peer:16GiB"]
 CONFIGS = [
     "",
+    '[spill]\nhost = "3GiB"',
     'headroom = "512MiB"',
     '[defaults]\nquota = "12GiB"\n[groups.students]\nquota = "14GiB"',
     '[reservations.chat]\nuser = "user1"\ndevice = 0\nrequest = "4GiB"',
@@ -57,6 +59,7 @@ class Chaos:
         if len(world.processes) >= MAX_PROCESSES:
             return self.kill()
         common = {"user": choose(USERS), "name": choose(["train", "chat"]), "request": choose(REQUESTS)}
+        common["spill"] = choose(SPILLS)
         how = choose(["variable", "variable", "run", "command", "command", "child", "child"])
         if how == "variable":
             variables = {"wait": choose([None, None, "0", "5s"]), "scope": choose([None, None, "process"])}
@@ -80,6 +83,15 @@ class Chaos:
             index = self._index(process)
             if blocks := process.blocks[self.world.uuid(index)]:
                 process.free(self.choose(blocks), index)
+
+    def spill(self):
+        if (process := self._ready()) and process.rows:
+            gpu, place = self.choose(list(process.rows)), self.choose([on.HOST, *self.world.sizes])
+            where = place if place == on.HOST else self.world.index(place), self.world.index(gpu)
+            if process.spilled[gpu, place] and self.choose([False, True]):
+                process.unspill(process.spilled[gpu, place], *where)
+            else:
+                process.spill(self.choose(BLOCKS), *where)
 
     def change_context(self):
         if process := self._ready():
@@ -147,7 +159,7 @@ class Chaos:
 
 
 WEIGHTS = {"start": 10, "allocate": 30, "free": 12, "change_context": 5, "kill": 5, "disturb": 2}
-WEIGHTS |= {"reconnect": 8, "command": 5, "wait": 6, "crash": 1, "surprise": 3, "deliver": 60}
+WEIGHTS |= {"reconnect": 8, "command": 5, "wait": 6, "crash": 1, "surprise": 3, "deliver": 60, "spill": 12}
 
 
 def play(seed, acts=1500):

@@ -34,6 +34,8 @@ class Process:
         self.peer = on.Peer(self.identity, *world.account(user), command, ancestors)
         self.alive, self.stopped, self.pinned, self.busy = True, False, False, None
         self.blocks = defaultdict(list)
+        self.spilled = Counter()  # by GPU and place
+        self.room_bytes = None  # of the latest place that denied a spill
         self.contexts, self.overhead = Counter(), Counter()
         self.measured = Counter()  # of overhead: what the rules have accepted
         self.rows = {}
@@ -49,7 +51,8 @@ class Process:
         world.processes.append(self)
 
     def held(self, gpu):
-        return sum(self.blocks[gpu]) + self.overhead[gpu]
+        guest_bytes = sum(size for (_, place), size in self.spilled.items() if place == gpu)
+        return sum(self.blocks[gpu]) + self.overhead[gpu] + guest_bytes
 
     # What a test calls. Each gives the result, or WAITING; `result` has it later.
 
@@ -64,6 +67,17 @@ class Process:
 
     def alloc(self, size, index=0, quiet=False):
         return self._call(self._alloc(self.world.uuid(index), size, quiet))
+
+    def spill(self, size, place, index=0):
+        """`place` is a card's index, or HOST."""
+        return self._call(self._spill(self._route(index, place), size))
+
+    def unspill(self, size, place, index=0):
+        self.spilled[route := self._route(index, place)] -= size
+        return self._call(self._report_spill(route))
+
+    def _route(self, index, place):
+        return self.world.uuid(index), place if place == on.HOST else self.world.uuid(place)
 
     def open(self, index=0):
         return self._call(self._open(self.world.uuid(index)))
@@ -174,6 +188,24 @@ class Process:
             return
         for gpu in list(self.rows):
             yield on.Open(None, self.member, gpu, True, sum(self.blocks[gpu]), self.contexts[gpu])
+        for route in list(self.spilled):
+            yield from self._report_spill(route)
+
+    def _report_spill(self, route):
+        answer = yield on.WantSpill(None, self.member, *route, self.spilled[route], held=True)
+        return isinstance(answer, do.Allow)
+
+    def _spill(self, route, size):
+        self.spilled[route] += 0
+        answer = yield on.WantSpill(None, self.member, *route, self.spilled[route] + size)
+        if not isinstance(answer, do.Allow):
+            self.room_bytes = getattr(answer, "limit_bytes", None)
+            return False
+        if route[1] == on.HOST or self.world.take(route[1], size, granted=True):
+            self.spilled[route] += size
+            return True
+        yield from self._report_spill(route)
+        return False
 
     def _open(self, gpu):
         if not self.member and not (yield from self._hello()):
@@ -278,7 +310,11 @@ class Runner(Process):
     def start(self, **variables):
         limit, token = self.final.limit, self.request.token
         inherited = {"job": token, "limit": limit, "job_limit": limit, "job_pid": self.identity.pid}
-        inherited |= {"request": self.request.request, "job_name": self.request.name}
+        inherited |= {
+            "request": self.request.request,
+            "job_name": self.request.name,
+            "spill": self.request.spill,
+        }
         command = Process(self.world, self.peer.user, self, **inherited | variables)
         self.world.ask(say.Started(token, command.identity.pid), self, child=command.identity)
         return command

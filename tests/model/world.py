@@ -147,6 +147,7 @@ class World:
             process.cut_off()
         salt = f"salt{next(self._numbers)}"
         self.rules = self.rules_class(self.config, self, say.BrokerStatus(1, "0"), EPOCH, salt)
+        self.feed(on.HostFound(64 * GiB))
         for gpu, size in self.sizes.items():
             self.feed(on.CardFound(gpu, self.index(gpu), "Model", size, self.reserved_bytes))
         self.feed(on.Restore(dict(self.store)))
@@ -396,5 +397,6 @@ class World:
         self.rules.require(self.rules.idle and not any(left), f"nothing is left: {left}")
         unanswered = [asker for asker, _ in self.tickets.values() if isinstance(asker, list)]
         self.rules.require(not unanswered, "every command is answered")
+        self.rules.require(ledger.host_bytes == 0, "the host's memory is back")
         for card in ledger.cards.values():
             self.rules.require(card.claimed_bytes == card.unmanaged_bytes == 0, "all memory is back")

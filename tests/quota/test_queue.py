@@ -119,7 +119,7 @@ def test_job_that_waits_for_an_unmanaged_process_keeps_nobody_out(world):
         ({"wait_seconds": -1}, "InvalidValue", "cannot wait"),
         ({"allocator": "fast"}, "InvalidValue", "auto, pool or direct"),
         ({"scope": "all"}, "InvalidValue", "tree or process"),
-        ({"spill": "host:1G"}, "InvalidValue", "cannot spill"),
+        ({"spill": "disk:1G"}, "InvalidValue", "not a place to spill to"),
     ],
 )
 def test_what_can_never_be_served_is_refused_at_once(make_world, fields, error, expected):

@@ -73,6 +73,12 @@ static enum need need_for(struct gpu *gpu, uint64_t used_bytes) {
     return standing.fixed_bytes + used_bytes > standing.request_bytes ? NEED_BRIEFLY : NEED_FULLY;
 }
 
+static _Thread_local bool is_hushed;
+
+void account_hush(bool hushed) {
+    is_hushed = hushed;
+}
+
 /* Charges, and asks until the grant covers that. If denied, `keep` says whether the charge stands. */
 static bool ask(struct gpu *gpu, uint64_t bytes, uint32_t flags, bool keep) {
     pthread_mutex_lock(&gpu->asking);
@@ -81,8 +87,10 @@ static bool ask(struct gpu *gpu, uint64_t bytes, uint32_t flags, bool keep) {
     set_used(gpu, LOAD(gpu->own.used) + bytes);
     bool granted = confirm(gpu, 0), allowed = true;
     for (int asks = 0; !granted && allowed && asks < MAX_ASKS; asks++) {
-        struct wire_frame frame = {
-            .kind = KIND_CREDIT, .flags = flags, .size = LOAD(gpu->own.used), .count = bytes};
+        struct wire_frame frame = {.kind = KIND_CREDIT,
+                                   .flags = flags | (is_hushed ? FLAG_QUIET : 0),
+                                   .size = LOAD(gpu->own.used),
+                                   .count = bytes};
         spin_unlock(&gpu->lock);
         allowed = gpu_ask(gpu, &frame, NULL, flags & FLAG_QUIET ? NEED_NOT : need_for(gpu, frame.size));
         spin_lock(&gpu->lock);

@@ -12,6 +12,9 @@
  * explained to the user. May wait as long as GPUQUOTA_WAIT allows. On false, return out-of-memory. */
 bool account_charge(struct gpu *gpu, uint64_t bytes);
 
+/* While set, this thread's account_charge is denied at once, and neither counted nor explained. */
+void account_hush(bool hushed);
+
 /* For a caller with another way: may ask the broker, but neither trims, waits nor explains. */
 bool account_try_charge(struct gpu *gpu, uint64_t bytes);
 

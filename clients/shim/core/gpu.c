@@ -61,6 +61,7 @@ static CUresult open_gpu(struct gpu *gpu, CUdevice device, uint32_t flags) {
         if (!resumed_page || resumed_page == page) { /* else the row may be in another page: ask again */
             account_move(gpu, page, frame.row);
             gpu->pools = frame.flags & FLAG_POOL;
+            gpu->spills = frame.flags & (FLAG_SPILL_PEER | FLAG_SPILL_HOST);
             gpu->open = true;
         }
         spin_unlock(&roll_lock);
@@ -147,6 +148,7 @@ bool gpus_resume(struct session *session) {
     for (CUdevice device = 0; device < gpu_count; device++)
         if (gpus[device].open && !resume(&gpus[device], session))
             return false;
+    keepers_reconnected();
     return true;
 }
 

@@ -13,8 +13,9 @@ struct gpu {
     CUdevice device; /* the ordinal, below WIRE_MAX_GPUS */
     uint8_t uuid[16];
     _Atomic bool open;
-    _Atomic bool pools; /* the broker may be asked for slabs */
-    _Atomic bool stale; /* a measurement is due */
+    _Atomic bool pools;      /* the broker may be asked for slabs */
+    _Atomic uint32_t spills; /* FLAG_SPILL_PEER and FLAG_SPILL_HOST */
+    _Atomic bool stale;      /* a measurement is due */
     _Atomic unsigned contexts;
 
     pthread_mutex_t asking; /* one thread at a time asks for credit */

@@ -61,6 +61,10 @@ bool keepers_free(CUdeviceptr address, CUresult (*release)(CUdeviceptr), CUresul
     return freed;
 }
 
+void keepers_reconnected(void) {
+    EACH_KEEPER_WITH(reconnected) keeper->reconnected();
+}
+
 void keepers_forked(void) {
     EACH_KEEPER_WITH(forked) keeper->forked();
 }

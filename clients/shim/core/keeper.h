@@ -1,6 +1,6 @@
 /* A keeper is a part of the shim that holds memory or records of it, and so must hear of these events.
- * Any member may be NULL. All run with no lock of the core held, and all but the last two in relaxed capture
- * mode. `trim` and `refresh` may run on any thread, with any context or none current. */
+ * Any member may be NULL. All run with no lock of the core held, and all but the last three in relaxed
+ * capture mode. `trim` and `refresh` may run on any thread, with any context or none current. */
 #pragma once
 #include "core/context.h"
 
@@ -17,6 +17,8 @@ struct keeper {
     /* cuMemFree of an address that is no block. If it is this keeper's: free it with `release`, set
      * `result` and return true. */
     bool (*free)(CUdeviceptr address, CUresult (*release)(CUdeviceptr), CUresult *result);
+    /* There is a new session, which may be with a new broker. On the service thread: must not block. */
+    void (*reconnected)(void);
     /* In a forked child, which has one thread and none of the parent's memory: forget all, reset locks. */
     void (*forked)(void);
     struct keeper *next;
@@ -38,4 +40,5 @@ bool keepers_refresh(struct gpu *gpu);
 void keepers_context_ending(struct context *context);
 void keepers_context_ended(struct context *context);
 bool keepers_free(CUdeviceptr address, CUresult (*release)(CUdeviceptr), CUresult *result);
+void keepers_reconnected(void);
 void keepers_forked(void);

@@ -21,7 +21,7 @@ struct block {
     uint64_t bytes;
     uint64_t id; /* never the same twice in a process */
     struct context *context;
-    struct slab *slab;
+    struct slab *slab; /* NULL if it is spilled */
 };
 
 /* With many blocks a slot is rarely in the cache. A free can fetch it while it waits for the context. */

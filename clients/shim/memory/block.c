@@ -5,6 +5,7 @@
 #include "loader/driver.h"
 #include "memory/direct.h"
 #include "memory/pool.h"
+#include "spill/blocks.h"
 
 CUresult block_make(uint64_t bytes, bool unseen, block_maker *make, void *argument, CUdeviceptr *address) {
     struct context *context;
@@ -14,14 +15,22 @@ CUresult block_make(uint64_t bytes, bool unseen, block_maker *make, void *argume
 
 static block_maker make_plain;
 
+static inline CUresult allocate(struct context *context, uint64_t bytes, CUdeviceptr *address) {
+    if (pool_allocate(context, bytes, address))
+        return CUDA_SUCCESS;
+    return direct_make(context, bytes, false, make_plain, NULL, address);
+}
+
 HOOK(cuMemAlloc_v2, CUdeviceptr *address, size_t bytes) {
     if (!address || !bytes) /* takes no memory: the driver knows the right error */
         return REAL(cuMemAlloc_v2)(address, bytes);
     struct context *context;
     CUresult result = context_current(&context);
-    if (result != CUDA_SUCCESS || pool_allocate(context, bytes, address))
+    if (result != CUDA_SUCCESS)
         return result;
-    return direct_make(context, bytes, false, make_plain, NULL, address);
+    if (__builtin_expect(context->gpu->spills, false))
+        return spill_allocate(context, bytes, allocate, address);
+    return allocate(context, bytes, address);
 }
 
 static CUresult make_plain(void *unused, CUdeviceptr *address, uint64_t *bytes) {
@@ -41,14 +50,14 @@ CUresult block_release(CUdeviceptr address) {
 }
 
 bool block_owns(CUdeviceptr address) {
-    return page_at(address) || direct_owns(address);
+    return page_at(address) || direct_owns(address) || spill_owns(address);
 }
 
 bool block_free(CUdeviceptr address, CUresult *result) {
     struct page *page = page_at(address);
     if (page)
         *result = pool_free(page, address);
-    return page || direct_free(address, block_release, result);
+    return page || direct_free(address, block_release, result) || spill_free(address, result);
 }
 
 /* The 32-bit forms from before CUDA 3.2, whose addresses no slab could have. */

@@ -18,7 +18,7 @@ typedef CUresult block_maker(void *argument, CUdeviceptr *address, uint64_t *byt
  * it, so that cuMemFree or the context's end refunds it. `unseen` is for managed memory. */
 CUresult block_make(uint64_t bytes, bool unseen, block_maker *make, void *argument, CUdeviceptr *address);
 
-/* Whether the address is in a slab, or in a page where a direct block starts. Takes no lock. */
+/* Whether the address is in a slab, in a page where a direct block starts, or in spilled memory. */
 bool block_owns(CUdeviceptr address);
 
 /* cuMemFree, if block_owns(address). It never hands a pooled address to the driver. */

@@ -11,6 +11,7 @@
 #include "link/log.h"
 #include "loader/driver.h"
 #include "memory/pool.h"
+#include "spill/blocks.h"
 
 DRIVER_FUNCTION(cuMemGetAddressRange_v2);
 
@@ -36,6 +37,10 @@ static struct view *views;
 HOOK(cuIpcGetMemHandle, CUipcMemHandle *out, CUdeviceptr address) {
     struct page *page = page_at(address);
     struct block block;
+    if (!page && spill_find(address, &block)) {
+        log_once("a spilled block cannot be shared through cuIpc. Raise the limit, so that it fits the GPU.");
+        return CUDA_ERROR_INVALID_VALUE;
+    }
     if (!page)
         return REAL(cuIpcGetMemHandle)(out, address);
     if (!out || !pool_find(page, address, &block))

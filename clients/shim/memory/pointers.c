@@ -4,6 +4,8 @@
 #include "loader/driver.h"
 #include "memory/ipc.h"
 #include "memory/pool.h"
+#include "paths/virtual.h"
+#include "spill/blocks.h"
 
 /* Stands for an address in a slab that is in no block, so that the driver gives its usual answer. */
 #define NOWHERE ((CUdeviceptr)1)
@@ -11,9 +13,9 @@
 /* False if the driver is to be asked about `*address`, and believed. */
 static bool find_block(CUdeviceptr *address, struct block *block) {
     struct page *page = page_at(*address);
-    if (!page)
+    if (!page && !spill_owns(*address))
         return false;
-    if (pool_find(page, *address, block) || ipc_find(*address, block))
+    if (page ? pool_find(page, *address, block) || ipc_find(*address, block) : spill_find(*address, block))
         return true;
     *address = NOWHERE;
     return false;
@@ -32,7 +34,7 @@ static void correct(CUpointer_attribute attribute, void *data, const struct bloc
         break;
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
         /* The driver has written a zero of whichever width it uses. */
-        ANSWER(bool, true);
+        ANSWER(bool, block->slab != NULL);
         break;
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
         ANSWER(CUdeviceptr, block->address);
@@ -57,22 +59,37 @@ static void correct(CUpointer_attribute attribute, void *data, const struct bloc
     }
 }
 
+/* Wherever spilled memory lies, it belongs to the GPU that it was asked of. */
+static void correct_device(CUpointer_attribute attribute, void *data, const struct block *block,
+                           CUdeviceptr address) {
+    if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL && attribute != CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+        return;
+    struct gpu *home = !block ? virtual_spilled_from(address) : block->slab ? NULL : block->context->gpu;
+    if (home)
+        ANSWER(int, attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE ? CU_MEMORYTYPE_DEVICE : home->device);
+}
+
 HOOK(cuPointerGetAttribute, void *data, CUpointer_attribute attribute, CUdeviceptr address) {
     struct block block;
-    bool is_pooled = find_block(&address, &block);
+    bool is_placed = find_block(&address, &block);
     CUresult result = REAL(cuPointerGetAttribute)(data, attribute, address);
-    if (is_pooled && result == CUDA_SUCCESS)
+    if (is_placed && result == CUDA_SUCCESS)
         correct(attribute, data, &block);
+    if (result == CUDA_SUCCESS)
+        correct_device(attribute, data, is_placed ? &block : NULL, address);
     return result;
 }
 
 HOOK(cuPointerGetAttributes, unsigned count, CUpointer_attribute *attributes, void **data,
      CUdeviceptr address) {
     struct block block;
-    bool is_pooled = find_block(&address, &block);
+    bool is_placed = find_block(&address, &block);
     CUresult result = REAL(cuPointerGetAttributes)(count, attributes, data, address);
-    for (unsigned index = 0; is_pooled && result == CUDA_SUCCESS && index < count; index++)
-        correct(attributes[index], data[index], &block);
+    for (unsigned index = 0; result == CUDA_SUCCESS && index < count; index++) {
+        if (is_placed)
+            correct(attributes[index], data[index], &block);
+        correct_device(attributes[index], data[index], is_placed ? &block : NULL, address);
+    }
     return result;
 }
 

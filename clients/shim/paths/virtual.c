@@ -3,6 +3,8 @@
  *
  * What keeps it on the card after that is an importer or a binding (to a multicast object, an endpoint or a
  * sparse array). NVML sees those, so a measurement takes over the charge. */
+#include "paths/virtual.h"
+
 #include <stdlib.h>
 
 #include "core/keeper.h"
@@ -10,12 +12,15 @@
 #include "paths/common.h"
 #include "paths/descriptors.h"
 #include "paths/ranges.h"
+#include "spill/pieces.h"
+#include "spill/pytorch.h"
 
 DRIVER_FUNCTION(cuMemGetAllocationPropertiesFromHandle);
 
 struct memory {
     struct range handle;
     struct gpu *gpu;
+    struct place *spilled_to;
     uint64_t bytes;   /* of an import: the most that has been mapped, as the driver does not tell its size */
     unsigned handles; /* releases that the program still owes */
     unsigned holds;   /* those, releases under way, and mappings */
@@ -33,11 +38,13 @@ struct mapping {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ranges memories, mappings;
 static struct memory *lingering; /* kept by descriptors alone */
-static _Atomic bool any_bound;
+static _Atomic bool any_bound, any_spilled;
 
 static void retire(struct memory *memory) {
     if (memory->imported)
         account_note(memory->gpu, imported, -memory->bytes);
+    else if (memory->spilled_to)
+        place_refund(memory->spilled_to, memory->bytes);
     else
         refund_contextless(memory->gpu, memory->bytes);
     if (memory->imported || memory->exported || any_bound)
@@ -75,11 +82,11 @@ static bool hand_out(struct memory *memory, CUmemGenericAllocationHandle handle)
     return true;
 }
 
-static bool record(CUmemGenericAllocationHandle handle, struct gpu *gpu, uint64_t bytes, bool imported) {
+static bool record(CUmemGenericAllocationHandle handle, struct memory details) {
     struct memory *memory = malloc(sizeof *memory);
     if (!memory)
         return false;
-    *memory = (struct memory){.gpu = gpu, .bytes = bytes, .imported = imported};
+    *memory = details;
     pthread_mutex_lock(&lock);
     bool recorded = hand_out(memory, handle);
     pthread_mutex_unlock(&lock);
@@ -111,6 +118,11 @@ HOOK(cuMemRelease, CUmemGenericAllocationHandle handle) {
     return result;
 }
 
+static CUresult create(struct gpu *gpu, CUmemGenericAllocationHandle *handle, size_t bytes,
+                       const CUmemAllocationProp *props, unsigned long long flags);
+static CUresult create_or_spill(struct gpu *gpu, CUmemGenericAllocationHandle *handle, size_t bytes,
+                                const CUmemAllocationProp *props);
+
 HOOK(cuMemCreate, CUmemGenericAllocationHandle *handle, size_t bytes, const CUmemAllocationProp *props,
      unsigned long long flags) {
     CUdevice device = props ? device_of_location(&props->location) : NO_DEVICE;
@@ -120,15 +132,55 @@ HOOK(cuMemCreate, CUmemGenericAllocationHandle *handle, size_t bytes, const CUme
     CUresult result = gpu_of_device(device, &gpu);
     if (result != CUDA_SUCCESS)
         return result;
+    /* Memory for a sparse array or for decompression works only on its own GPU. */
+    if (gpu->spills && !flags && !props->allocFlags.usage)
+        return create_or_spill(gpu, handle, bytes, props);
+    return create(gpu, handle, bytes, props, flags);
+}
+
+static CUresult create(struct gpu *gpu, CUmemGenericAllocationHandle *handle, size_t bytes,
+                       const CUmemAllocationProp *props, unsigned long long flags) {
     if (!account_charge(gpu, bytes))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    result = REAL(cuMemCreate)(handle, bytes, props, flags);
-    if (result == CUDA_SUCCESS && !record(*handle, gpu, bytes, false)) {
+    CUresult result = REAL(cuMemCreate)(handle, bytes, props, flags);
+    if (result == CUDA_SUCCESS && !record(*handle, (struct memory){.gpu = gpu, .bytes = bytes})) {
         REAL(cuMemRelease)(*handle);
         result = CUDA_ERROR_OUT_OF_MEMORY;
     }
     if (result != CUDA_SUCCESS)
         refund_contextless(gpu, bytes);
+    return result;
+}
+
+static bool spill(struct gpu *gpu, CUmemGenericAllocationHandle *handle, size_t bytes,
+                  const CUmemAllocationProp *props) {
+    struct piece piece;
+    if (!piece_spill(gpu, bytes, props, &piece))
+        return false;
+    if (!record(piece.handle, (struct memory){.gpu = gpu, .spilled_to = piece.place, .bytes = bytes})) {
+        piece_release(&piece);
+        return false;
+    }
+    any_spilled = true;
+    *handle = piece.handle;
+    return true;
+}
+
+static CUresult create_or_spill(struct gpu *gpu, CUmemGenericAllocationHandle *handle, size_t bytes,
+                                const CUmemAllocationProp *props) {
+    account_hush(true);
+    CUresult result = create(gpu, handle, bytes, props, 0);
+    account_hush(false);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+        if (pytorch_will_retry())
+            return result;
+        bool spilled = pytorch_has_addresses(gpu, bytes) && spill(gpu, handle, bytes, props);
+        result = spilled ? CUDA_SUCCESS : create(gpu, handle, bytes, props, 0);
+    }
+    if (result == CUDA_SUCCESS)
+        pytorch_has_page(bytes);
+    else
+        pytorch_is_done();
     return result;
 }
 
@@ -148,6 +200,7 @@ HOOK(cuMemRetainAllocationHandle, CUmemGenericAllocationHandle *handle, void *ad
 
 HOOK(cuMemMap, CUdeviceptr address, size_t bytes, size_t offset, CUmemGenericAllocationHandle handle,
      unsigned long long flags) {
+    pytorch_is_done();
     struct mapping *mapping = malloc(sizeof *mapping);
     if (!mapping)
         return CUDA_ERROR_OUT_OF_MEMORY;
@@ -180,6 +233,16 @@ HOOK(cuMemUnmap, CUdeviceptr address, size_t bytes) {
     }
     pthread_mutex_unlock(&lock);
     return result;
+}
+
+struct gpu *virtual_spilled_from(CUdeviceptr address) {
+    if (!any_spilled)
+        return NULL;
+    pthread_mutex_lock(&lock);
+    struct mapping *mapping = ranges_at(&mappings, address);
+    struct gpu *gpu = mapping && mapping->memory->spilled_to ? mapping->memory->gpu : NULL;
+    pthread_mutex_unlock(&lock);
+    return gpu;
 }
 
 /* Sharing */
@@ -215,7 +278,7 @@ HOOK(cuMemImportFromShareableHandle, CUmemGenericAllocationHandle *handle, void 
     struct gpu *gpu;
     if (!known && REAL(cuMemGetAllocationPropertiesFromHandle)(&props, *handle) == CUDA_SUCCESS &&
         gpu_of_device(device_of_location(&props.location), &gpu) == CUDA_SUCCESS)
-        record(*handle, gpu, 0, true);
+        record(*handle, (struct memory){.gpu = gpu, .imported = true});
     return result;
 }
 
