@@ -9,7 +9,7 @@ from gpuquota.broker.nvml import CardReading, read_cards
 from gpuquota.cli.output import plain, print_json
 from gpuquota.cli.report import process_row, table
 from gpuquota.cli.table import Style
-from gpuquota.quota.messages import STATUS_SCHEMA, GpuStatus, UnmanagedStatus
+from gpuquota.quota.messages import STATUS_SCHEMA, GpuStatus, Status, UnmanagedStatus
 from gpuquota.quota.sizes import format_bytes
 from gpuquota.quota.text import printable
 
@@ -19,9 +19,8 @@ def show_cards(as_json: bool) -> None:
     if as_json:
         gpus = [_gpu(card) for card in cards]
         unmanaged = [process for card in cards for process in _processes(card)]
-        print_json(
-            {"schema": STATUS_SCHEMA, "broker": None, "gpus": gpus, "jobs": [], "unmanaged": unmanaged}
-        )
+        known = {"schema": STATUS_SCHEMA, "gpus": gpus, "jobs": [], "unmanaged": unmanaged}
+        print_json(dict.fromkeys(Status.__struct_fields__) | known)
         return
     style = Style.of(sys.stdout)
     for card in cards:

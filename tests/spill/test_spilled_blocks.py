@@ -208,3 +208,33 @@ def test_spill_survives_the_broker(box, full_job, store):
     wait_for_value(lambda: box.status()["gpus"][1]["available_bytes"], 7 * GiB)
     job.alloc(GiB)
     assert (job.try_alloc(2 * MiB)[0], job.read(kept, 4)) == (OUT_OF_MEMORY, b"kept")
+
+
+CHURN = """
+from concurrent.futures import ThreadPoolExecutor
+
+def churn(context):
+    must("cuCtxSetCurrent", context)
+    intact = 0
+    for turn in range(40):
+        blocks = {alloc(size): os.urandom(8) for size in (8, 600 << 10, 3 << 20)}
+        for pointer, mark in blocks.items():
+            write(pointer, mark)
+        for pointer, mark in blocks.items():
+            intact += read(pointer, 8) == mark
+            free(pointer)
+    return intact
+
+def churn_in_threads(count):
+    with ThreadPoolExecutor(count) as threads:
+        return sum(threads.map(churn, [get("cuCtxGetCurrent")] * count))
+"""
+
+
+@two_cards
+def test_threads_spill_side_by_side_within_the_caps(box, full_job):
+    job = full_job("peer:8MiB,host:1GiB")
+    job.execute(CHURN)
+    assert job.churn_in_threads(4) == 4 * 40 * 3
+    assert 0 < box.machine.peak_bytes(1) <= 8 * MiB
+    assert (box.used_bytes(1), spilled(box)) == (0, (0, 0))
