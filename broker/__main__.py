@@ -14,6 +14,7 @@ from gpuquota.broker.starting import serve_unless_served
 from gpuquota.quota.errors import Error
 from gpuquota.quota.text import message, printable
 
+_MAX_STARTS = 5
 _READY = b"\0"
 
 
@@ -58,16 +59,8 @@ def _become_broker(report_fd: int) -> None:
         report(printable(f"the broker could not start: {error!r}").encode())
 
 
-def main() -> int:
-    if sys.argv[1:] != ["--detach"]:
-        print(
-            "usage: python -m gpuquota.broker --detach (in the foreground: gpuquota serve)", file=sys.stderr
-        )
-        return 2
-    leave_job()
-    while (reader := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass  # the job had closed a standard descriptor, and the pipe must not take its place
-    os.close(reader)
+def _start() -> bytes:
+    """What the broker reported, which is nothing if it was killed first."""
     reader, writer = os.pipe()
     if os.fork() == 0:
         try:
@@ -79,6 +72,21 @@ def main() -> int:
         outcome = pipe.read()
     with contextlib.suppress(ChildProcessError):
         os.wait()
+    return outcome
+
+
+def main() -> int:
+    if sys.argv[1:] != ["--detach"]:
+        print(
+            "usage: python -m gpuquota.broker --detach (in the foreground: gpuquota serve)", file=sys.stderr
+        )
+        return 2
+    leave_job()
+    while (reader := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass  # the job had closed a standard descriptor, and the pipe must not take its place
+    os.close(reader)
+    # A broker may be killed at any moment, and this one is no reason to fail the job that asked.
+    outcome = next(filter(None, (_start() for _ in range(_MAX_STARTS))), b"")
     if outcome == _READY:
         return 0
     lines = outcome.decode(errors="replace").splitlines() or ["the broker died while it was starting"]

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -66,7 +67,8 @@ static enum reach greet(struct session *session, struct membership *membership, 
     struct wire_frame request = {.kind = KIND_HELLO, .flags = membership->flags};
     struct message reply;
     /* A broker that is full refuses and hangs up at once, so there may be a reply even if this fails. */
-    frame_send(session->fd, &request, hello->text, hello->length);
+    if (!frame_send(session->fd, &request, hello->text, hello->length))
+        shutdown(session->fd, SHUT_RD); /* that reply stays readable, and no other is waited for */
     enum arrival arrival = await_reply(session, &reply);
     if (arrival != ARRIVED) {
         snprintf(problem, PROBLEM_BYTES, "the broker in %.1024s %s", membership->folder.path,
