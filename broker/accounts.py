@@ -6,15 +6,13 @@ import grp
 import os
 import pwd
 import resource
-import socket
-import struct
 import time
 import weakref
 from collections import Counter
-from typing import NamedTuple
 
 from gpuquota.broker import processes
 from gpuquota.broker.background import in_thread
+from gpuquota.broker.credentials import Credentials
 from gpuquota.quota.inputs import Peer, Process
 from gpuquota.quota.limits import MAX_CONNECTIONS_PER_USER
 
@@ -23,21 +21,10 @@ NOT_VISIBLE = (
     "Run the broker in the machine's own pid namespace"
 )
 
-_CREDENTIALS = struct.Struct("iII")
 _FRESH_SECONDS = 60
 _REFUSED_CONNECTIONS = 32  # past a user's limit, this many are kept long enough to be told why
 
 _turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
-
-
-class Credentials(NamedTuple):
-    pid: int  # 0 if the process is outside our pid namespace
-    uid: int
-
-
-def credentials_of(connection: socket.socket) -> Credentials:
-    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return Credentials(*_CREDENTIALS.unpack(raw)[:2])
 
 
 def user_exists(name: str) -> bool:
@@ -77,9 +64,10 @@ def _group_name(gid: int) -> str:
 
 async def identify(credentials: Credentials, *, fully: bool) -> Peer:
     """Each user's requests take turns, in order, so one that hangs or floods holds up only that user."""
-    pid, uid = credentials
+    uid = credentials.uid
 
     def look() -> Peer:
+        pid = processes.owner_of_thread(credentials.pid)
         process = processes.find(pid) or Process(pid, 0)
         user, groups = _account(uid, time.monotonic() // _FRESH_SECONDS)
         if not fully:

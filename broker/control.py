@@ -14,6 +14,7 @@ import zmq
 
 from gpuquota.broker import accounts, processes
 from gpuquota.broker.background import spawn
+from gpuquota.broker.credentials import Credentials, credentials_of
 from gpuquota.broker.engine import Engine
 from gpuquota.quota import inputs, instructions, messages
 from gpuquota.quota.limits import MAX_PENDING_PER_USER
@@ -111,7 +112,7 @@ class Control:
             connection = socket.socket(fileno=copy)
             stack.callback(connection.detach)
             if connection.getsockname() in self._names:
-                uid = accounts.credentials_of(connection).uid
+                uid = credentials_of(connection).uid
                 if self._connections.add(uid):
                     self._uid_by_fd[fd] = uid
                 else:
@@ -125,7 +126,7 @@ class Control:
             return
         # The kernel's credentials, as ZeroMQ noted them when the connection was made.
         _host, uid, _gid, pid = str(frame.get("Peer-Address")).split(":")
-        credentials = accounts.Credentials(int(pid), int(uid))
+        credentials = Credentials(int(pid), int(uid)).or_claimed(request.pid)
         size_bytes = max(len(frame), _LEAST_REQUEST_BYTES)
         if refusal := self._refusal(credentials, request.body, size_bytes):
             self._send(caller, messages.Failure("NotPermitted", refusal))
@@ -138,7 +139,7 @@ class Control:
             self._unread_bytes[credentials.uid] += size_bytes
             spawn(self._serve(caller, credentials, request.body, size_bytes))
 
-    def _refusal(self, who: accounts.Credentials, body: messages.RequestBody, size_bytes: int) -> str | None:
+    def _refusal(self, who: Credentials, body: messages.RequestBody, size_bytes: int) -> str | None:
         if self._unread_bytes[who.uid] + size_bytes > _MAX_UNREAD_BYTES_PER_USER:
             return "you have sent requests faster than the broker answers them. Wait for the answers"
         if isinstance(body, messages.Reserve) and not who.pid:
@@ -151,7 +152,7 @@ class Control:
         )
 
     async def _serve(
-        self, caller: _Caller, who: accounts.Credentials, body: messages.RequestBody, size_bytes: int
+        self, caller: _Caller, who: Credentials, body: messages.RequestBody, size_bytes: int
     ) -> None:
         try:
             peer = await accounts.identify(who, fully=False)

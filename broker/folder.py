@@ -13,10 +13,10 @@ import grp
 import os
 import socket
 import stat
-import sys
 import time
 from collections.abc import Iterator
 
+from gpuquota.broker.credentials import credentials_of, kernel_names_peers
 from gpuquota.quota import wire
 from gpuquota.quota.errors import Error, InvalidValue, NotPermitted
 from gpuquota.quota.folder import CONTROL_SOCKET_NAME, LOCK_NAME, Folder, choose_folder
@@ -61,6 +61,11 @@ class SocketFolder:
 
     def prepare(self) -> None:
         """Makes the folder if need be, and refuses one that cannot be trusted."""
+        if self.gid is not None and not kernel_names_peers():
+            raise NotPermitted(
+                "this sandbox does not tell a broker which user connects, so it cannot serve a group.\n"
+                "Leave out --group, or use a newer sandbox."
+            )
         try:
             if not os.path.lexists(self.path):
                 os.makedirs(self.path, 0o700, exist_ok=True)
@@ -102,9 +107,7 @@ class SocketFolder:
                     probe.connect(address)
             except OSError as error:
                 return 0 if isinstance(error, BlockingIOError) else None  # its backlog is full
-            return int.from_bytes(
-                probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[:4], sys.byteorder
-            )
+            return credentials_of(probe).or_claimed(self.read_pid(LOCK_NAME) or 0).pid
 
     def lock(self, seconds: float, *, self_started: bool) -> bool:
         fd = self._open(LOCK_NAME)
@@ -148,7 +151,8 @@ class SocketFolder:
             elif entry & stat.S_IXGRP:  # a job may start the successor of a broker that served a group
                 with contextlib.suppress(OSError):
                     os.chown(self._in(draft), -1, found.st_gid)
-            os.chmod(self._in(draft), mode if self.gid is None else 0o660)
+            mode = mode if self.gid is None else 0o660
+            os.chmod(self._in(draft), mode if kernel_names_peers() else 0o600)
             listener.listen(4096)
             listener.setblocking(False)
             os.rename(self._in(draft), self._in(name))

@@ -8,7 +8,8 @@ import logging
 import socket
 from collections.abc import Callable
 
-from gpuquota.broker.accounts import Connections, Credentials, credentials_of
+from gpuquota.broker.accounts import Connections
+from gpuquota.broker.credentials import Credentials, credentials_of
 from gpuquota.broker.members import Member, Row
 from gpuquota.quota import wire
 from gpuquota.quota.text import message

@@ -10,6 +10,7 @@ from gpuquota.broker.overhead import Charging
 from gpuquota.quota import inputs
 
 PERIOD_SECONDS = 1.0
+_SANDBOX_PID = 1  # in gVisor, NVML adds up all the sandbox's processes under this one
 
 
 class OwnUse:
@@ -40,10 +41,13 @@ class Observer:
         self._knows_work = False
         self._known: dict[int, tuple[inputs.Seen, int | None]] = {}  # who each pid is, and its group
 
-    def look(self, shims: set[int]) -> Look:
+    def look(self, shims: set[int], with_contexts: set[int]) -> Look:
+        """`with_contexts` are the members that NVML should list."""
         # Frequent polling stalls the driver for everyone, so the slow queries keep to the period.
         thorough = time.monotonic() >= self._thorough_at
         reading = self._card.read(every_kind=thorough)
+        if self._may_be_whole_sandbox(reading, with_contexts):
+            reading = dataclasses.replace(reading, processes=None)
         busy: frozenset[int] = frozenset()
         if thorough:
             self._thorough_at = time.monotonic() + 0.9 * PERIOD_SECONDS
@@ -62,6 +66,11 @@ class Observer:
             seen.append(who)
         self._known = known
         return Look(reading, seen, own_bytes)
+
+    def _may_be_whole_sandbox(self, reading: nvml.CardReading, with_contexts: set[int]) -> bool:
+        """A container's first process may be a job too, and then the figure is its own if it is alone."""
+        is_alone = with_contexts == {_SANDBOX_PID} and not self._own.groups
+        return (reading.processes or {}).keys() == {_SANDBOX_PID} and not is_alone
 
     def _describe(self, pid: int, refresh: bool) -> tuple[inputs.Seen, int | None]:
         known = self._known.get(pid)

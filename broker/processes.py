@@ -91,6 +91,11 @@ def uid_of(pid: int) -> int | None:
     return uids[1] if uids else None
 
 
+def owner_of_thread(thread_id: int) -> int:
+    """The pid of a thread's process. A pid is its first thread's id, and comes back as it is."""
+    return next(iter(_status(thread_id, b"Tgid:")), thread_id)
+
+
 def translate_pid(claimed_pid: int, lineage: Sequence[Process]) -> int | None:
     """Our pid for the one of `lineage` (a process, then its ancestors) that calls itself `claimed_pid`."""
     if len(_status(lineage[0].pid, b"NSpid:")) <= 1:

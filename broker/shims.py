@@ -150,6 +150,7 @@ class Shims:
     async def _greet(self, request: Request) -> None:
         link = request.link
         refusal = self.listener.connections.refusal(link.credentials.uid)
+        link.credentials = link.credentials.or_claimed(request.frame.count)
         if refusal or not link.credentials.pid:
             request.refuse(refusal or accounts.NOT_VISIBLE)
             return link.close()

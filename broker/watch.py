@@ -109,7 +109,8 @@ class CardWatch:
         waiters, self._waiters = self._waiters, []
         began_at, before, own_changes = time.monotonic(), self._changes(), self.own.changes
         shims = {row.member.process.pid for row in self._rows.values() if row.member.has_shim}
-        looking = in_thread(lambda: self._observer.look(shims))
+        with_contexts = {row.member.process.pid for row in self._rows.values() if row.gauge.contexts}
+        looking = in_thread(lambda: self._observer.look(shims, with_contexts))
         if not await finishes(looking, HUNG_SECONDS):
             self._hung = True
             questions, waiters = questions + self._questions, waiters + self._waiters

@@ -84,7 +84,8 @@ class Channel:
         """Returns the request's id, which is also `last_id`."""
         self.last_id += 1
         try:
-            self._socket.send(messages.encode(messages.Request(self.last_id, body)), zmq.NOBLOCK)
+            request = messages.Request(self.last_id, body, pid=os.getpid())
+            self._socket.send(messages.encode(request), zmq.NOBLOCK)
         except zmq.Again:
             raise self._rendezvous.loss() from None
         return self.last_id

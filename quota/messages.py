@@ -332,6 +332,7 @@ class Request(msgspec.Struct):
     id: int
     body: RequestBody
     version: int = VERSION
+    pid: int = 0  # the sender's, for a sandbox whose sockets do not name their peers
 
 
 class Reply(msgspec.Struct):

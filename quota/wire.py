@@ -36,6 +36,7 @@ class Kind(enum.IntEnum):
     # From the process.
     HELLO = 1
     """First on every connection. Text: `key=value` entries, each ended by NUL (see `HELLO_KEYS`).
+    `count` is the sender's pid, for a sandbox whose sockets do not name their peers.
     OK carries the page's descriptor, and in `size` GPUQUOTA_WAIT in milliseconds or `FOREVER`. Its
     text is not a message but the job's key, to be sent as `resume` on any later connection."""
     OPEN = 2

@@ -58,8 +58,9 @@ SWITCHES: dict[str, Switch] = {
         *("exact", "unavailable", "zero", "unlisted"),
     ),
     "nvml_pids": _choice(
-        "NVML's pids: in the caller's namespace, in the machine's, or in one that nobody here is in",
-        *("caller", "host", "foreign"),
+        "NVML's pids: in the caller's namespace, in the machine's, in one that nobody here is in, "
+        "or all added up under pid 1, as in gVisor",
+        *("caller", "host", "foreign", "sandbox"),
     ),
     "nvml_wide_records": Switch(False, "NVML's process records take 32 bytes, not 24, under the same names"),
     "nvml_used_includes_reserved": Switch(

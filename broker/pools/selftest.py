@@ -76,6 +76,7 @@ class SelfTest:
         self._sides: list[Side] = []
         self._pattern = b""
         self._before_bytes = 0
+        self._sides_are_listed = False  # in a container, NVML may list them under other pids
 
     def run(self) -> orders.Verdict:
         try:
@@ -90,6 +91,7 @@ class SelfTest:
         empty_bytes = self._held_bytes()
         exporter, importer = self._start("exporter"), self._start("importer")
         context_bytes = self._figure(exporter)
+        self._sides_are_listed = context_bytes is not None
         # A killed side's context returns too, and must not pass for the slab.
         side_bytes = context_bytes or max(0, self._held_bytes() - empty_bytes) // 2
 
@@ -150,10 +152,11 @@ class SelfTest:
             time.sleep(0.02)
 
     def _held_bytes(self) -> int:
-        """The card's use, less that of other processes, which come and go meanwhile."""
+        """The card's use, less that of processes that are known to be others, which come and go meanwhile."""
         reading = self._card.read()
         ours = {side.pid for side in self._sides}
-        others = sum(used or 0 for pid, used in (reading.processes or {}).items() if pid not in ours)
+        listed = (reading.processes or {}) if self._sides_are_listed else {}
+        others = sum(used or 0 for pid, used in listed.items() if pid not in ours)
         return reading.total_bytes - reading.free_bytes - others
 
     def _figure(self, side: Side) -> int | None:

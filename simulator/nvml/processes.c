@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { ABOVE_ANY_PID = 1 << 22, SAMPLE_PROBE_ANSWER = 100, BUSY_FOR_US = 1000000 };
+enum { PID_LIMIT = 1 << 22, SAMPLE_PROBE_ANSWER = 100, BUSY_FOR_US = 1000000 };
 
 /* 0: the caller is not told of it. */
 static unsigned reported_pid(uint64_t id) {
@@ -14,7 +14,9 @@ static unsigned reported_pid(uint64_t id) {
         return pid;
     if (SWITCH(NVML_PIDS) == NVML_PIDS_HOST && process->machine_pid)
         return process->machine_pid;
-    return ABOVE_ANY_PID + (id >> INDEX_BITS);
+    if (SWITCH(NVML_PIDS) == NVML_PIDS_SANDBOX)
+        return 1;
+    return PID_LIMIT - 1 - index_of(id); /* as plausible as any, and the last to be given out here */
 }
 
 static unsigned long long reported_bytes(const struct share *share) {
@@ -55,12 +57,18 @@ static nvmlReturn_t list_processes(int card, unsigned *count, void *records, siz
     if (!shares)
         return NVML_ERROR_MEMORY;
     unsigned room = *count, found = 0;
+    unsigned long long sandbox_bytes = 0;
     int seen = ledger_census(machine, card, shares).share_count;
     for (int index = 0; index < seen && SWITCH(NVML_PROCESS_BYTES) != NVML_PROCESS_BYTES_UNLISTED; index++) {
         if (!shares[index].process || !has_context(card, index))
             continue;
         struct record record = {reported_pid(shares[index].process), reported_bytes(&shares[index]), ~0U, ~0U,
                                 0};
+        if (SWITCH(NVML_PIDS) == NVML_PIDS_SANDBOX &&
+            record.used_bytes != (unsigned long long)NVML_VALUE_NOT_AVAILABLE)
+            record.used_bytes = sandbox_bytes += record.used_bytes;
+        if (SWITCH(NVML_PIDS) == NVML_PIDS_SANDBOX)
+            found = 0; /* the one record is written again */
         if (record.pid && found++ < room)
             memcpy((char *)records + (found - 1) * record_size, &record, record_size);
     }

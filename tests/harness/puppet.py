@@ -44,9 +44,12 @@ class Puppet:
             self._link, _ = self._listener.accept()
         credentials = self._link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self.pid = struct.unpack("3i", credentials)[0]
-        self._identity = psutil.Process(self.pid)  # refuses to signal a reused pid
         self._link.settimeout(PATIENCE_SECONDS)
         self._answers = self._link.makefile("rb")
+        if self.pid == os.getpid():  # an old gVisor names the asker
+            self.execute("from os import getpid")
+            self.pid = self.getpid()
+        self._identity = psutil.Process(self.pid)  # refuses to signal a reused pid
         box.on_close(self.kill)
 
     def _connected_or_dead(self):

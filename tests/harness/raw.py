@@ -64,9 +64,10 @@ class RawShim:
         self.send(kind, text, **fields)
         return self.receive()
 
-    def hello(self, **entries):
+    def hello(self, pid=None, **entries):
         entries = {"gpus": 1, "job": os.urandom(8).hex()} | entries
-        return self.ask(Kind.HELLO, "".join(f"{key}={value}\0" for key, value in entries.items()).encode())
+        text = "".join(f"{key}={value}\0" for key, value in entries.items())
+        return self.ask(Kind.HELLO, text.encode(), count=pid or os.getpid())
 
     def join(self, **entries):
         """Says HELLO and opens the GPU. Its row is then `self.row`."""
@@ -96,7 +97,8 @@ class RawControl:
         self.socket.connect(f"ipc://{folder}/control.sock")
 
     def send(self, kind, version=1, request_id=1, **fields):
-        self.socket.send_json({"id": request_id, "version": version, "body": {"type": kind, **fields}})
+        body = {"type": kind, **fields}
+        self.socket.send_json({"id": request_id, "version": version, "pid": os.getpid(), "body": body})
 
     def receive(self):
         while (reply := json.loads(self.socket.recv()))["id"] < 0:

@@ -49,7 +49,7 @@ def frame(name):
 @pytest.mark.simulated
 def test_shim_speaks_the_kept_bytes(box, greeted):
     job, connection, hello = greeted
-    assert hello[:120] == frame("hello")
+    assert hello[:120] == frame("hello")[:24] + job.pid.to_bytes(8, "little") + frame("hello")[32:]
     assert {b"limit=3 GiB", b"name=a=b", b"gpus=1", b"ranked=1"} <= set(hello[120:].split(b"\0"))
     page = os.memfd_create("page")
     os.ftruncate(page, KEPT["layouts"]["Page"]["bytes"])

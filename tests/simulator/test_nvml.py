@@ -42,6 +42,10 @@ def test_process_figures_follow_the_switches(box, client):
             guest.pid: CONTEXT + second * MiB,
         }
 
+    box.machine.set("nvml_pids", "sandbox")
+    assert watcher.nvml_processes() == {1: 2 * CONTEXT + (first + second) * MiB}
+    box.machine.set("nvml_pids", "caller")
+
     for setting, figures in [("unavailable", [None, None]), ("unlisted", []), ("zero", [0, 0])]:
         box.machine.set("nvml_process_bytes", setting)
         assert list(watcher.nvml_processes().values()) == figures

@@ -64,7 +64,7 @@ static struct wire_page *map_page(int fd) {
 
 static enum reach greet(struct session *session, struct membership *membership, char *problem) {
     struct hello *hello = &membership->hello;
-    struct wire_frame request = {.kind = KIND_HELLO, .flags = membership->flags};
+    struct wire_frame request = {.kind = KIND_HELLO, .flags = membership->flags, .count = (uint64_t)getpid()};
     struct message reply;
     /* A broker that is full refuses and hangs up at once, so there may be a reply even if this fails. */
     if (!frame_send(session->fd, &request, hello->text, hello->length))
