@@ -29,6 +29,7 @@ SWITCHES: dict[str, Switch] = {
     "cuda_order": _choice("CUDA's order of the cards, against NVML's", "same", "reversed"),
     "peer_access": Switch(True, "The cards can reach each other"),
     "reentrant_init": Switch(False, "cuInit looks itself up with dlsym and calls the answer once"),
+    "reset_context_has_device": Switch(False, "cuCtxGetDevice answers for a primary context that was reset"),
     "context_bytes": Switch(256 * MIB, "The cost of a context"),
     "green_context_bytes": Switch(4 * MIB, "The cost of a green context, beside the primary one"),
     "reserved_bytes": Switch(0, "What the driver keeps of each card"),

@@ -211,7 +211,9 @@ API_UNLOCKED(cuCtxGetCurrent)(CUcontext *context) {
 
 API_UNLOCKED(cuCtxGetDevice)(CUdevice *device) {
     CUcontext context = thread.context;
-    return context && context->alive ? ANSWER(device, context->device) : context_check(context);
+    bool answers = context && (context->alive ||
+                               (SWITCH(RESET_CONTEXT_HAS_DEVICE) && context == primaries[context->device]));
+    return answers ? ANSWER(device, context->device) : context_check(context);
 }
 
 API(cuCtxGetDevice_v2)(CUdevice *device, CUcontext context) {

@@ -37,6 +37,7 @@ def test_only_calls_that_succeed_move_the_charge(box, start, allocator):
 
 
 @pytest.mark.parametrize("reset", ["cuDevicePrimaryCtxReset", "cuDevicePrimaryCtxReset_v2"])
+@pytest.mark.machine(switches={"reset_context_has_device": True})
 def test_reset_frees_every_block_and_the_job_goes_on(box, start, allocator, reset):
     job = start(limit=LIMIT, allocator=allocator)
     blocks = [job.alloc(size) for size in (GiB, 20 * MiB, 100, 5000)]

@@ -11,6 +11,7 @@ DRIVER_FUNCTION(cuCtxGetDevice);
 DRIVER_FUNCTION(cuCtxPopCurrent_v2);
 DRIVER_FUNCTION(cuCtxPushCurrent_v2);
 DRIVER_FUNCTION(cuDevicePrimaryCtxGetState);
+DRIVER_FUNCTION(cuMemGetInfo_v2);
 
 /* A GPU's contexts are made and ended one at a time, so that each measurement has one cause. */
 static struct device {
@@ -88,7 +89,9 @@ CUresult context_adopt(CUcontext handle, struct context **context) {
     CUresult result = REAL(cuCtxPushCurrent_v2)(handle);
     if (result != CUDA_SUCCESS)
         return result;
-    result = REAL(cuCtxGetDevice)(&device);
+    /* A primary context that was reset stays current, and may still name its device. It is no context. */
+    if ((result = REAL(cuMemGetInfo_v2)(&(size_t){0}, &(size_t){0})) == CUDA_SUCCESS)
+        result = REAL(cuCtxGetDevice)(&device);
     REAL(cuCtxPopCurrent_v2)(&popped);
     if (result != CUDA_SUCCESS || (result = gpu_of_device(device, &gpu)) != CUDA_SUCCESS)
         return result;
