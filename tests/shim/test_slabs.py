@@ -73,6 +73,17 @@ def test_auto_pools_only_for_a_lone_process_on_one_gpu(box, start):
         assert pooled_mib(box, job) == expected_mib, variables
 
 
+@pytest.mark.machine(gpus=[1024 * GiB])  # so that 64 slabs could take every address
+def test_many_slabs_leave_addresses_for_the_programs_own_pool(box, start):
+    job = start(limit="4GiB", allocator="pool")
+    blocks = [job.alloc(32 * MiB) for _ in range(70)]
+    assert job.out("cuMemAllocAsync", MiB, 0)[0] == SUCCESS
+    assert pooled_mib(box, job) == 60 * 32
+    job.free(blocks[0])
+    wait_for_value(lambda: pooled_mib(box, job), 59 * 32)
+    wait_until(lambda: job.alloc(32 * MiB) and pooled_mib(box, job) == 60 * 32, "blocks are pooled again", 4)
+
+
 REPLAY = """
 def replay(steps):
     live = {}

@@ -12,6 +12,7 @@
 DRIVER_FUNCTION_AS(cuCtxCreate_v2, CUcontext *, unsigned, CUdevice);
 DRIVER_FUNCTION(cuCtxDestroy_v2);
 DRIVER_FUNCTION(cuDeviceCanAccessPeer);
+DRIVER_FUNCTION(cuDeviceTotalMem_v2);
 DRIVER_FUNCTION(cuMemPoolDestroy);
 DRIVER_FUNCTION(cuMemPoolImportFromShareableHandle);
 DRIVER_FUNCTION(cuMemPoolImportPointer);
@@ -19,10 +20,15 @@ DRIVER_FUNCTION(cuMemPoolSetAccess);
 
 enum { FREE_TRIES = 3 };
 
+/* An imported pool may reserve twice its card's size in addresses, however small it is. The program's own
+ * pools, graphs and reservations need addresses too, so slabs leave 8 of a process's 128 TiB. */
+#define MAX_WINDOWS_BYTES (UINT64_C(120) << 40)
+
 struct table slab_pages;
 
 static pthread_mutex_t pool_calls = PTHREAD_MUTEX_INITIALIZER;
 static struct slab *imported_slabs; /* under that lock too */
+static _Atomic unsigned imported_count;
 
 void pool_calls_lock(void) {
     pthread_mutex_lock(&pool_calls);
@@ -30,6 +36,12 @@ void pool_calls_lock(void) {
 
 void pool_calls_unlock(void) {
     pthread_mutex_unlock(&pool_calls);
+}
+
+static bool has_addresses_for_another(struct gpu *gpu) {
+    size_t card_bytes;
+    return REAL(cuDeviceTotalMem_v2)(&card_bytes, gpu->device) == CUDA_SUCCESS &&
+           2 * card_bytes * (imported_count + 1) <= MAX_WINDOWS_BYTES;
 }
 
 /* Pool memory ignores cuCtxEnablePeerAccess, and unlike a cuMemAlloc block it cannot even be copied to a
@@ -41,7 +53,7 @@ bool slab_can_serve(struct gpu *gpu) {
             (REAL(cuDeviceCanAccessPeer)(&reaches, peer, gpu->device) != CUDA_SUCCESS || !reaches))
             return false;
     }
-    return DRIVER_HAS(cuMemPoolImportPointer);
+    return DRIVER_HAS(cuMemPoolImportPointer) && has_addresses_for_another(gpu);
 }
 
 static CUresult set_access(struct slab *slab, CUmemAccess_flags flags) {
@@ -110,6 +122,7 @@ static bool unimport(struct slab *slab, CUcontext *stand_in) {
     while (*place != slab)
         place = &(*place)->next_imported;
     *place = slab->next_imported;
+    imported_count--;
     unindex_pages(slab);
     if (slab->base && !free_pointer(slab, stand_in))
         return false;
@@ -162,6 +175,7 @@ static struct slab *adopt(struct slab *slab, const struct wire_frame *reply, int
     pool_calls_lock();
     slab->next_imported = imported_slabs;
     imported_slabs = slab;
+    imported_count++;
     bool imported = fd >= 0 && slab->pages && import(slab, fd, reply->blob);
     pool_calls_unlock();
     capture_restore(mode);
@@ -216,6 +230,7 @@ struct slab *slab_attach(struct gpu *gpu, uint64_t id) {
 static void forget_slabs(void) {
     pthread_mutex_init(&pool_calls, NULL);
     imported_slabs = NULL;
+    imported_count = 0;
     table_forget(&slab_pages, sizeof(struct page));
 }
 

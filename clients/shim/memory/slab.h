@@ -62,7 +62,7 @@ static inline void page_unlink(struct page **list, struct page *page) {
         page->next->previous = page->previous;
 }
 
-/* Whether the GPUs that this process sees could all reach a slab on this one. */
+/* Whether the process can take another slab on this GPU, which all the GPUs that it sees must reach. */
 bool slab_can_serve(struct gpu *gpu);
 
 /* Charges for a slab, asks for it and imports it, as `idle`. NULL on any trouble, with everything undone. */
