@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import ctypes
 import logging
+import os
 import socket
 from collections.abc import Callable
 
@@ -24,12 +25,13 @@ _log = logging.getLogger(__name__)
 class Request:
     """A frame that awaits its one answer. It is the rules' ticket too."""
 
-    __slots__ = ("frame", "link", "pending_bytes", "row", "text")
+    __slots__ = ("fd", "frame", "link", "pending_bytes", "row", "text")
 
     def __init__(self, link: "Link", frame: wire.Frame, text: bytes) -> None:
         self.link = link
         self.frame = frame
         self.text = text
+        self.fd = -1  # one that came with it: closed once it has been passed on, unless it is taken
         self.row: Row | None = None
         self.pending_bytes = 0
 
@@ -89,23 +91,33 @@ class Link:
     def _read(self) -> None:
         """One frame a turn, so that a flood from one process leaves every other its turn."""
         try:
-            data = self._socket.recv(FRAME_BYTES + wire.MAX_TEXT_BYTES + 1)
+            data, fds, _, _ = socket.recv_fds(self._socket, FRAME_BYTES + wire.MAX_TEXT_BYTES + 1, 1)
         except BlockingIOError:
             return
         except OSError:
-            data = b""
-        if not data:
+            data, fds = b"", []
+        request = Request(
+            self, wire.Frame.from_buffer_copy(data.ljust(FRAME_BYTES, b"\0")), data[FRAME_BYTES:]
+        )
+        request.fd = fds.pop() if fds else -1
+        try:
+            self._pass_on(request, len(data))
+        finally:
+            for fd in fds if request.fd < 0 else (*fds, request.fd):
+                os.close(fd)
+
+    def _pass_on(self, request: Request, size_bytes: int) -> None:
+        frame = request.frame
+        if not size_bytes:
             return self.close()
-        frame = wire.Frame.from_buffer_copy(data.ljust(FRAME_BYTES, b"\0"))
-        request = Request(self, frame, data[FRAME_BYTES:])
         if frame.version != wire.VERSION:
             request.refuse(
                 f"this job speaks version {frame.version} of the shim's protocol, "
                 f"and the broker version {wire.VERSION}.",
                 "Install the same release of gpuquota for both.",
             )
-        elif len(data) < FRAME_BYTES:
-            request.refuse(f"the broker got a message of {len(data)} bytes, and the least is {FRAME_BYTES}")
+        elif size_bytes < FRAME_BYTES:
+            request.refuse(f"the broker got a message of {size_bytes} bytes, and the least is {FRAME_BYTES}")
         elif len(request.text) > wire.MAX_TEXT_BYTES:
             request.refuse(f"the job's GPUQUOTA_ variables are over the limit of {wire.MAX_TEXT_BYTES} bytes")
         else:

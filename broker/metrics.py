@@ -32,6 +32,7 @@ _GPU_FIGURES = {
     "granted": "The requests of admitted jobs, and what they have borrowed",
     "used": "All that is in use on the card",
     "available": "The largest request that would be admitted now",
+    "shared": "In buffers that jobs share",
     "unmanaged": "In use by processes with no limit",
     "broker": "In use by the broker's holder",
 }

@@ -22,6 +22,7 @@ class OwnUse:
         self.holder_bytes = 0
         self.testing_bytes = 0  # the most that a running self-test takes
         self.ballast_bytes = 0
+        self.buffers: set[str] = set()  # the shared ones whose holder lives
         self.charging = Charging()
         self.changes = 0
         self.changing = 0  # orders in flight

@@ -22,6 +22,7 @@ from gpuquota.broker.engine import Engine
 from gpuquota.broker.folder import SocketFolder
 from gpuquota.broker.log import logging_to
 from gpuquota.broker.members import Member, Members
+from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.ballast import Ballast
 from gpuquota.broker.pools.slabs import Slabs
 from gpuquota.broker.pools.supervisor import Pools
@@ -142,6 +143,7 @@ class Broker:
         slabs = {gpu: Slabs(pools[gpu], watch, members.rows_on[gpu]) for gpu, watch in watches.items()}
         ballasts = {gpu: Ballast(engine, watch) for gpu, watch in watches.items()}
         self._shims = Shims(engine, members, watches, slabs)
+        shared.serve(engine, watches)
         self._control = Control(engine, self._shims.watcher.catch_up)
         self._driver_limits = DriverLimits(engine, self._cards, self._troubles)
         self._shims.on_welcome.append(self._driver_limits.enclose)

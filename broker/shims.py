@@ -10,6 +10,7 @@ from gpuquota.broker.engine import Engine
 from gpuquota.broker.link import Link, Listener, Request
 from gpuquota.broker.members import Member, Members, Row
 from gpuquota.broker.page import PageFull
+from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.slabs import Slabs
 from gpuquota.broker.watch import CardWatch
 from gpuquota.quota import inputs, instructions, wire
@@ -107,6 +108,9 @@ class Shims:
             )
         elif frame.kind == Kind.TRIMMED:
             self._engine.feed(inputs.Trimmed(link.member.key, gpu))
+        elif frame.kind in (Kind.SHARE, Kind.MAPPED, Kind.UNSHARE):
+            link.unanswered.add(request)
+            self._engine.feed(shared.event_of(request, link.member.key, gpu))
         else:
             link.unanswered.add(request)
             request.row = link.member.rows.get(gpu)
@@ -253,7 +257,7 @@ class Shims:
                 self._engine.feed(inputs.Disconnected(member.key))
                 self.watcher.expect_end(member.process)
                 for gpu in member.rows:
-                    self._watches[gpu].member_disconnected()
+                    self._watches[gpu].measure_again()
 
     def _died(self, process: inputs.Process) -> None:
         for member in list(self._members.by_process.get(process, ())):

@@ -158,9 +158,23 @@ class CardWatch:
             return None
         row.gauge.was_listed, least_bytes = bool(row.gauge.contexts), row.gauge.least_bytes
         if imported_bytes := row.cells.imported:
-            paid_bytes = self._paid_by_others(row, reading)
-            overhead_bytes = without_imports(overhead_bytes, imported_bytes, paid_bytes, least_bytes)
+            overhead_bytes = self._without_imports(row, reading, overhead_bytes, imported_bytes)
         return overhead_bytes if overhead_bytes >= least_bytes else None
+
+    def _without_imports(
+        self, row: Row, reading: nvml.CardReading, overhead_bytes: int, imported_bytes: int
+    ) -> int:
+        """NVML may include one shared buffer and not another, so each is tried by itself, largest first."""
+        rules, least_bytes = self._engine.rules, row.gauge.least_bytes
+        buffers = rules.mapped_buffers(row.member.process, row.gpu)
+        other_bytes = max(0, imported_bytes - sum(buffers.values()))
+        parts = [(min(other_bytes, self._paid_by_others(row, reading)), least_bytes)]
+        left_out = self.own.buffers if self.own.charging.while_exporter_lives is False else set()
+        least_bytes = max(least_bytes, rules.least_context_bytes(row.gpu))  # that one outlasts a restart
+        parts += [(size_bytes, least_bytes) for key, size_bytes in buffers.items() if key not in left_out]
+        for paid_bytes, floor_bytes in sorted(parts, reverse=True):
+            overhead_bytes = without_imports(overhead_bytes, imported_bytes, paid_bytes, floor_bytes)
+        return overhead_bytes
 
     def _overhead_with_imports(self, row: Row, reading: nvml.CardReading) -> int | None:
         figures = reading.processes or {}
@@ -256,7 +270,8 @@ class CardWatch:
             if silent and reading.processes is not None and row.member.process.pid not in reading.processes:
                 self.on_replaced(row.member)
 
-    def member_disconnected(self) -> None:
+    def measure_again(self) -> None:
+        """The same figures may now mean something else."""
         self._settled = ()
         self.look_soon()
 

@@ -34,6 +34,7 @@ COMMANDS = {
     "resize": "Change the limit or the request of a job while it runs",
     "reclaim": "Ask a job to give back the memory that it does not need",
     "stop": "End a job and all its processes",
+    "remove": "Remove a buffer that jobs share",
     "events": "Follow what the broker decides, as it happens",
     "serve": "Run the broker",
     "doctor": "Check that limits work on this machine",

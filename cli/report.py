@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from gpuquota.cli.output import plain
 from gpuquota.cli.table import Style, align
-from gpuquota.quota.messages import GpuStatus, JobStatus, ShareStatus, Status, UnmanagedStatus
+from gpuquota.quota.messages import BufferStatus, GpuStatus, JobStatus, ShareStatus, Status, UnmanagedStatus
 from gpuquota.quota.sizes import MIB, format_bytes, format_duration
 from gpuquota.quota.text import printable
 
 _WIDTH = 80
 _IDLE_SECONDS = 60  # shorter pauses are part of any job
 _COMMAND_CHARS = 36
+_LISTED_JOBS = 4
 
 
 class Row(NamedTuple):
@@ -27,6 +28,8 @@ def render(status: Status, style: Style) -> Iterator[str]:
         yield from _heading(gpu, style)
         rows = [_job(job, share) for job in admitted for share in job.gpus if share.uuid == gpu.uuid]
         yield from table(("JOB", "NAME", "USER", "USED", "PEAK", "REQUEST", "LIMIT"), "<<<>>>>", rows, style)
+        rows = [_buffer(buffer) for buffer in status.buffers if buffer.uuid == gpu.uuid]
+        yield from table(("SHARED", "USER", "SIZE", "STATE", "JOBS"), "<<><<", rows, style)
         rows = [process_row(process) for process in status.unmanaged if process.uuid == gpu.uuid]
         yield from table(("UNMANAGED", "COMMAND", "USER", "USED"), "<<<>", rows, style)
         yield ""
@@ -76,6 +79,7 @@ def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
     parts = (
         (gpu.granted_bytes, "granted"),
         (gpu.spilled_bytes, "of it spilled here"),
+        (gpu.shared_bytes, "shared"),
         (gpu.reserved_bytes, "reserved"),
         (gpu.unmanaged_bytes, "unmanaged"),
         (gpu.broker_bytes, "for the broker"),
@@ -111,6 +115,12 @@ def _job(job: JobStatus, share: ShareStatus) -> Row:
     used = ("~" if share.estimated else "") + format_bytes(share.used_bytes)
     sizes = map(format_bytes, (share.peak_bytes, share.request_bytes, share.limit_bytes))
     return Row((job.id, job.name, job.user, used, *sizes), warnings + notes, "yellow" if warnings else "dim")
+
+
+def _buffer(buffer: BufferStatus) -> Row:
+    state = buffer.state + (", kept" if buffer.kept else "")
+    jobs = ", ".join(buffer.jobs) if len(buffer.jobs) <= _LISTED_JOBS else f"{len(buffer.jobs)} jobs"
+    return Row((buffer.name, buffer.user, format_bytes(buffer.size_bytes), state, jobs or "none"))
 
 
 def _waiting(job: JobStatus) -> Row:

@@ -114,6 +114,14 @@ class Client:
         request = messages.Stop(None if job is None else _key(job), terms.seconds(grace), bool(all))
         return self._open().call(request, messages.Stopped, request.grace_seconds).jobs
 
+    def remove(self, name: str, *, user: str | None = None) -> list[messages.BufferStatus]:
+        """Removes one's own shared buffers of that name, or as an admin those of `user`, and returns them.
+
+        The name is free at once. The memory goes back when the last job that uses it lets go.
+        """
+        request = messages.Remove(printable(str(name)), None if user is None else printable(str(user)))
+        return self._open().call(request, messages.Removed).buffers
+
     def events(self, timeout: float | str | None = None) -> Events:
         """Subscribes now. Iterating waits for each event, and ends after `timeout` with none."""
         events = Events(self._open(), None if timeout is None else terms.seconds(timeout))

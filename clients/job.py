@@ -5,19 +5,24 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from gpuquota.clients.control import RETRY_SECONDS, Control
 from gpuquota.clients.reservation import Reservation
-from gpuquota.clients.terms import size_text
+from gpuquota.clients.terms import seconds, size_text
 from gpuquota.clients.usage import Usage
 from gpuquota.quota import messages
 from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob
+from gpuquota.quota.settings import parse_buffer_name
 from gpuquota.quota.sizes import parse_bytes
 
 if TYPE_CHECKING:
     from gpuquota.clients.buffers.buffer import Buffer
     from gpuquota.clients.buffers.heap import Heap
+    from gpuquota.clients.buffers.shared import Wanted
+
+_ATTACH_SECONDS = 600.0  # time enough to load a large model
 
 
 class Job:
@@ -50,23 +55,69 @@ class Job:
         self._check_open()
         return self._reservation.environment(os.environ)
 
-    def allocate(self, size: str | int, stream: Any = None, *, gpu: int = 0) -> "Buffer":
+    def allocate(
+        self,
+        size: str | int,
+        stream: Any = None,
+        *,
+        gpu: int = 0,
+        name: str | None = None,
+        keep: bool = False,
+    ) -> "Buffer":
         """A buffer on `gpus[gpu]`, ready for work on `stream`, or with no stream for any work.
 
         Raises QuotaExceeded past the job's limit, and DeviceFull if it cannot borrow past its request.
+
+        With a `name` it is shared: fill it and call its `publish`, and the user's other jobs can `attach`.
+        It then counts against the user's quota and the card, and no job's limit. It lives until the last of
+        them lets go, or with `keep` until `Client.remove`. Raises BufferExists if the name is taken.
         """
-        from gpuquota.clients.buffers.buffer import Buffer  # with cuda-python, which is slow to import
+        from gpuquota.clients.buffers.shared import Wanted
 
         size_bytes = parse_bytes(size)
-        if type(gpu) is not int or not 0 <= gpu < len(self.gpus):
-            raise InvalidValue(f"gpu={gpu!r} is no position among the job's {len(self.gpus)} GPUs")
-        buffer = Buffer(self._heap(), self.gpus[gpu], size_bytes, stream)
-        with self._lock:
-            if not self.is_closed:
-                self._buffers.add(buffer)
-                return buffer
-        buffer.free()
-        raise self._closed_error()
+        if name is not None:
+            return self._buffer(gpu, Wanted(parse_buffer_name(name), size_bytes, keep=bool(keep)), stream)
+        if keep:
+            raise InvalidValue("only a buffer with a name can be kept")
+        return self._buffer(gpu, size_bytes, stream)
+
+    def attach(self, name: str, *, timeout: float | str | None = _ATTACH_SECONDS, gpu: int = 0) -> "Buffer":
+        """The user's shared buffer of that name on `gpus[gpu]`, once its creator has published it.
+
+        Raises NoSuchBuffer after `timeout` (None is never), or at once if its creator goes first.
+        """
+        from gpuquota.clients.buffers.shared import Wanted
+
+        return self._buffer(gpu, Wanted(parse_buffer_name(name), 0, True, False, _seconds(timeout)), None)
+
+    def share(
+        self,
+        name: str,
+        size: str | int,
+        fill: "Callable[[Buffer], object]",
+        *,
+        keep: bool = False,
+        timeout: float | str | None = _ATTACH_SECONDS,
+        gpu: int = 0,
+    ) -> "Buffer":
+        """Attaches, or if there is no such buffer, allocates it, calls `fill(buffer)` and publishes it.
+
+        Of jobs that call it at once, one fills it. If that one dies or its `fill` raises, the next does.
+        """
+        from gpuquota.clients.buffers.shared import Wanted
+
+        if not callable(fill):
+            raise InvalidValue(f"fill must be a function that takes the buffer, not {type(fill).__name__}")
+        wanted = Wanted(parse_buffer_name(name), parse_bytes(size), True, bool(keep), _seconds(timeout))
+        buffer = self._buffer(gpu, wanted, None)
+        if buffer.is_creator:
+            try:
+                fill(buffer)
+                buffer.publish()
+            except BaseException:
+                buffer.free()
+                raise
+        return buffer
 
     def usage(self) -> Usage:
         deadline = time.monotonic() + self._control.timeout
@@ -114,6 +165,19 @@ class Job:
     def __repr__(self) -> str:
         return f"<gpuquota.Job {self.id} {self.name!r}{', closed' if self.is_closed else ''}>"
 
+    def _buffer(self, gpu: int, wanted: "int | Wanted", stream: Any) -> "Buffer":
+        from gpuquota.clients.buffers.buffer import Buffer  # with cuda-python, which is slow to import
+
+        if type(gpu) is not int or not 0 <= gpu < len(self.gpus):
+            raise InvalidValue(f"gpu={gpu!r} is no position among the job's {len(self.gpus)} GPUs")
+        buffer = Buffer(self._heap(), self.gpus[gpu], wanted, stream)
+        with self._lock:
+            if not self.is_closed:
+                self._buffers.add(buffer)
+                return buffer
+        buffer.free()
+        raise self._closed_error()
+
     def _heap(self) -> "Heap":
         from gpuquota.clients.buffers.heap import Heap
 
@@ -143,6 +207,10 @@ def resize_request(job: str, limit: str | int | None, request: str | int | None)
     if limit is None and request is None:
         raise InvalidValue("there is nothing to change: give a limit, a request or both")
     return messages.Resize(job, size_text(limit), size_text(request))
+
+
+def _seconds(timeout: float | str | None) -> float:
+    return math.inf if timeout is None else seconds(timeout)
 
 
 def _relieve(_: messages.Event) -> None:

@@ -1,9 +1,9 @@
 """Requests of the command and the Python API, and who may make them."""
 
-from gpuquota.quota import credit, jobs, pressure, report, reserving, resizing
+from gpuquota.quota import credit, jobs, pressure, report, reserving, resizing, shared
 from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
-from gpuquota.quota.errors import InvalidValue, NoSuchJob, NotPermitted
+from gpuquota.quota.errors import InvalidValue, NoSuchBuffer, NoSuchJob, NotPermitted
 from gpuquota.quota.inputs import Control, Peer
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.limits import MAX_PENDING_PER_USER
@@ -43,6 +43,8 @@ def request(ledger: Ledger, event: Control) -> None:
             _reclaim(ledger, event, _permitted(ledger, peer, _find_one(ledger, peer, body.job)))
         case say.Stop():
             _stop(ledger, event, body)
+        case say.Remove():
+            reply = _remove(ledger, peer, body)
         case _:
             raise InvalidValue("the rules keep no subscribers and no history")
     if reply:
@@ -119,6 +121,24 @@ def _stop(ledger: Ledger, event: Control, body: say.Stop) -> None:
     _begin(ledger, Errand("stop", event.ticket, peer.uid, jobs=chosen, grace_seconds=body.grace_seconds))
     for job in chosen:
         jobs.terminate(ledger, job, printable(peer.user), body.grace_seconds, peer.process)
+
+
+def _remove(ledger: Ledger, peer: Peer, body: say.Remove) -> say.Removed:
+    is_own = body.user in (None, peer.user)
+    if not (is_own or _is_admin(ledger, peer)):
+        raise NotPermitted("only an admin may remove another user's buffer")
+    listed = [
+        buffer
+        for buffer in ledger.buffers.values()
+        if buffer.is_listed and (buffer.user.uid == peer.uid if is_own else buffer.user.name == body.user)
+    ]
+    chosen = [buffer for buffer in listed if buffer.name == body.name]
+    if not chosen:
+        whose = "you have" if is_own else f"{quoted(str(body.user))} has"
+        raise NoSuchBuffer(f"{whose} no buffer named {quoted(body.name)}. List them with: gpuquota status")
+    for buffer in chosen:
+        shared.remove(ledger, buffer)
+    return say.Removed([report.buffer_status(buffer) for buffer in chosen])
 
 
 def _is_admin(ledger: Ledger, peer: Peer) -> bool:

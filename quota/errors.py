@@ -39,3 +39,11 @@ class NotPermitted(Error):
 
 class NoSuchJob(Error, LookupError):
     """No job, or more than one, goes by this id or name."""
+
+
+class NoSuchBuffer(Error, LookupError):
+    """No shared buffer of this name was published in time, or its creator went before publishing it."""
+
+
+class BufferExists(Error):
+    """The user has a shared buffer of this name on the GPU already."""

@@ -273,6 +273,68 @@ class Disconnected:
     replaced: bool = False  # it has exec'd, so what it held counts as a dead process's
 
 
+# Shared buffers. A `buffer` is the key that `MakeBuffer` gave, and a `use` the process's own number.
+
+
+@dataclass(slots=True)
+class WantBuffer:
+    """Answer: `HandOver` or `Fail`."""
+
+    ticket: Ticket
+    member: str
+    gpu: str
+    use: int
+    name: str
+    size_bytes: int = 0
+    create: bool = False
+    attach: bool = False
+    keep: bool = False
+    wait_seconds: float | None = None
+
+
+@dataclass(slots=True)
+class HaveBuffer:
+    """A MAPPED request. Answer: `Allow` or `Fail`."""
+
+    ticket: Ticket
+    member: str
+    gpu: str
+    use: int
+    name: str
+    size_bytes: int
+    buffer: int  # the `id` of its `HandOver`
+    published: bool
+    abandoned: bool = False  # it never will be
+    keep: bool = False
+    has_descriptor: bool = True
+
+
+@dataclass(slots=True)
+class LeaveBuffer:
+    """Answer: `Allow` or `Fail`."""
+
+    ticket: Ticket
+    member: str
+    gpu: str
+    use: int
+
+
+@dataclass(slots=True)
+class BufferMade:
+    """Answers each `MakeBuffer`."""
+
+    buffer: str
+    problem: str | None = None  # why it was not
+
+
+@dataclass(slots=True)
+class BufferDropped:
+    buffer: str
+
+
+BufferInput = WantBuffer | HaveBuffer | LeaveBuffer | BufferMade | BufferDropped
+
+
 # The control socket.
 
 
@@ -290,5 +352,6 @@ Input = (
     (CardFound | Restore | Configure | Tick | Sampled | SampleFailed | BrokerUse | SelfTested | Held | Died)
     | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Disconnected)
     | (HostFound | WantSpill)
+    | BufferInput
     | Control
 )

@@ -8,7 +8,7 @@ per credit page; it is not the id that users see. Every `text` is a finished mes
 from dataclasses import dataclass
 
 from gpuquota.quota.inputs import Process, Ticket
-from gpuquota.quota.messages import Event, JobRecord, ReplyBody
+from gpuquota.quota.messages import Event, Failure, JobRecord, ReplyBody
 
 # The store.
 
@@ -126,6 +126,53 @@ class Pressure:
     size_bytes: int
 
 
+# Shared buffers.
+
+
+@dataclass(slots=True)
+class MakeBuffer:
+    """Make it, hold it, and send `BufferMade`."""
+
+    buffer: str
+    gpu: str
+    size_bytes: int
+
+
+@dataclass(slots=True)
+class HoldBuffer:
+    """Hold it by the descriptor that came with this request."""
+
+    ticket: Ticket
+    buffer: str
+    gpu: str
+
+
+@dataclass(slots=True)
+class DropBuffer:
+    """Let go of it, after any `MakeBuffer`. With `report`, then send `BufferDropped`."""
+
+    buffer: str
+    gpu: str
+    report: bool
+
+
+@dataclass(slots=True)
+class HandOver:
+    ticket: Ticket
+    buffer: str
+    gpu: str
+    id: int
+    asked_bytes: int
+    size_bytes: int
+    created: bool
+
+
+@dataclass(slots=True)
+class Fail:
+    ticket: Ticket
+    failure: Failure
+
+
 # The control socket.
 
 
@@ -204,5 +251,6 @@ class Log:
 Instruction = (
     (Store | Archive | Grant | ShowShare | Forget | ClosePage)
     | (Welcome | Opened | Allow | Deny | Refuse | Notice | Trim | Pressure | Respond | Publish)
+    | (MakeBuffer | HoldBuffer | DropBuffer | HandOver | Fail)
     | (Watch | Sample | Evict | Ballast | Terminate | Log)
 )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gpuquota.quota import credit, room
 from gpuquota.quota.inputs import HOST, Input, Open, Restore, WantSpill
-from gpuquota.quota.instructions import Instruction
+from gpuquota.quota.instructions import Instruction, MakeBuffer
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.model import Card, Job, Share
 from gpuquota.quota.rules import Rules
@@ -42,6 +42,11 @@ class CheckedRules(Rules):
                 if share.is_guest and share.claim_bytes > before.get(share, 0):
                     spare_bytes = min(share.card.available_bytes, room.in_quotas(share.job))
                     self.require(spare_bytes >= 0, "a guest takes nothing that is promised")
+        for step in instructions:
+            if isinstance(step, MakeBuffer):
+                buffer = self.ledger.buffers[step.buffer]
+                spare_bytes = min([buffer.card.available_bytes, *(b.available_bytes for b in buffer.budgets)])
+                self.require(spare_bytes >= 0, "a new buffer takes nothing that is promised")
         return instructions
 
     def require(self, holds: bool, what: str) -> None:
@@ -60,11 +65,16 @@ def _facts(ledger: Ledger) -> Facts:
         yield from _job_facts(ledger, job)
     for budget in ledger.budgets.values():
         total_bytes = sum(share.claim_bytes for share in ledger.shares_of(budget))
-        yield budget.claimed_bytes == total_bytes, "a quota's use is its jobs' claims"
+        total_bytes += sum(
+            buffer.size_bytes for buffer in ledger.buffers.values() if budget in buffer.budgets
+        )
+        yield budget.claimed_bytes == total_bytes, "a quota's use is its jobs' claims and its buffers"
     for user in ledger.users.values():
-        yield user.claimed_bytes == sum(job.claimed_bytes for job in user.jobs), "a user's use adds up"
+        total_bytes = sum(job.claimed_bytes for job in user.jobs) + sum(b.size_bytes for b in user.buffers)
+        yield user.claimed_bytes == total_bytes, "a user's use adds up"
         yield user.member_count == sum(len(job.members) for job in user.jobs), "a user's processes add up"
     yield ledger.host_bytes == sum(job.host_bytes for job in ledger.jobs.values()), "the host's use adds up"
+    yield from _buffer_facts(ledger)
     yield all(waiter in waiter.job.waiters for waiter in ledger.queue), "the queue has no strays"
     listed = (*ledger.borrowers, *ledger.short, *ledger.stalled, *ledger.holding)
     yield all(share.job.key in ledger.jobs for share in listed), "an ended job is in no list"
@@ -72,7 +82,23 @@ def _facts(ledger: Ledger) -> Facts:
     yield not waits or ledger.deadline is not None, "every short wait has a deadline"
 
 
+def _buffer_facts(ledger: Ledger) -> Facts:
+    names = [
+        (buffer.user, buffer.card, buffer.name) for buffer in ledger.buffers.values() if buffer.is_listed
+    ]
+    yield len(names) == len(set(names)), "a name leads to one buffer"
+    uses = [(*use, buffer) for buffer in ledger.buffers.values() for use in buffer.uses]
+    known = {(member, *use) for member in ledger.members.values() for use in member.uses.items()}
+    yield set(uses) == known, "a buffer's uses are its living members'"
+    yield all(member.job.user is buffer.user for member, _, buffer in uses), "a buffer has one user"
+    yield all(wish.member.connected for wish in ledger.wishes), "whoever waits for a buffer can be told"
+    for buffer in ledger.buffers.values():
+        yield buffer.is_wanted != buffer.is_leaving, "a buffer leaves when nobody wants it, and only then"
+        yield not buffer.creator or buffer.creator in buffer.uses, "an unpublished buffer has its creator"
+
+
 def _card_facts(card: Card) -> Facts:
+    yield card.shared_bytes == sum(buffer.size_bytes for buffer in card.buffers), "a buffer counts once"
     yield card.claimed_bytes == sum(share.claim_bytes for share in card.shares), "a card's claims add up"
     yield card.unmanaged_bytes >= card.unlisted_bytes >= 0, "unmanaged memory is not negative"
     yield len(card.remains) == sum(len(share.remains) for share in card.shares), "the dead are on one list"

@@ -7,7 +7,7 @@ from gpuquota.quota.inputs import Peer, Process
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.limits import MAX_JOBS_PER_USER
 from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
-from gpuquota.quota.model import Budget, Card, Job, Share, User, Waiter
+from gpuquota.quota.model import Budget, Card, Job, Share, SharedBuffer, User, Waiter
 from gpuquota.quota.settings import Settings
 from gpuquota.quota.sizes import GIB
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -44,10 +44,10 @@ def enter(ledger: Ledger, job: Job) -> None:
             ledger.watch(process, job)
 
 
-def budgets_of(ledger: Ledger, job: Job) -> list[Budget]:
-    config, name = ledger.config, job.user.name
+def budgets_of(ledger: Ledger, payer: Job | SharedBuffer) -> list[Budget]:
+    config, name = ledger.config, payer.user.name
     quotas = {f"user {name}": config.user_quota_bytes.get(name, config.default_quota_bytes)}
-    quotas |= {f"group {printable(group)}": config.group_quota_bytes.get(group) for group in job.groups}
+    quotas |= {f"group {printable(group)}": config.group_quota_bytes.get(group) for group in payer.groups}
     return [
         ledger.budgets.setdefault(label, Budget(label, quota_bytes))
         for label, quota_bytes in quotas.items()

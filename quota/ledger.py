@@ -6,10 +6,23 @@ from gpuquota.quota import instructions as do
 from gpuquota.quota.config import Config
 from gpuquota.quota.inputs import Process, Reading, Rows
 from gpuquota.quota.messages import BrokerStatus, Event, EventKind
-from gpuquota.quota.model import Account, Budget, Card, Errand, Job, Member, Share, User, Waiter
+from gpuquota.quota.model import (
+    Account,
+    Budget,
+    Card,
+    Errand,
+    Job,
+    Member,
+    Remains,
+    Share,
+    SharedBuffer,
+    User,
+    Waiter,
+    Wish,
+)
 from gpuquota.quota.policy import USAGE_HALF_LIFE_SECONDS
 
-Stored = Card | User | Job | Member
+Stored = Card | User | Job | Member | SharedBuffer
 
 
 class Ledger:
@@ -34,6 +47,8 @@ class Ledger:
         self.watched: dict[Process, dict[Job | Member, None]] = {}
         self.queue: dict[Waiter, None] = {}
         self.errands: list[Errand] = []
+        self.buffers: dict[str, SharedBuffer] = {}
+        self.wishes: dict[Wish, None] = {}
         self.borrowers: dict[Share, None] = {}  # admitted, and charged more than their promise
         self.short: dict[Share, None] = {}  # admitted, and promised less than their request
         self.stalled: dict[Share, None] = {}  # with demands
@@ -126,6 +141,24 @@ class Ledger:
                 total.claimed_bytes += change_bytes
         self.moved[card] = None
         self.stirred |= change_bytes < 0
+
+    def charge_buffer(self, buffer: SharedBuffer, change_bytes: int) -> None:
+        user = buffer.user
+        user.average_bytes, user.averaged_at = self.average_bytes(user), self.now
+        user.claimed_bytes += change_bytes
+        buffer.card.shared_bytes += change_bytes
+        for budget in buffer.budgets:
+            budget.claimed_bytes += change_bytes
+        self.unsaved[buffer] = self.moved[buffer.card] = None
+        self.stirred = True
+
+    def bury(self, share: Share, process: Process, size_bytes: int) -> None:
+        """Notes what a dead process may still hold. The caller charges it to the share."""
+        card, remains = share.card, Remains(share, process, size_bytes, self.now)
+        share.remains.append(remains)
+        card.remains.append(remains)
+        card.estimates = [estimate + size_bytes for estimate in card.estimates]
+        self.poll(card)
 
     def byte_seconds(self, job: Job) -> float:
         return job.byte_seconds + job.claimed_bytes * max(0.0, self.now - job.integrated_at)

@@ -7,5 +7,7 @@ MAX_PENDING_PER_USER = 256  # control requests that wait for an answer, reservat
 MAX_DEMANDS_PER_MEMBER = 1024  # a process's requests that wait for an answer, on one GPU
 HISTORY_DAYS = 90
 MAX_HISTORY_JOBS = 100_000
+MAX_BUFFERS_PER_USER = 256  # shared ones: each costs the broker a descriptor
+MAX_BUFFER_USES_PER_USER = 4096  # attachments to them, and waits for one
 MAX_TOKEN_CHARS = 128
 MAX_CONFIG_BYTES = 1 << 20

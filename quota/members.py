@@ -1,12 +1,12 @@
 """A job's processes on the cards: rows, contexts, credit, measurements and death."""
 
-from gpuquota.quota import admission, credit, demands, jobs, placement, room, spill, wording
+from gpuquota.quota import admission, credit, demands, jobs, placement, room, shared, spill, wording
 from gpuquota.quota import inputs as on
 from gpuquota.quota import instructions as do
 from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.limits import MAX_DEMANDS_PER_MEMBER
-from gpuquota.quota.model import Account, Demand, Job, Member, Remains, Share, Waiter
+from gpuquota.quota.model import Account, Demand, Job, Member, Share, Waiter
 from gpuquota.quota.policy import CONTEXT_GUESS_BYTES, MAX_CONTEXT_BYTES
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import message, printable
@@ -201,6 +201,7 @@ def disconnected(ledger: Ledger, event: on.Disconnected) -> None:
     if member is None:
         return
     member.connected = False
+    shared.withdraw(ledger, member)
     for account in member.accounts.values():
         demands.drop(ledger, account)
         if not account.share.admitted:  # Ctrl-C leaves the queue in this way
@@ -213,7 +214,7 @@ def disconnected(ledger: Ledger, event: on.Disconnected) -> None:
 
 
 def _holds_any(ledger: Ledger, member: Member) -> bool:
-    return any(ledger.read(account).used for account in member.accounts.values())
+    return bool(member.uses) or any(ledger.read(account).used for account in member.accounts.values())
 
 
 def died(ledger: Ledger, event: on.Died) -> None:
@@ -237,22 +238,19 @@ def _remove(ledger: Ledger, member: Member) -> None:
     job = member.job
     spill.forget(ledger, member)
     for account in (*member.accounts.values(), *member.guests.values()):
-        share, card = account.share, account.share.card
+        share = account.share
         demands.drop(ledger, account)
         ledger.note_peak(account)
         # A forked child may pin what it held. Only the card can say.
         if size_bytes := account.reading.used + account.fixed_bytes:
-            remains = Remains(share, member.process, size_bytes, ledger.now)
-            share.remains.append(remains)
-            card.remains.append(remains)
-            card.estimates = [estimate + size_bytes for estimate in card.estimates]
-            ledger.poll(card)
+            ledger.bury(share, member.process, size_bytes)
         share.charged_bytes += size_bytes - account.charge_bytes
         share.in_rows_bytes -= account.in_row_bytes
         del share.accounts[account]
         share.active.pop(account, None)
         ledger.unwritten.pop(account, None)
         ledger.recount(share)
+    shared.forget(ledger, member)
     del ledger.members[member.key], job.members[member]
     job.user.member_count -= 1
     ledger.unwatch(member.process, member)

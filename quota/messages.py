@@ -50,6 +50,7 @@ class GpuStatus(msgspec.Struct):
     self_test: Literal["untested", "running", "passed", "failed"] = "untested"
     self_test_detail: str | None = None
     problem: str | None = None  # why the card cannot be read, if so
+    shared_bytes: int = 0  # shared buffers, which `granted_bytes` leaves out
     spilled_bytes: int = 0  # of granted: what jobs have spilled here from other GPUs
 
 
@@ -95,12 +96,27 @@ class UnmanagedStatus(msgspec.Struct):
     note: str | None = None  # for example, that it carries GPUQUOTA_LIMIT to no effect
 
 
+class BufferStatus(msgspec.Struct):
+    """A shared buffer."""
+
+    name: str
+    user: str
+    uuid: str
+    index: int
+    size_bytes: int  # as charged
+    state: Literal["loading", "ready", "recovering", "removed"]
+    kept: bool
+    jobs: list[str]  # the ids of those that use it
+    pids: list[int]
+
+
 class Status(msgspec.Struct):
     schema: int
     broker: BrokerStatus
     gpus: list[GpuStatus]
     jobs: list[JobStatus]
     unmanaged: list[UnmanagedStatus]
+    buffers: list[BufferStatus] = []
     host_spilled_bytes: int = 0  # by all jobs
     host_budget_bytes: int = 0
 
@@ -226,6 +242,13 @@ class Stop(_Body):
     all: bool = False  # every job of that name; with no `job`, all the caller's own
 
 
+class Remove(_Body):
+    """Removes a user's shared buffers of one name, on all GPUs. Final reply: `Removed`."""
+
+    name: str
+    user: str | None = None  # none: the caller
+
+
 class Subscribe(_Body):
     """Final reply: `Done`. Then every `Event` comes with the same id, until the client disconnects."""
 
@@ -282,6 +305,10 @@ class Stopped(_Body):
     remaining: list[str] = []  # of those, the ones whose memory is not back yet
 
 
+class Removed(_Body):
+    buffers: list[BufferStatus]
+
+
 class History(_Body):
     jobs: list[JobRecord]
     resume: tuple[float, int] | None = None  # none on the last page
@@ -322,10 +349,11 @@ RequestBody = (
     | Stop
     | Subscribe
     | GetHistory
+    | Remove
 )
 ReplyBody = (
     Done | Waiting | Event | Reserved | Released | StatusReply | JobReply | Explanation | Reclaimed | Stopped
-) | (History | Failure)
+) | (History | Removed | Failure)
 
 
 class Request(msgspec.Struct):

@@ -17,7 +17,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpuquota.quota.inputs import Process, Reading, Seen, Ticket
+from gpuquota.quota.inputs import Process, Reading, Seen, Ticket, WantBuffer
 from gpuquota.quota.policy import CONTEXT_GUESS_BYTES, HEADROOM_BEYOND_CONTEXT_BYTES
 from gpuquota.quota.settings import Settings
 
@@ -44,6 +44,8 @@ class Card:
     slots: dict[tuple[str, str], Slot] = field(default_factory=dict)  # by user and job name
     remains: list[Remains] = field(default_factory=list)  # oldest first
     contested: bool = False  # a job waits for it
+    buffers: dict[SharedBuffer, None] = field(default_factory=dict)
+    shared_bytes: int = 0  # their sizes, which are in no share's claim
 
     broker_bytes: int = 0
     broker_can_leave: bool = True
@@ -90,7 +92,7 @@ class Card:
     @property
     def available_bytes(self) -> int:
         """Below zero when memory that cannot be refused has eaten into promises."""
-        taken_bytes = self.claimed_bytes + self.reserved_bytes + self.unmanaged_bytes
+        taken_bytes = self.claimed_bytes + self.shared_bytes + self.reserved_bytes + self.unmanaged_bytes
         return self.capacity_bytes - taken_bytes - self.holder_excess_bytes
 
 
@@ -130,6 +132,7 @@ class User:
     jobs: dict[Job, None] = field(default_factory=dict)
     names: Counter[str] = field(default_factory=Counter)
     member_count: int = 0
+    buffers: dict[SharedBuffer, None] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -246,6 +249,7 @@ class Member:
     allocator: str = "direct"
     wait_seconds: float | None = None
     connected: bool = False
+    uses: dict[int, SharedBuffer] = field(default_factory=dict)
     accounts: dict[str, Account] = field(default_factory=dict)
     spilled: dict[tuple[str, str], int] = field(default_factory=dict)  # by GPU and the place it went to
     guests: dict[str, Account] = field(default_factory=dict)  # its accounts in `Job.guests`
@@ -315,6 +319,47 @@ class Waiter:
     obstacle: Card | Budget | None = None
     behind: Waiter | None = None
     announced_at: float | None = None
+
+
+@dataclass(slots=True, eq=False)
+class SharedBuffer:
+    """See shared.py."""
+
+    id: int
+    name: str
+    user: User
+    groups: tuple[str, ...]
+    card: Card
+    asked_bytes: int
+    size_bytes: int
+    kept: bool
+    budgets: list[Budget] = field(default_factory=list)
+    uses: dict[tuple[Member, int], None] = field(default_factory=dict)
+    creator: tuple[Member, int] | None = None  # until it is published
+    is_listed: bool = True  # its name leads to it
+    is_held: bool = False
+    is_leaving: bool = False
+    made_at: float | None = None
+    dropped_at: float | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.user.uid}.{self.id}"
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.uses) or (self.kept and self.is_listed and self.is_held)
+
+
+@dataclass(slots=True, eq=False)
+class Wish:
+    """A request for a shared buffer that has had no answer yet."""
+
+    asked: WantBuffer
+    member: Member
+    card: Card
+    since: float
+    short_since: float | None = None  # when it began to look for room
 
 
 @dataclass(slots=True, eq=False)

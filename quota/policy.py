@@ -8,6 +8,8 @@ MAX_CONTEXT_BYTES = 2 * GIB  # a larger figure is some other memory, and teaches
 HEADROOM_BEYOND_CONTEXT_BYTES = 256 * MIB
 SMALLEST_MAX_REQUEST_BYTES = GIB  # `max` waits for at least this much
 
+BUFFER_UNIT_BYTES = 2 * MIB  # what the driver rounds a shared buffer up to
+
 # The queue.
 USAGE_HALF_LIFE_SECONDS = 3600.0
 MAX_PASSES = 3  # gap fillers that may delay a waiting job

@@ -1,4 +1,4 @@
-"""What is stored for the next broker: one small JSON record for each card, user, job and member.
+"""What is stored for the next broker: one small JSON record for each card, user, job, member and buffer.
 
 Fields may be added within a version, with defaults. Times are on the clock of `now`, which holds for
 as long as the machine is up, as do the processes.
@@ -8,12 +8,12 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from gpuquota.quota import admission, hold, jobs, joining, members, spill
+from gpuquota.quota import admission, hold, jobs, joining, members, shared, spill
 from gpuquota.quota import instructions as do
 from gpuquota.quota.errors import Error
 from gpuquota.quota.inputs import HOST, Process, Restore
 from gpuquota.quota.ledger import Ledger, Stored
-from gpuquota.quota.model import Card, Job, Member, Remains, Role, Share, User, Waiter
+from gpuquota.quota.model import NEVER, Card, Job, Member, Remains, Role, Share, SharedBuffer, User, Waiter
 from gpuquota.quota.settings import NO_SPILL, Settings, parse_spill
 from gpuquota.quota.sizes import parse_size
 from gpuquota.quota.text import printable
@@ -121,6 +121,21 @@ class _Member(_Record):
     spilled: list[tuple[str, str, Count]] = []  # from which GPU, to which place
 
 
+class _Buffer(_Record):
+    id: Count
+    name: str
+    uid: int
+    user: str
+    groups: tuple[str, ...]
+    gpu: str
+    asked_bytes: Count
+    size_bytes: Count
+    kept: bool
+    is_listed: bool
+    uses: list[tuple[str, int]]  # by member
+    creator: tuple[str, int] | None
+
+
 def save(ledger: Ledger, thing: Stored) -> do.Store:
     record: _Record | None
     match thing:
@@ -129,6 +144,9 @@ def save(ledger: Ledger, thing: Stored) -> do.Store:
             record = _member(thing) if ledger.members.get(thing.key) is thing else None
         case Job():
             key, record = f"job/{thing.key}", _job(thing) if thing.key in ledger.jobs else None
+        case SharedBuffer():
+            lasts = thing.made_at is not None and thing.is_wanted and thing.key in ledger.buffers
+            key, record = f"buffer/{thing.key}", _buffer(thing) if lasts else None
         case Card():
             key, record = f"card/{thing.uuid}", _Card(thing.uuid, thing.context_bytes)
         case _:
@@ -138,6 +156,15 @@ def save(ledger: Ledger, thing: Stored) -> do.Store:
 
 def save_last_id(ledger: Ledger) -> do.Store:
     return do.Store(LAST_ID_KEY, msgspec.json.encode(_LastId(ledger.last_id)))
+
+
+def _buffer(buffer: SharedBuffer) -> _Buffer:
+    return _Buffer(
+        *(buffer.id, buffer.name, buffer.user.uid, buffer.user.name, buffer.groups, buffer.card.uuid),
+        *(buffer.asked_bytes, buffer.size_bytes, buffer.kept, buffer.is_listed),
+        [(member.key, number) for member, number in buffer.uses],
+        (buffer.creator[0].key, buffer.creator[1]) if buffer.creator else None,
+    )
 
 
 def _user(user: User) -> _User:
@@ -195,6 +222,7 @@ def restore(ledger: Ledger, event: Restore) -> None:
         "user": _load_user,
         "job": _load_job,
         "member": _load_member,
+        "buffer": _load_buffer,
     }
     for kind, load in loaders.items():
         for key, data in event.records.items():
@@ -303,3 +331,22 @@ def _load_member(ledger: Ledger, data: bytes) -> None:
     for gpu, place, size_bytes in record.spilled:
         if place == HOST or place in ledger.cards:
             spill.record(ledger, member, gpu, place, size_bytes)
+
+
+def _load_buffer(ledger: Ledger, data: bytes) -> None:
+    record = _decode(data, _Buffer)
+    uses = {(key, number): ledger.members[key] for key, number in record.uses if key in ledger.members}
+    if not uses or record.gpu not in ledger.cards or (record.creator and record.creator not in uses):
+        raise Error(f'buffer "{record.name}" of {record.user} ended with the last broker, as no job used it')
+    user, card = jobs.user_of(ledger, record.uid, record.user), ledger.cards[record.gpu]
+    sizes = record.asked_bytes, record.size_bytes
+    buffer = SharedBuffer(record.id, record.name, user, record.groups, card, *sizes, record.kept)
+    buffer.budgets, buffer.is_listed, buffer.made_at = (
+        jobs.budgets_of(ledger, buffer),
+        record.is_listed,
+        NEVER,
+    )
+    buffer.creator = (uses[record.creator], record.creator[1]) if record.creator else None
+    shared.enter(ledger, buffer)
+    for (_, number), member in uses.items():
+        shared.use(ledger, buffer, member, number)

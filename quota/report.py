@@ -1,10 +1,10 @@
 """`status` and `why`."""
 
-from gpuquota.quota import admission, credit, idle, room, wording
+from gpuquota.quota import admission, credit, idle, room, shared, wording
 from gpuquota.quota import messages as say
-from gpuquota.quota.inputs import HOST
+from gpuquota.quota.inputs import HOST, Process
 from gpuquota.quota.ledger import Ledger
-from gpuquota.quota.model import Card, Job, Share, Stranger
+from gpuquota.quota.model import Card, Job, Share, SharedBuffer, Stranger
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import MAX_NAME_CHARS, printable
@@ -23,6 +23,7 @@ def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
             for card in cards
             for stranger in card.strangers.values()
         ],
+        buffers=[buffer_status(buffer) for buffer in ledger.buffers.values()],
         host_spilled_bytes=ledger.host_bytes,
         host_budget_bytes=ledger.host_budget_bytes,
     )
@@ -55,6 +56,27 @@ def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobSt
         gpus=gpus,
         command=job.command if with_command else None,
         age_seconds=int(ledger.now - job.submitted_at),
+    )
+
+
+def buffer_status(buffer: SharedBuffer) -> say.BufferStatus:
+    members = [member for member, _ in buffer.uses]
+    return say.BufferStatus(
+        name=buffer.name,
+        user=buffer.user.name,
+        uuid=buffer.card.uuid,
+        index=buffer.card.index,
+        size_bytes=buffer.size_bytes,
+        state="removed"
+        if not buffer.is_listed
+        else "loading"
+        if buffer.creator
+        else "ready"
+        if buffer.is_held
+        else "recovering",
+        kept=buffer.kept and buffer.is_listed,
+        jobs=sorted({member.job.id for member in members}, key=int),
+        pids=sorted({member.process.pid for member in members}),
     )
 
 
@@ -103,6 +125,7 @@ def _card(card: Card) -> say.GpuStatus:
         self_test=card.self_test,
         self_test_detail=card.self_test_detail,
         problem=card.problem,
+        shared_bytes=card.shared_bytes,
         spilled_bytes=sum(share.claim_bytes for share in card.shares if share.is_guest),
     )
 
@@ -139,4 +162,9 @@ def _stranger(ledger: Ledger, card: Card, stranger: Stranger, with_arguments: bo
     )
     user = printable(seen.user, MAX_NAME_CHARS) if seen.user else None
     idle_seconds = None if seconds is None else int(seconds)
-    return say.UnmanagedStatus(seen.pid, user, command, card.uuid, seen.used_bytes, idle_seconds, note)
+    used_bytes = seen.used_bytes
+    mapped = shared.mapped_sizes(ledger, Process(seen.pid, seen.started or 0), card)
+    for size_bytes in sorted(mapped.values(), reverse=True):
+        if used_bytes and used_bytes > max(size_bytes, card.unmanaged_bytes):  # NVML has included it
+            used_bytes -= size_bytes
+    return say.UnmanagedStatus(seen.pid, user, command, card.uuid, used_bytes, idle_seconds, note)

@@ -20,6 +20,7 @@ from gpuquota.quota import (
     report,
     reserving,
     room,
+    shared,
     spill,
     watch,
 )
@@ -56,7 +57,7 @@ class Rules:
 
     @property
     def idle(self) -> bool:
-        return not (self.ledger.jobs or self.ledger.errands)
+        return not (self.ledger.jobs or self.ledger.errands or self.ledger.buffers)
 
     def status(self) -> Status:
         """As of the last samples, and with nobody's arguments."""
@@ -73,6 +74,13 @@ class Rules:
         """What the member has on this card as a guest, beside what its row there says."""
         known = self.ledger.members.get(member)
         return known.guests[gpu].counted_bytes if known and gpu in known.guests else 0
+
+    def mapped_buffers(self, process: on.Process, gpu: str) -> dict[str, int]:
+        """The sizes of the shared buffers that a process uses, by key. None of them is its to pay for."""
+        return shared.mapped_sizes(self.ledger, process, self.ledger.cards[gpu])
+
+    def least_context_bytes(self, gpu: str) -> int:
+        return self.ledger.cards[gpu].context_bytes or 0
 
     def handle(self, event: on.Input, now: float) -> list[do.Instruction]:
         ledger = self.ledger
@@ -135,6 +143,8 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             members.died(ledger, event)
         case on.Control():
             control.request(ledger, event)
+        case on.WantBuffer() | on.HaveBuffer() | on.LeaveBuffer() | on.BufferMade() | on.BufferDropped():
+            shared.handle(ledger, event)
         case on.Held():
             hold.held(ledger, event)
         case on.Tick():
@@ -181,6 +191,7 @@ def _settle(ledger: Ledger) -> None:
         pressure.squeeze(ledger)
         spill.squeeze(ledger)
         demands.serve_all(ledger)
+        shared.serve_all(ledger)
         hold.adjust(ledger)
         reserving.confirm(ledger)
         control.finish_errands(ledger)
@@ -209,6 +220,10 @@ def _configure(ledger: Ledger, config: Config, warn: bool) -> None:
             text = f"reservation {quoted(wish.name)} has no effect: there is no GPU {quoted(wish.device)}"
             ledger.actions.append(do.Log(text))
     ledger.budgets = {}
+    for buffer in ledger.buffers.values():
+        buffer.budgets = jobs.budgets_of(ledger, buffer)
+        for budget in buffer.budgets:
+            budget.claimed_bytes += buffer.size_bytes
     for job in ledger.jobs.values():
         job.budgets, job.idle_reported = jobs.budgets_of(ledger, job), False
         for budget in job.budgets:

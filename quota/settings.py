@@ -84,6 +84,14 @@ def parse_name(text: str) -> str:
     return printable(name, MAX_NAME_CHARS)
 
 
+def parse_buffer_name(name: object) -> str:
+    """Nothing is changed in it, or two names could become one."""
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARS and name.isprintable()):
+        typed = printable(repr(name), 80)
+        raise InvalidValue(f"a buffer's name is 1 to {MAX_NAME_CHARS} printable characters, not {typed}")
+    return name
+
+
 def parse_token(text: str) -> str:
     if not (0 < len(text) <= MAX_TOKEN_CHARS and text.isprintable()):
         raise InvalidValue(f"a job's token has 1 to {MAX_TOKEN_CHARS} printable characters")

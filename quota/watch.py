@@ -1,6 +1,6 @@
 """What the cards themselves say: unmanaged memory, and when a dead process's memory is back."""
 
-from gpuquota.quota import credit, idle, jobs, members
+from gpuquota.quota import credit, idle, jobs, members, shared
 from gpuquota.quota import inputs as on
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.model import Account, Card, Job, Stranger
@@ -20,6 +20,7 @@ def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
         return
     card.problem, card.sampled_at = None, event.began_at
     card.used_bytes = max(0, card.usable_bytes - event.free_bytes)
+    shared.refund_dropped(ledger, card)
     listed = {seen.pid: seen for seen in event.processes}
     unexplained_bytes = _unexplained_bytes(ledger, card, event, listed)
 
@@ -51,6 +52,7 @@ def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
 def failed(ledger: Ledger, card: Card, event: on.SampleFailed) -> None:
     card.problem, card.sampled_at, card.used_bytes = printable(event.problem), ledger.now, None
     card.strangers.clear()
+    shared.refund_dropped(ledger, card)
     for share in card.shares:
         share.idle_since = None
     # No sample will ever show it back, and nobody is admitted here before one has counted it again.
@@ -96,6 +98,9 @@ def _unexplained_bytes(ledger: Ledger, card: Card, event: on.Sampled, listed: di
             doubtful_bytes += _not_yet_listed_bytes(account, resident_bytes, seen)
             most_bytes += account.charge_bytes
             quiet &= not account.expected
+    settled_bytes = shared.settled_bytes(card)
+    likely_bytes, most_bytes = likely_bytes + settled_bytes, most_bytes + card.shared_bytes
+    quiet &= settled_bytes == card.shared_bytes
     others_bytes = card.usable_bytes - event.free_bytes - event.broker_bytes
     before_bytes = card.unmanaged_bytes + _remains_bytes(card)
     estimate_bytes = _allow_for_doubt(ledger, card, before_bytes, others_bytes - likely_bytes, doubtful_bytes)
@@ -140,6 +145,7 @@ def _strangers(ledger: Ledger, card: Card, listed: dict[int, on.Seen]) -> tuple[
         r.process.pid for r in card.remains if (seen := listed.get(r.process.pid)) and _is(seen, r.process)
     }
     with_buffers = {member.process.pid for member in present if member.role == "buffers"}
+    with_buffers |= {member.process.pid for buffer in card.buffers for member, _ in buffer.uses}
     return [seen for pid, seen in listed.items() if pid not in ours], with_buffers
 
 

@@ -76,6 +76,17 @@ class Kind(enum.IntEnum):
     peer's UUID, or is zero for the host. It comes before a block is made and after one is freed. DENIED is
     silent, and its `size` is how much more would fit there. With `Flag.RESUMED` it only reports what is
     held, as after a reconnection."""
+    SHARE = 24
+    """Asks for the shared buffer that the text names: with `Flag.CREATE` a new one of `size` bytes, with
+    `Flag.JOIN` one that is published, with both whichever applies. `slab` is a random number for this use of
+    it, and `count` how many milliseconds to wait, or `FOREVER`. It needs no row. OK carries a cuMemCreate
+    descriptor, the buffer's number in `slab`, its size as asked in `count` and as mapped in `size`, and
+    `Flag.CREATED` if it is to be filled. For this and the next two, DENIED's text is a `messages.Failure`."""
+    MAPPED = 25
+    """Reports the use `slab` of the buffer `count`, with its name, its `size` as asked and its descriptor:
+    to each new broker, and to publish it. `Flag.CREATED` says that it is still being filled."""
+    UNSHARE = 26
+    """The use `slab` is unmapped and its descriptor closed, or is no longer waited for."""
 
     # From the broker.
     OK = 64
@@ -99,8 +110,12 @@ class Flag(enum.IntFlag):
     QUIET = 32
     VMM = 64
     CARD_FULL = 128  # DENIED: the card is short, not the job's limit
+    CREATE = 256
+    JOIN = 512
     SPILL_PEER = 1024  # OK to OPEN: the job may spill to other GPUs
     SPILL_HOST = 2048
+    KEEP = 4096  # a shared buffer stays when nobody uses it
+    ABANDONED = 8192  # MAPPED: its creator has freed it unpublished, though a tensor still maps it
 
 
 HELLO_VARIABLES = (

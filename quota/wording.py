@@ -94,6 +94,7 @@ def card_use(card: Card, job: Job) -> str:
     own = room.slot_of(job, card)
     parts = [(named_with_user(share.job), share.claim_bytes) for share in others[:3]] + [
         (f"{len(others) - 3} more jobs", sum(share.claim_bytes for share in others[3:])),
+        ("shared buffers", card.shared_bytes),
         ("unmanaged processes", card.unmanaged_bytes),
         ("reservations", card.reserved_bytes - (own.unused_bytes if own else 0)),
         ("the broker", card.holder_excess_bytes - card.evictable_bytes),

@@ -93,8 +93,8 @@ class Device:
             memory.undo = undo.pop_all()
         return memory
 
-    def create_handle(self, size_bytes: int, *, exported: bool) -> Memory:
-        """cuMemCreate memory. It needs a context only if it is exported, which zeroes it first."""
+    def create_handle(self, size_bytes: int, *, exported: bool, zeroed: bool = False) -> Memory:
+        """cuMemCreate memory. It needs a context only to be zeroed."""
         properties = cuda.CUmemAllocationProp()
         properties.type = _PINNED
         properties.location.type = _ON_DEVICE
@@ -105,8 +105,9 @@ class Device:
         with contextlib.ExitStack() as undo:
             handle = call(cuda.cuMemCreate, size_bytes, properties, 0)
             undo.callback(call, cuda.cuMemRelease, handle)
-            if exported:
+            if zeroed:
                 self._zero_handle(handle, size_bytes)
+            if exported:
                 memory.export = lambda: int(call(cuda.cuMemExportToShareableHandle, handle, _FD, 0))
                 memory.fd = memory.export()
             memory.undo = undo.pop_all()

@@ -1,4 +1,4 @@
-"""The holder: a child of the broker that owns slabs or ballast on one GPU.
+"""The holder: a child of the broker that owns slabs, ballast or shared buffers on one GPU.
 
 It has one thread, because the driver's pool export, import and destroy crash when they overlap. It
 ends with its broker; a slab then lives on in its importer, which the self-test has checked.
@@ -32,6 +32,7 @@ class Holder:
         self._test = test
         self._device: Device | None = None
         self._slabs: dict[int, Memory] = {}
+        self._shared: dict[str, Memory] = {}
         self._ballast: dict[str, list[tuple[int, Memory]]] = {}
 
     def serve(self) -> None:
@@ -63,7 +64,9 @@ class Holder:
                 device.open_context()
             case orders.Export(slab, size_bytes, vmm):
                 memory = (
-                    device.create_handle(size_bytes, exported=True) if vmm else device.export_slab(size_bytes)
+                    device.create_handle(size_bytes, exported=True, zeroed=True)
+                    if vmm
+                    else device.export_slab(size_bytes)
                 )
                 self._slabs[slab] = memory
                 return memory.blob, memory.fd
@@ -74,6 +77,12 @@ class Holder:
                     self._slabs.pop(slab).undo.close()
             case orders.SetBallast(job, size_bytes):
                 self._set_ballast(device, job, size_bytes - size_bytes % _BALLAST_UNIT_BYTES)
+            case orders.Share(buffer, size_bytes):
+                self._shared[buffer] = device.create_handle(size_bytes, exported=True)
+                return b"", self._shared[buffer].fd
+            case orders.Unshare(buffer):
+                if buffer in self._shared:
+                    self._shared.pop(buffer).undo.close()
             case orders.Import(slab, blob):
                 try:
                     self._slabs[slab] = device.import_slab(fd, blob)

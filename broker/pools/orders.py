@@ -35,6 +35,17 @@ class SetBallast(msgspec.Struct, tag=True):
     size_bytes: int
 
 
+class Share(msgspec.Struct, tag=True):
+    """Answered with the descriptor of a cuMemCreate handle. It needs no context, and is not zeroed."""
+
+    buffer: str
+    size_bytes: int
+
+
+class Unshare(msgspec.Struct, tag=True):
+    buffer: str
+
+
 class SelfTest(msgspec.Struct, tag=True):
     """Answered with a `Verdict` in `data`. It forks, so it must come before any other order."""
 
@@ -68,7 +79,9 @@ class Fork(msgspec.Struct, tag=True):
     """Makes a child that only keeps its inherited descriptors open, until its parent ends."""
 
 
-Order = OpenContext | Export | ExportAgain | Destroy | SetBallast | SelfTest | Import | Write | Read | Fork
+Order = (OpenContext | Export | ExportAgain | Destroy | SetBallast | Share | Unshare) | (
+    SelfTest | Import | Write | Read | Fork
+)
 
 
 class Answer(msgspec.Struct):

@@ -46,6 +46,7 @@ def _bar(status: Status, gpu: GpuStatus, width: int) -> Text:
             if share.uuid == gpu.uuid and job.state != "waiting":
                 unused_bytes = max(0, share.request_bytes - share.used_bytes)
                 parts += [(share.used_bytes, USED, colour(job)), (unused_bytes, PROMISED, colour(job))]
+    parts.append((gpu.shared_bytes, USED, _GREY))
     parts += [(gpu.reserved_bytes, PROMISED, _GREY), (gpu.unmanaged_bytes, UNMANAGED, _GREY)]
     bar, total_bytes = Text(), 0
     for size_bytes, cell, style in parts:

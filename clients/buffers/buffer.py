@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from gpuquota.clients.buffers import driver
 from gpuquota.clients.buffers.heap import Block, Heap
+from gpuquota.clients.buffers.shared import Wanted
 from gpuquota.quota.errors import Error, InvalidValue
 from gpuquota.quota.sizes import format_bytes
 
@@ -26,14 +27,23 @@ class _Lease:
 class Buffer:
     """Bytes on a GPU that the broker owns, charged to a job. Made by `Job.allocate`; not zeroed.
 
+    One with a `name` is shared, and charged to the job's user instead.
+
     Other libraries see a vector of `uint8`, with no copy: `torch.from_dlpack(buffer).view(torch.float32)`.
     """
 
-    def __init__(self, heap: Heap, uuid: str, size_bytes: int, stream: Any) -> None:
+    def __init__(self, heap: Heap, uuid: str, wanted: int | Wanted, stream: Any) -> None:
         self._heap = heap
         self._stream = stream  # keeps alive a stream that its object owns
         self._handle = driver.stream_handle(stream)
-        block = heap.allocate(uuid, size_bytes, self._handle)
+        if isinstance(wanted, Wanted):
+            block, use = heap.open_shared(uuid, wanted, self._handle)
+            size_bytes = use.asked_bytes
+        else:
+            block, use, size_bytes = heap.allocate(uuid, wanted, self._handle), None, wanted
+        self._use = use
+        self.name = use.wanted.name if use else None
+        self.is_creator = bool(use and not use.is_published)
         self._leases = [_Lease(heap, block)]  # a list, since of racing threads only one can pop it
         self.nbytes = size_bytes
         self.device = block.arena.device.ordinal  # as CUDA numbers them in this process
@@ -46,6 +56,13 @@ class Buffer:
     @property
     def is_freed(self) -> bool:
         return not self._leases
+
+    def publish(self) -> None:
+        """Waits for this process's work on the GPU, and then lets other jobs attach. Twice is harmless."""
+        block = self._lease().block
+        if self._use is None:
+            raise InvalidValue("only a buffer that was allocated with a name can be published")
+        self._heap.publish(block, self._use)
 
     def free(self, stream: Any = None) -> None:
         """Frees it after the work now in `stream`, without waiting. With no stream, waits for all work.
@@ -69,6 +86,8 @@ class Buffer:
             self._heap.settle()  # the finalizer leaves it queued if the heap is busy
         else:
             block.events = None  # a tensor may yet use it, on any stream
+            if self._use and not self._use.is_published:
+                self._heap.abandon(self._use)
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +97,8 @@ class Buffer:
 
     def __repr__(self) -> str:
         where = "freed" if self.is_freed else f"on device {self.device}"
-        return f"<gpuquota.Buffer of {format_bytes(self.nbytes)}, {where}>"
+        name = f" {self.name!r}" if self.name else ""
+        return f"<gpuquota.Buffer{name} of {format_bytes(self.nbytes)}, {where}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a gpuquota.Buffer cannot be copied or pickled: its address is this process's own")

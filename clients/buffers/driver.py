@@ -149,7 +149,7 @@ class Device:
         finally:
             cuda.cuCtxPopCurrent()
 
-    def finish_work(self, context: int) -> None:
+    def finish_work(self, context: int, *, must_succeed: bool = False) -> None:
         """Waits for every context that may have used memory which was allocated in `context`."""
         contexts = {context, self._current()}
         status, _, is_active = cuda.cuDevicePrimaryCtxGetState(self._device)
@@ -159,8 +159,11 @@ class Device:
                 undo.callback(cuda.cuDevicePrimaryCtxRelease, self._device)
             for each in contexts:
                 if each and self._push_if_ours(each):
-                    cuda.cuCtxSynchronize()  # a kernel's failure is for the program's own next call to find
+                    # A kernel's failure is otherwise for the program's own next call to find.
+                    (status,) = cuda.cuCtxSynchronize()
                     cuda.cuCtxPopCurrent()
+                    if status and must_succeed:
+                        raise DriverError(f"the work on the GPU failed with {status.name}")
 
     def granularity_bytes(self) -> int:
         minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
@@ -191,6 +194,16 @@ class Device:
     def create_virtual(self, size_bytes: int) -> tuple[int, Release]:
         """The same for new memory. Unlike that of cuMemAlloc, it does not end with the current context."""
         return self._map(_call(cuda.cuMemCreate, size_bytes, self._properties, 0), size_bytes)
+
+    @staticmethod
+    def zero(address: int, size_bytes: int) -> None:
+        """On a stream of its own, so that it waits for none of the program's work."""
+        stream = _call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        try:
+            _call(cuda.cuMemsetD8Async, address, 0, size_bytes, stream)
+            _call(cuda.cuStreamSynchronize, stream)
+        finally:
+            cuda.cuStreamDestroy(stream)
 
     def _map(self, handle: Any, size_bytes: int) -> tuple[int, Release]:
         try:

@@ -20,6 +20,7 @@ from functools import partial
 from gpuquota.clients.buffers.account import Account, NoSlab, Ticket
 from gpuquota.clients.buffers.driver import Device, DriverError, DriverOutOfMemory, Event, Release
 from gpuquota.clients.buffers.link import Link, Session, is_reading_thread
+from gpuquota.clients.buffers.shared import Use, Uses, Wanted
 from gpuquota.clients.buffers.slab import Slab
 from gpuquota.clients.control import Control
 from gpuquota.quota import wire
@@ -37,6 +38,8 @@ class _Arena:
     device: Device
     account: Account
     slabs: list[Slab] = field(default_factory=list)
+    shared: set[Slab] = field(default_factory=set)  # one block each, and not on the account
+    visitors: int = 0  # threads that wait for a shared buffer, without the lock
 
 
 @dataclass(eq=False)
@@ -75,6 +78,7 @@ class Heap:
         self._freed: collections.deque[Block] = collections.deque()
         self._is_closing = False
         self._link = Link(control.rendezvous, hello, control.timeout, self._on_request, self._resume)
+        self._uses = Uses(self._link, patience_seconds)
         self._janitor = _Worker("gpuquota-janitor")
         self._waiter = _Worker("gpuquota-waiter")  # apart, since a stream's work may take hours
         _HEAPS.add(self)
@@ -86,10 +90,7 @@ class Heap:
     def allocate(self, uuid: str, size_bytes: int, stream: int | None) -> Block:
         """A block that is ready for work on `stream`, or with none, for any work."""
         with self._locked():
-            if uuid not in self._arenas:
-                device = Device(uuid)
-                self._arenas[uuid] = _Arena(device, Account(device.uuid_bytes))
-            arena = self._arenas[uuid]
+            arena = self._arena(uuid)
             taken_bytes = _round_up(size_bytes, ALIGNMENT_BYTES)
             with arena.device.entered(stream) as context:
                 slab, address, events = self._place(arena, taken_bytes, size_bytes, context)
@@ -98,6 +99,35 @@ class Heap:
             for event in events:
                 event.precede(stream)
         return Block(arena, slab, address, taken_bytes, context)
+
+    def open_shared(self, uuid: str, wanted: Wanted, stream: int | None) -> tuple[Block, Use]:
+        """A new one is zeroed here, as its holder has no context."""
+        with self._locked():
+            arena = self._arena(uuid)
+            arena.visitors += 1
+        try:
+            with arena.device.entered(stream) as context, contextlib.ExitStack() as undo:
+                use = self._uses.begin(arena.device.uuid_bytes, wanted)
+                undo.callback(self._uses.end, use)
+                address, unmap = arena.device.import_virtual(use.fd, use.size_bytes)
+                undo.callback(unmap)
+                if not use.is_published:
+                    arena.device.zero(address, use.size_bytes)
+                slab = Slab(address, Ticket(use.size_bytes), context, undo.pop_all().close)
+            slab.take(use.size_bytes)
+            with self._lock:
+                arena.shared.add(slab)
+            return Block(arena, slab, address, use.size_bytes, context), use
+        finally:
+            with self._locked():
+                arena.visitors -= 1
+
+    def publish(self, block: Block, use: Use) -> None:
+        block.arena.device.finish_work(block.context, must_succeed=True)
+        self._uses.publish(use)
+
+    def abandon(self, use: Use) -> None:
+        self._uses.abandon(use)
 
     def free(self, block: Block) -> None:
         """Safe in a finalizer. The refund is made before it returns, unless the heap is busy."""
@@ -121,6 +151,12 @@ class Heap:
             for arena in self._arenas.values():
                 self._drain(arena)
 
+    def _arena(self, uuid: str) -> _Arena:
+        if uuid not in self._arenas:
+            device = Device(uuid)
+            self._arenas[uuid] = _Arena(device, Account(device.uuid_bytes))
+        return self._arenas[uuid]
+
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         with self._lock:
@@ -128,7 +164,9 @@ class Heap:
             try:
                 yield
             finally:
-                if self._is_closing and not any(arena.slabs for arena in self._arenas.values()):
+                if self._is_closing and not any(
+                    a.slabs or a.shared or a.visitors for a in self._arenas.values()
+                ):
                     self._shut_down()
 
     def _collect(self) -> None:
@@ -151,13 +189,17 @@ class Heap:
     def _drain(self, arena: _Arena, wait: bool = True) -> bool:
         """Gives back the empty slabs; with `wait`, also those that work still uses. True if any went."""
         refunds = []
-        for slab in [slab for slab in arena.slabs if slab.is_empty]:
+        for slab in [slab for slab in (*arena.slabs, *arena.shared) if slab.is_empty]:
             with arena.device.entered(None, slab.context):
                 events = slab.unfinished()
                 if events and not wait:
                     continue
                 for event in events:
                     event.wait()
+                if slab in arena.shared:
+                    arena.shared.remove(slab)
+                    slab.release()
+                    continue
                 arena.slabs.remove(slab)
                 slab.release()
             refunds.append(arena.account.give_back(slab.ticket))
@@ -248,6 +290,7 @@ class Heap:
             self._janitor.put(partial(session.tell, wire.Kind.TRIMMED, frame.id, gpu=bytes(frame.gpu)))
 
     def _resume(self, session: Session) -> None:
+        self._uses.resume(session)
         with self._lock:
             for arena in self._arenas.values():
                 arena.account.open(session)
@@ -266,6 +309,7 @@ _HEAPS: "weakref.WeakSet[Heap]" = weakref.WeakSet()
 def _disown_all() -> None:
     for heap in _HEAPS:
         heap._link.close_in_child()
+        heap._uses.close_in_child()
 
 
 os.register_at_fork(after_in_child=_disown_all)

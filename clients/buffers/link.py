@@ -4,9 +4,11 @@ A thread reads it. When the broker dies the thread finds the next one and tells 
 so that buffers stay charged even if the program never calls again.
 """
 
+import array
 import contextlib
 import ctypes
 import itertools
+import math
 import mmap
 import os
 import socket
@@ -24,7 +26,7 @@ from gpuquota.quota.errors import BrokerUnavailable, Error
 _FRAME_BYTES = ctypes.sizeof(wire.Frame)
 _RETRY_SECONDS = 0.2
 # Credit may wait for a borrower to give back, and a slab for the holder's start and the self-test.
-_SLOW_SECONDS = {wire.Kind.CREDIT: 10, wire.Kind.SLAB: 60}
+_SLOW_SECONDS = {wire.Kind.CREDIT: 10, wire.Kind.SLAB: 60, wire.Kind.SHARE: 60}
 _THREAD = threading.local()
 
 Result = TypeVar("Result")
@@ -95,23 +97,37 @@ class Session:
         return future
 
     def ask(
-        self, kind: wire.Kind, on_late: Callable[[Answer], object] = Answer.close, **fields: Any
+        self,
+        kind: wire.Kind,
+        on_late: Callable[[Answer], object] = Answer.close,
+        extra_seconds: float = 0,
+        **fields: Any,
     ) -> Answer:
         """Waits for the answer. If the caller gives up, `on_late` gets it when it comes."""
-        future = self.submit(kind, **fields)
-        timeout = self._timeout + _SLOW_SECONDS.get(kind, 0)
+        return self.wait(self.submit(kind, **fields), on_late, _SLOW_SECONDS.get(kind, 0) + extra_seconds)
+
+    def wait(
+        self,
+        future: Future[Answer],
+        on_late: Callable[[Answer], object] = Answer.close,
+        extra_seconds: float = 0,
+    ) -> Answer:
+        timeout = self._timeout + extra_seconds
         try:
-            return future.result(timeout)
+            return future.result(None if timeout == math.inf else timeout)
         except BaseException as error:
             future.add_done_callback(lambda late: late.exception() or on_late(late.result()))
             if isinstance(error, TimeoutError):
                 raise self._rendezvous.silence(timeout) from None
             raise
 
-    def tell(self, kind: wire.Kind, request_id: int = 0, **fields: Any) -> bool:
+    def tell(self, kind: wire.Kind, request_id: int = 0, text: str = "", fd: int = -1, **fields: Any) -> bool:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))] if fd >= 0 else []
         try:
             frame = self._frame(kind, request_id, **fields)
-            self._connection.send(frame, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+            self._connection.sendmsg(
+                [frame, text.encode()], rights, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
+            )
         except OSError:
             self.end()  # also if the broker has stopped reading: the next connection starts afresh
             return False
@@ -180,6 +196,11 @@ class Link:
         self._session: Session | None = None
         self._connecting = threading.Lock()
         self._closed = threading.Event()
+
+    @property
+    def current(self) -> Session | None:
+        """The latest session, which may be over."""
+        return self._session
 
     def session(self, start: bool = True) -> Session:
         """Raises BrokerLost if no broker is there just now."""

@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from gpuquota.clients.usage import Usage as Usage
     from gpuquota.clients.usage import usage as usage
     from gpuquota.quota.errors import BrokerUnavailable as BrokerUnavailable
+    from gpuquota.quota.errors import BufferExists as BufferExists
     from gpuquota.quota.errors import DeviceFull as DeviceFull
     from gpuquota.quota.errors import Error as Error
     from gpuquota.quota.errors import InvalidValue as InvalidValue
+    from gpuquota.quota.errors import NoSuchBuffer as NoSuchBuffer
     from gpuquota.quota.errors import NoSuchJob as NoSuchJob
     from gpuquota.quota.errors import NotPermitted as NotPermitted
     from gpuquota.quota.errors import QuotaExceeded as QuotaExceeded
@@ -45,9 +47,11 @@ _HOMES = {
     "Usage": "clients.usage",
     "usage": "clients.usage",
     "BrokerUnavailable": "quota.errors",
+    "BufferExists": "quota.errors",
     "DeviceFull": "quota.errors",
     "Error": "quota.errors",
     "InvalidValue": "quota.errors",
+    "NoSuchBuffer": "quota.errors",
     "NoSuchJob": "quota.errors",
     "NotPermitted": "quota.errors",
     "QuotaExceeded": "quota.errors",

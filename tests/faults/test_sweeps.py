@@ -39,7 +39,10 @@ def live(box, client, allocator, **variables):
     job = box.start(
         *(sys.executable, HERE / "life.py"),
         options={"stdin": subprocess.PIPE, "bufsize": 0},
-        **{"limit": "2GiB", "allocator": allocator, "sim_tag": "job", "PYTHONPATH": Path(PROGRAM).parent},
+        limit="2GiB",
+        allocator=allocator,
+        sim_tag="job",
+        PYTHONPATH=Path(PROGRAM).parent,
         **variables,
     )
     with job.stdin:

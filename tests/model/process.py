@@ -39,6 +39,7 @@ class Process:
         self.contexts, self.overhead = Counter(), Counter()
         self.measured = Counter()  # of overhead: what the rules have accepted
         self.rows = {}
+        self.uses = {}  # of shared buffers: see sharer.py
         self.member = self.job = None
         self.link = 0  # moves with each connection, so that answers on an old one are lost
         self.connected = False

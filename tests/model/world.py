@@ -35,6 +35,7 @@ class World:
         self.amnesia = False  # the store was lost
         self.now, self.changes, self.event_count, self.round_trips = 100.0, 0, 0, 0
         self.processes, self.store = [], {}
+        self.buffers = {}  # every shared one that was made, by its number: GPU and size
         self.events, self.history, self.terminations, self.logs = [], [], [], []
         self._numbers = itertools.count(1000)
         self.restart()
@@ -142,6 +143,7 @@ class World:
             self.store, self.amnesia, self.tame = {}, True, False
         self.rows, self.shown, self.tickets, self.members, self.watched = {}, {}, {}, {}, set()
         self.ballast, self.holders, self.wanted_samples = {}, {}, {}
+        self.held_buffers = set()
         self.chores = deque()  # events on their way from the broker's threads and children
         for process in self.processes:
             process.cut_off()
@@ -163,7 +165,10 @@ class World:
     # The cards.
 
     def used_bytes(self, gpu):
-        return sum(p.held(gpu) for p in self.processes if p.alive or p.pinned) + self._broker_bytes(gpu)
+        present = [p for p in self.processes if p.alive or p.pinned]
+        buffers = self.held_buffers | {use.buffer for p in present for use in p.uses.values()}
+        shared_bytes = sum(size for at, size in map(self.buffers.get, buffers) if at == gpu)
+        return sum(p.held(gpu) for p in present) + shared_bytes + self._broker_bytes(gpu)
 
     def _broker_bytes(self, gpu):
         return self.holders.get(gpu, 0) + sum(size for (_, at), size in self.ballast.items() if at == gpu)
@@ -306,6 +311,8 @@ class World:
                 self.chores.append(on.BrokerUse(step.gpu, 0))
             case do.Ballast():
                 self._move_ballast(step)
+            case do.MakeBuffer() | do.HoldBuffer() | do.DropBuffer():
+                self._move_buffer(step)
             case do.Terminate():
                 self._terminate(step)
             case do.Publish():
@@ -324,6 +331,21 @@ class World:
             self.changes += size != before
             problem = "out of memory" if size < step.size_bytes else None
             self.chores.append(on.Held(step.job, step.gpu, size, problem))
+
+    def _move_buffer(self, step):
+        number = int(step.buffer.partition(".")[2])
+        self.changes += 1
+        if isinstance(step, do.DropBuffer):
+            self.held_buffers.discard(number)
+            self.chores += [on.BufferDropped(step.buffer)] * step.report
+        elif isinstance(step, do.HoldBuffer):
+            self.held_buffers.add(number)
+        elif self.holder_hangs or not self.take(step.gpu, step.size_bytes, granted=True):
+            self.chores.append(on.BufferMade(step.buffer, "out of memory"))
+        else:
+            self.buffers[number] = step.gpu, step.size_bytes
+            self.held_buffers.add(number)
+            self.chores.append(on.BufferMade(step.buffer))
 
     def _terminate(self, step):
         self.terminations.append(step)
@@ -389,11 +411,18 @@ class World:
         for process in self.processes:
             process.kill()
         self.prompt = True
+        self.flush()
+        for buffer in self.status().buffers if self.rules.ledger.buffers else ():
+            self.send(say.Remove(buffer.name, buffer.user), "root")
         for _ in range(3):
             self.advance(20)
         ledger = self.rules.ledger
         left = [ledger.jobs, ledger.members, ledger.watched, ledger.queue, ledger.by_token, self.rows]
-        left += [[key for key in self.store if key.startswith(("job", "member"))], any(self.ballast.values())]
+        left += [
+            [key for key in self.store if key.startswith(("job", "member", "buffer"))],
+            any(self.ballast.values()),
+        ]
+        left.append(self.held_buffers)
         self.rules.require(self.rules.idle and not any(left), f"nothing is left: {left}")
         unanswered = [asker for asker, _ in self.tickets.values() if isinstance(asker, list)]
         self.rules.require(not unanswered, "every command is answered")

@@ -13,7 +13,7 @@ def test_bash_completes_commands_options_and_choices(box):
         call = "$(complete -p gpuquota | grep -o '_shtab\\w*')"
         return box.run("bash", "-c", f'. ./script; {words}; {call}; echo "${{COMPREPLY[@]}}"').stdout.split()
 
-    assert sorted(completed("gpuquota re")) == ["reclaim", "resize"]
+    assert sorted(completed("gpuquota re")) == ["reclaim", "remove", "resize"]
     assert completed("gpuquota run --li") == ["--limit"]
     assert completed("gpuquota integrate sl") == ["slurm"]
 
