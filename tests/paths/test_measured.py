@@ -147,3 +147,21 @@ def test_with_no_figure_from_nvml_status_says_that_it_estimates(box, switch):
     assert job.try_create(LIMIT - CONTEXT + 2 * MiB)[0] == OUT_OF_MEMORY
     job.create(GiB)
     assert used(job) == share["used_bytes"] + GiB
+
+
+def test_looking_up_the_same_kernels_again_costs_no_measurement(box):
+    broker = box.serve()
+    job = start_job(box, allocator="direct")
+    job.execute("""
+        module = get("cuModuleLoadData", b"image")
+
+        def steps(count):
+            for _ in range(count):
+                for number in range(600):
+                    get("cuModuleGetFunction", module, b"%d" % number + b"x" * (number * number % 211))
+                mem_info()
+    """)
+    job.steps(1)
+    with box.machine.count("nvmlDeviceGetComputeRunningProcesses", pid=broker.pid) as looks:
+        job.steps(60)
+        assert looks.calls < 30  # the broker also looks once a second by itself

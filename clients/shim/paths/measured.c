@@ -22,21 +22,29 @@ static CUresult changed_anywhere(CUresult result) {
 }
 
 /* With lazy loading, the first look-up of a function or variable loads it. Some programs repeat the look-up
- * for each launch, so recent answers are remembered. To forget one only costs a measurement. */
-enum { RECENT_BITS = 12 };
-static _Atomic uint64_t recent[1 << RECENT_BITS];
+ * for each launch, so recent answers are remembered. To forget one costs a measurement, so each has several
+ * slots to choose from: two kernels of a training step must not keep displacing each other. */
+enum { RECENT_BITS = 12, RECENT_SLOTS = 1 << RECENT_BITS, CHOICES = 16 };
+static _Atomic uint64_t recent[RECENT_SLOTS];
 
 static CUresult looked_up(uint64_t answer) {
-    _Atomic uint64_t *slot = &recent[answer * UINT64_C(0x9e3779b97f4a7c15) >> (64 - RECENT_BITS)];
-    if (atomic_load_explicit(slot, memory_order_relaxed) == answer && answer)
-        return CUDA_SUCCESS;
-    atomic_store_explicit(slot, answer, memory_order_relaxed);
+    uint64_t first = answer * UINT64_C(0x9e3779b97f4a7c15) >> (64 - RECENT_BITS), chosen = first;
+    for (uint64_t index = first; answer && index < first + CHOICES; index++) {
+        uint64_t known = atomic_load_explicit(&recent[index % RECENT_SLOTS], memory_order_relaxed);
+        if (known == answer)
+            return CUDA_SUCCESS;
+        if (!known) {
+            chosen = index % RECENT_SLOTS;
+            break;
+        }
+    }
+    atomic_store_explicit(&recent[chosen], answer, memory_order_relaxed);
     return changed_anywhere(CUDA_SUCCESS);
 }
 
 /* The driver may give the same answers again, for other code. */
 static CUresult unloaded(CUresult result) {
-    for (unsigned index = 0; index < 1 << RECENT_BITS; index++)
+    for (unsigned index = 0; index < RECENT_SLOTS; index++)
         atomic_store_explicit(&recent[index], 0, memory_order_relaxed);
     return changed_anywhere(result);
 }
