@@ -232,6 +232,11 @@ API(cuKernelGetFunction)(CUfunction *function, CUkernel kernel) {
     return function_in(context, kernel, function);
 }
 
+/* For the stand-in runtime, which has no module to launch from. */
+__attribute__((visibility("default"))) bool sim_skips_kernels(void) {
+    return driver.machine && SWITCH(KERNELS) == KERNELS_SKIP;
+}
+
 static CUresult check_kernels_may_be_skipped(void) {
     static atomic_flag said = ATOMIC_FLAG_INIT;
     if (SWITCH(KERNELS) == KERNELS_SKIP)

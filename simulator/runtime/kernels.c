@@ -1,7 +1,10 @@
 /* Everything that needs device code. There is none: registering it does nothing, and using it fails.
- * A launch that did nothing would leave stale bytes where the program expects a result. */
+ * A launch that did nothing would leave stale bytes where the program expects a result,
+ * so it takes the switch kernels=skip to allow one. */
 #include "runtime.h"
 
+#include <dlfcn.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 /* Said on stderr too, since `kernel<<<…>>>()` returns nothing and many programs never ask. */
@@ -12,23 +15,34 @@ static cudaError_t refuse(void) {
     return remember(cudaErrorNoKernelImageForDevice);
 }
 
+static cudaError_t launch(void) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    bool (*skips_kernels)(void) = driver ? dlsym(driver, "sim_skips_kernels") : NULL;
+    bool skipped = skips_kernels && skips_kernels();
+    if (driver)
+        dlclose(driver);
+    return skipped ? cudaSuccess : refuse();
+}
+
 /* These read no argument, so they need no prototype: only the exported name. */
-#define REFUSED(name)                                                                                        \
-    cudaError_t refused_##name(void) __asm__(#name);                                                         \
-    cudaError_t refused_##name(void) {                                                                       \
-        return refuse();                                                                                     \
+#define ANSWERED(name, answer)                                                                               \
+    cudaError_t answered_##name(void) __asm__(#name);                                                        \
+    cudaError_t answered_##name(void) {                                                                      \
+        return answer();                                                                                     \
     }
+#define LAUNCH(name) ANSWERED(name, launch)
+#define REFUSED(name) ANSWERED(name, refuse)
 #define IGNORED(name)                                                                                        \
     void name(void) {}
 
-REFUSED(__cudaLaunchKernel)
-REFUSED(__cudaLaunchKernel_ptsz)
-REFUSED(cudaLaunchKernel)
-REFUSED(cudaLaunchKernel_ptsz)
-REFUSED(cudaLaunchKernelExC)
-REFUSED(cudaLaunchKernelExC_ptsz)
-REFUSED(cudaLaunchCooperativeKernel)
-REFUSED(cudaLaunchCooperativeKernel_ptsz)
+LAUNCH(__cudaLaunchKernel)
+LAUNCH(__cudaLaunchKernel_ptsz)
+LAUNCH(cudaLaunchKernel)
+LAUNCH(cudaLaunchKernel_ptsz)
+LAUNCH(cudaLaunchKernelExC)
+LAUNCH(cudaLaunchKernelExC_ptsz)
+LAUNCH(cudaLaunchCooperativeKernel)
+LAUNCH(cudaLaunchCooperativeKernel_ptsz)
 REFUSED(cudaFuncGetAttributes)
 REFUSED(cudaFuncSetAttribute)
 REFUSED(cudaFuncSetCacheConfig)
