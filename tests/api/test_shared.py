@@ -10,8 +10,6 @@ import gpuquota
 from harness import GiB, MiB, wait_for_value, wait_until
 from harness.raw import holders, status
 
-pytestmark = pytest.mark.simulated
-
 SIZE = 5 * GiB
 CONTEXT = 256 * MiB
 
@@ -60,6 +58,18 @@ def broker_pid(box):
     return status(box)["broker"]["pid"]
 
 
+def test_buffer_can_be_attached_after_its_creator_holder_and_broker_were_killed(box, server):
+    """It asks nothing of the card's figures, so a real one can answer it."""
+    broker = box.serve()
+    creator, survivor = create(server()), server()
+    attach(survivor)
+    creator.kill()
+    broker.end()
+    box.serve()
+    assert ends(attach(server())) == ends(survivor) == b"headtail"
+
+
+@pytest.mark.simulated
 def test_three_processes_read_one_copy_that_outlives_its_creator(box, server):
     creator, early, late = server(), server(), server()
     early.send("execute", "buffer = job.attach('weights')")
@@ -102,6 +112,7 @@ def test_three_processes_read_one_copy_that_outlives_its_creator(box, server):
     assert child.alive() and not holders(broker_pid(box))
 
 
+@pytest.mark.simulated
 def test_of_servers_that_start_at_once_one_fills_it_and_the_next_if_that_one_fails(box, server):
     *servers, attacher = (server() for _ in range(5))
     for puppet in servers:
@@ -168,6 +179,7 @@ def test_kept_buffer_keeps_its_broker_until_it_is_removed(box, server):
     )
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize(
     "charged",
     ["owner", *(pytest.param(whom, marks=pytest.mark.slow) for whom in ("importer", "both", "nobody"))],
@@ -215,6 +227,7 @@ def test_it_is_counted_once_through_every_death_whomever_nvml_charges(box, serve
     assert (buffers(box), box.used_bytes()) == ([], 0) and "ended with the last broker" in broker.stderr_text
 
 
+@pytest.mark.simulated
 def test_another_user_neither_attaches_nor_removes_it_and_it_counts_against_its_own(box, server):
     box.share()
     box.configure('admins = ["user0"]\n[users.user1]\nquota = "6GiB"')
@@ -238,6 +251,7 @@ def test_another_user_neither_attaches_nor_removes_it_and_it_counts_against_its_
     assert box.used_bytes() == GiB + 2 * CONTEXT
 
 
+@pytest.mark.simulated
 @pytest.mark.frameworks
 def test_pytorch_reads_it_with_no_copy_under_a_limit_far_below_its_size(box, program, server):
     creator = create(server())

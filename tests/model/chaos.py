@@ -12,6 +12,7 @@ from gpuquota.quota import inputs as on
 from gpuquota.quota import messages as say
 from harness import GiB, MiB
 from model.process import Runner
+from model.sharer import Sharer
 from model.world import World
 
 USERS = ["user0", "user1", "user2", "user3"]
@@ -44,7 +45,9 @@ class Chaos:
         return self.choose(found) if found else None
 
     def _ready(self):
-        return self._some(lambda p: p.alive and p.role and p.variables and not (p.calls or p.stopped))
+        return self._some(
+            lambda p: p.alive and p.role == "cuda" and p.variables and not (p.calls or p.stopped)
+        )
 
     def _index(self, process):
         used = [self.world.index(gpu) for gpu, count in process.contexts.items() if count]
@@ -104,6 +107,22 @@ class Chaos:
             else:
                 process.end_context(index)
 
+    def share(self):
+        choose = self.choose
+        sharer = self._some(lambda p: isinstance(p, Sharer) and p.alive and not (p.calls or p.stopped))
+        name = choose(["weights", "index"])
+        if sharer is None:
+            if sum(p.alive for p in self.world.processes) < MAX_PROCESSES:
+                Sharer(self.world, choose(USERS[1:3])).connect()
+        elif sharer.uses and choose([False, True, True]):
+            choose([sharer.publish, sharer.publish, sharer.let_go])(choose(list(sharer.uses)))
+        elif choose([False] * 5 + [True]):
+            self.world.send(say.Remove(name), sharer)
+        else:
+            size, attach = choose([(0, True), (GiB, True), (GiB, True), (choose(BLOCKS), False)])
+            options = {"keep": choose([False, False, True]), "wait_seconds": choose([None, 0, 5])}
+            sharer.want(name, size, attach, choose(range(len(self.world.sizes))), **options)
+
     def kill(self):
         if process := self._some(lambda p: p.alive or p.pinned):
             if isinstance(process, Runner) and process.alive and self.choose([False, True]):
@@ -160,6 +179,7 @@ class Chaos:
 
 WEIGHTS = {"start": 10, "allocate": 30, "free": 12, "change_context": 5, "kill": 5, "disturb": 2}
 WEIGHTS |= {"reconnect": 8, "command": 5, "wait": 6, "crash": 1, "surprise": 3, "deliver": 60, "spill": 12}
+WEIGHTS |= {"share": 12}
 
 
 def play(seed, acts=1500):
