@@ -71,8 +71,8 @@ class Session:
         self.is_over = False
         text = "".join(f"{key}={value}\0" for key, value in hello.items()).encode(errors="replace")
         try:
-            hello = self._frame(wire.Kind.HELLO, 0, flags=wire.Flag.BUFFERS, count=os.getpid())
-            self._connection.send(hello + text)
+            frame = self._frame(wire.Kind.HELLO, 0, flags=wire.Flag.BUFFERS, count=os.getpid())
+            self._connection.send(frame + text)
             while (answer := self._receive()) and answer.frame.kind == wire.Kind.NOTICE:
                 pass
         except TimeoutError:
