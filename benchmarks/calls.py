@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from benchmarks.figures import Figure, differences, ratios
 from benchmarks.rig import BACKINGS, Options, Rig, Worker, simulated
+from gpuquota.clients.environment import new_token
 from harness import GiB, MiB
 
-ORDERS = ("newest", "oldest", "random")
+ORDERS = ("the newest", "the oldest", "at random")
+SIZES = {"4 KiB": 4096, "20 MiB": 20 * MiB}
 LIVE_COUNTS = (1, 100, 1_000, 10_000, 100_000)
 SMALL_BYTES = 4096
 LIMIT_BYTES = 4 * GiB
@@ -20,7 +22,7 @@ Times = dict[str, list[float]]
 def _pair_count(worker: Worker, order: int) -> int:
     """Enough for a round of ROUND_NS. The calls also warm the worker up."""
     count = 16
-    while (pair_ns := worker.ask("pairs", count, order, 1)[0]) * count < ROUND_NS / 4:
+    while (pair_ns := worker.ask("pairs", count, order)[0]) * count < ROUND_NS / 4:
         count *= 4
     return max(16, int(ROUND_NS / pair_ns))
 
@@ -33,15 +35,19 @@ def _workers(rig: Rig, live: int, size: int = SMALL_BYTES) -> dict[str, Worker]:
     return workers
 
 
-def _interleave(rig: Rig, cases: dict[str, tuple[Worker, int, int]]) -> Times:
-    """Times each (worker, order, threads) in turn, round after round, and malloc beside them."""
-    counts = {name: _pair_count(worker, order) for name, (worker, order, _) in cases.items()}
+def _interleave(rig: Rig, cases: dict[str, tuple[Worker, int]]) -> Times:
+    """Times each (worker, order) in turn, round after round, and malloc beside them."""
+    counts = {name: _pair_count(worker, order) for name, (worker, order) in cases.items()}
     times: Times = collections.defaultdict(list)
     for _ in range(rig.options.rounds):
-        for name, (worker, order, threads) in cases.items():
-            times[name].append(worker.ask("pairs", counts[name], order, threads)[0])
+        for name, (worker, order) in cases.items():
+            times[name].append(worker.ask("pairs", counts[name], order)[0])
         times["malloc"].append(cases["bare"][0].ask("mallocs", 200_000)[0])
     return times
+
+
+def _named(side: str) -> str:
+    return {"bare": "the bare simulated driver", "peer": "the peer"}.get(side, f"`{side}`")
 
 
 def _end(workers: dict[str, Worker]) -> None:
@@ -51,9 +57,9 @@ def _end(workers: dict[str, Worker]) -> None:
 
 def pair(options: Options) -> Iterator[Figure]:
     with simulated(options, 80 * GiB, fast=True) as rig:
-        for label, size in (("4 KiB", SMALL_BYTES), ("20 MiB", 20 * MiB)):
+        for label, size in SIZES.items():
             workers = _workers(rig, 1, size)
-            times = _interleave(rig, {side: (worker, 0, 1) for side, worker in workers.items()})
+            times = _interleave(rig, {side: (worker, 0) for side, worker in workers.items()})
             added = {side: differences(times[side], times["bare"]) for side in workers}
             if size == SMALL_BYTES:
                 yield Figure("`malloc` and `free` of 4 KiB", times["malloc"], "ns")
@@ -69,48 +75,65 @@ def pair(options: Options) -> Iterator[Figure]:
 
 
 def live_blocks(options: Options) -> Iterator[Figure]:
-    """Ratios are of whole pairs, whose driver's part is small: the added part alone can be near zero."""
     with simulated(options, 80 * GiB, fast=True) as rig:
         few = _workers(rig, 1)
         many = _workers(rig, 1)
-        for live in (1, 1_000) if options.quick else LIVE_COUNTS:
+        counts = (1, 1_000) if options.quick else LIVE_COUNTS
+        for live in counts:
             for worker in many.values():
                 worker.must("hold", live, SMALL_BYTES)
-            cases = {side: (worker, 0, 1) for side, worker in few.items()}
-            orders = ORDERS if live == LIVE_COUNTS[-1] else ORDERS[:1]
-            for order, name in enumerate(orders):
-                cases |= {f"{side} {name}": (worker, order, 1) for side, worker in many.items()}
+            cases = {side: (worker, 0) for side, worker in few.items()}
+            for order, name in enumerate(ORDERS if live == counts[-1] else ORDERS[:1]):
+                cases |= {f"{side} {name}": (worker, order) for side, worker in many.items()}
             times = _interleave(rig, cases)
             for side in many:
-                yield Figure(f"{side}: pair with {live} live", times[f"{side} newest"], "ns")
-        for side in many:
-            for name in orders:
-                what = f"{live:,} live blocks over one, freeing the {name}: `{side}`"
-                target = 2 if side in BACKINGS else None
-                yield Figure(what, ratios(times[f"{side} {name}"], times[side]), at_most=target)
+                yield Figure(f"{side}: pair with {live} live", times[f"{side} {ORDERS[0]}"], "ns")
+    for side in (side for side in many if side != "bare"):
+        added = differences(times[side], times["bare"])
+        for name in ORDERS:
+            # A pooled pair never reaches the driver's allocator, so it gets no allowance for that slowing.
+            bare = times["bare" if side == "pool" else f"bare {name}"]
+            growth = ratios(differences(times[f"{side} {name}"], bare), added)
+            what = f"Added by {_named(side)} with {live:,} live blocks over one, freeing {name}"
+            yield Figure(what, growth, at_most=2 if side in BACKINGS else None)
+
+
+def _threads(rig: Rig) -> Iterator[Figure]:
+    for label, size in SIZES.items():
+        workers = _workers(rig, 1, size)
+        counts = {side: _pair_count(worker, 0) for side, worker in workers.items()}
+        growth: Times = collections.defaultdict(list)
+        for _ in range(rig.options.rounds):
+            for side, worker in workers.items():
+                one, two = (worker.ask("threads", counts[side], threads)[0] for threads in (1, 2))
+                growth[side].append(two / one)
+        for side in workers:
+            what = f"Pair of {label} from 2 threads over one: {_named(side)}"
+            yield Figure(what, growth[side], at_most=2 if side in BACKINGS else None)
+        _end(workers)
 
 
 def contention(options: Options) -> Iterator[Figure]:
     with simulated(options, 1024 * GiB, fast=True) as rig:
-        workers = _workers(rig, 1)
-        cases = {side: (worker, 0, 1) for side, worker in workers.items()}
-        times = _interleave(rig, cases | {f"{side} 2": (worker, 0, 2) for side, worker in workers.items()})
-        for side in workers:
-            target = 2 if side in BACKINGS else None
-            yield Figure(f"2 threads over one: `{side}`", ratios(times[f"{side} 2"], times[side]), "", target)
-
+        yield from _threads(rig)
         for side in BACKINGS:
-            crowd = [rig.worker(side, GiB) for _ in range(4 if options.quick else 64)]
+            # One job, and blocks that are each charged, so that all the processes write to one credit page.
+            token = new_token()
+            crowd = [rig.worker(side, 256 * GiB, token=token) for _ in range(4 if options.quick else 64)]
             for worker in crowd:
-                worker.must("hold", 1, SMALL_BYTES)
+                worker.must("hold", 1, 20 * MiB)
             count = _pair_count(crowd[0], 0)
             alone, together = [], []
             for _ in range(options.rounds):
-                alone.append(crowd[0].ask("pairs", count, 0, 1)[0])
+                alone.append(crowd[0].ask("pairs", count, 0)[0])
                 for worker in crowd:
-                    worker.send("pairs", count, 0, 1)
+                    worker.send("pairs", count, 0)
                 together.append(sum(worker.receive()[0] for worker in crowd) / len(crowd))
-            yield Figure(f"{len(crowd)} processes over one: `{side}`", ratios(together, alone), at_most=2)
+            yield Figure(
+                f"Pair of 20 MiB from {len(crowd)} processes over one: `{side}`",
+                ratios(together, alone),
+                at_most=2,
+            )
             for worker in crowd:
                 worker.end()
 

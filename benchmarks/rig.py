@@ -61,11 +61,12 @@ class Rig:
         self.broker = box.serve()
         self._program = box.compile(Path(__file__).with_name("worker.c"), "-O2", "-rdynamic")
 
-    def worker(self, side: str, limit_bytes: int, *, context: bool = True) -> Worker:
-        """`side` is "bare", "peer" or a backing."""
+    def worker(self, side: str, limit_bytes: int, *, token: str = "", context: bool = True) -> Worker:
+        """`side` is "bare", "peer" or a backing. Workers with the same token are one job."""
         env = self.box.env()
         if side in BACKINGS:
-            env = job_environment(env, token=new_token(), name=side, limit=f"{limit_bytes}B", allocator=side)
+            token = token or new_token()
+            env = job_environment(env, token=token, name=side, limit=f"{limit_bytes}B", allocator=side)
         elif side == "peer":
             env |= {
                 "LD_PRELOAD": str(self.options.peer_preload),

@@ -1,11 +1,14 @@
 """Waits that a person would notice: starting a program or a command, and getting a share that was freed."""
 
 import collections
+import compileall
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
+import gpuquota
 from benchmarks.figures import Figure, differences
 from benchmarks.rig import Options, simulated
 from harness import GiB, wait_until
@@ -27,6 +30,10 @@ print(1e3 * (time.perf_counter() - began))
 
 
 def starts(options: Options) -> Iterator[Figure]:
+    # As pip does for an installed package. A checkout may have no bytecode, and no leave to write it.
+    package = Path(gpuquota.__file__).parent
+    for folder in (package, *(package / name for name in ("cli", "clients", "quota"))):
+        compileall.compile_dir(folder, maxlevels=0, quiet=1)
     with simulated(options, 16 * GiB) as rig:
         plain, capped = rig.box.env(), rig.box.env(limit="4GiB")
         commands = {
@@ -44,7 +51,8 @@ def starts(options: Options) -> Iterator[Figure]:
                 times[name].append(1e3 * (time.perf_counter() - began))
             times["unset"].append(float(rig.box.run(sys.executable, "-Sc", HOOK_ALONE, folder).stdout))
     added = differences(times["capped"], times["plain"])
-    yield Figure("Added by the variable to a Python that makes a context and exits", added, "ms", 30)
+    yield Figure("A Python that makes a context and exits", times["plain"], "ms")
+    yield Figure("… added by the variable", added, "ms", 30)
     yield Figure("Added to Python's start with the variable not set", times["unset"], "ms", 1)
     yield Figure("`gpuquota run -- true`", times["run"], "ms", 150)
     yield Figure("`gpuquota status`", times["status"], "ms", 150)

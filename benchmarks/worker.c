@@ -3,7 +3,8 @@
  *     open | close               a context                         result, clock in ns
  *     alloc ID BYTES | free ID   one block                         result, ns, requests sent
  *     hold COUNT BYTES           keep that many blocks live        result
- *     pairs COUNT ORDER THREADS  replace a live block, COUNT times  ns of CPU time a pair, requests sent
+ *     pairs COUNT ORDER          replace a live block, COUNT times ns of CPU time a pair
+ *     threads COUNT THREADS      that many pairs in each thread    ns a pair
  *     mallocs COUNT              the same with malloc              ns a pair
  *     infos COUNT                cuMemGetInfo                      ns a call, requests sent
  *     own NAME                   is this the driver's own pointer? 0 or 1
@@ -12,6 +13,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -70,51 +72,81 @@ struct task {
     long count, order;
     pthread_barrier_t *start;
     double pair_ns;
+    long long began, ended;
 };
+
+/* The block to free next. It is chosen a pair ahead, so that its miss in the cache is not timed. */
+static CUdeviceptr *next_victim(long order) {
+    static long oldest;
+    static uint64_t seed = 1;
+    seed = seed * 6364136223846793005u + 1442695040888963407u;
+    oldest = oldest + 1 < live ? oldest + 1 : 0;
+    CUdeviceptr *slot = &blocks[order == OLDEST ? oldest : (long)((seed >> 32) * live >> 32)];
+    __builtin_prefetch(slot, 1);
+    return slot;
+}
 
 /* CPU time, so that a wait for a core is left out when processes outnumber them. */
 static void *pairs(void *argument) {
-    static long oldest;
-    static uint64_t seed = 1;
+    static CUdeviceptr *victim = blocks;
     struct task *task = argument;
     must(cuCtxSetCurrent(context));
     pthread_barrier_wait(task->start);
+    task->began = now(CLOCK_MONOTONIC);
     long long began = now(CLOCK_THREAD_CPUTIME_ID);
     for (long pair = 0; pair < task->count; pair++) {
         CUdeviceptr block;
         must(cuMemAlloc(&block, (size_t)block_bytes));
         if (task->order != NEWEST) {
-            seed = seed * 6364136223846793005u + 1442695040888963407u;
-            oldest = oldest + 1 < live ? oldest + 1 : 0;
-            CUdeviceptr *slot = &blocks[task->order == OLDEST ? oldest : (long)((seed >> 32) * live >> 32)];
-            CUdeviceptr old = *slot;
-            *slot = block;
+            CUdeviceptr old = *victim;
+            *victim = block;
             block = old;
+            victim = next_victim(task->order);
         }
         must(cuMemFree(block));
     }
     task->pair_ns = (double)(now(CLOCK_THREAD_CPUTIME_ID) - began) / (double)task->count;
+    task->ended = now(CLOCK_MONOTONIC);
     return NULL;
 }
 
-/* Only NEWEST may be given more than one thread. */
-static double pairs_in_threads(long count, long order, long threads) {
+static double pairs_alone(long count, long order) {
+    pthread_barrier_t start;
+    pthread_barrier_init(&start, NULL, 1);
+    struct task task = {.count = count, .order = order, .start = &start};
+    pairs(&task);
+    return task.pair_ns;
+}
+
+/* Each thread has a core of its own, or they might take turns and never meet. The time is by the clock on
+ * the wall, as a thread may sleep on a lock. */
+static double pairs_in_threads(long count, long threads) {
     pthread_barrier_t start;
     pthread_t ids[MAX_THREADS];
     struct task tasks[MAX_THREADS];
+    cpu_set_t allowed;
+    sched_getaffinity(0, sizeof allowed, &allowed);
     pthread_barrier_init(&start, NULL, (unsigned)threads);
-    for (long at = 0; at < threads; at++) {
-        tasks[at] = (struct task){count, order, &start, 0};
-        if (at)
-            pthread_create(&ids[at], NULL, pairs, &tasks[at]);
+    for (int at = 0, core = -1; at < threads; at++) {
+        do
+            core = (core + 1) % CPU_SETSIZE;
+        while (!CPU_ISSET(core, &allowed));
+        cpu_set_t own;
+        CPU_ZERO(&own);
+        CPU_SET(core, &own);
+        pthread_attr_t pinned;
+        pthread_attr_init(&pinned);
+        pthread_attr_setaffinity_np(&pinned, sizeof own, &own);
+        tasks[at] = (struct task){.count = count, .order = NEWEST, .start = &start};
+        pthread_create(&ids[at], &pinned, pairs, &tasks[at]);
+        pthread_attr_destroy(&pinned);
     }
-    pairs(&tasks[0]);
-    double sum = tasks[0].pair_ns;
-    for (long at = 1; at < threads; at++) {
+    double sum = 0;
+    for (int at = 0; at < threads; at++) {
         pthread_join(ids[at], NULL);
-        sum += tasks[at].pair_ns;
+        sum += (double)(tasks[at].ended - tasks[at].began);
     }
-    return sum / (double)threads;
+    return sum / (double)(threads * count);
 }
 
 static double mallocs(long count) {
@@ -148,8 +180,8 @@ int main(void) {
     char line[128], word[16], name[64];
     setvbuf(stdout, NULL, _IOLBF, 0);
     while (fgets(line, sizeof line, stdin)) {
-        long a = 0, b = 0, c = 0, before = requests;
-        sscanf(line, "%15s %ld %ld %ld", word, &a, &b, &c);
+        long a = 0, b = 0, before = requests;
+        sscanf(line, "%15s %ld %ld", word, &a, &b);
         long long began = now(CLOCK_MONOTONIC);
         if (!strcmp(word, "open")) {
             CUresult result = open_context();
@@ -163,8 +195,12 @@ int main(void) {
             printf("%d %lld %ld\n", result, took, requests - before);
         } else if (!strcmp(word, "hold")) {
             printf("%d\n", hold(a, b));
-        } else if (!strcmp(word, "pairs") || !strcmp(word, "infos")) {
-            double took = c ? pairs_in_threads(a, b, c) : infos(a);
+        } else if (!strcmp(word, "pairs")) {
+            printf("%f\n", pairs_alone(a, b));
+        } else if (!strcmp(word, "threads")) {
+            printf("%f\n", pairs_in_threads(a, b));
+        } else if (!strcmp(word, "infos")) {
+            double took = infos(a);
             printf("%f %ld\n", took, requests - before);
         } else if (!strcmp(word, "mallocs")) {
             printf("%f\n", mallocs(a));
