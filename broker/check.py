@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from gpuquota.broker import cgroups, nvml, store
+from gpuquota.broker import cgroups, nvml, preview, store
 from gpuquota.broker.folder import SocketFolder
 from gpuquota.broker.pools.verdicts import Verdicts
 from gpuquota.broker.settings import Settings
@@ -52,10 +52,7 @@ def _machine(settings: Settings, config: Config) -> Iterator[tuple[str, str]]:
             else "passed"
         )
         yield f"GPU {card.index}", f"{card.name}, {format_bytes(card.total_bytes)}, pool self-test {pools}"
-    for reservation in config.reservations:
-        device = reservation.device.lower()
-        if not any(device == str(card.index) or card.uuid.lower().startswith(device) for card in cards):
-            yield "warning", f"reservations.{reservation.name}: this machine has no GPU {reservation.device}"
+    yield from (("warning", text) for text in preview.misfits(config, nvml.read_cards()))
     reason = cgroups.why_unavailable(cards)
     if reason and config.driver_limit:
         yield "warning", f"driver_limit is set but would not be in force: {reason}"

@@ -104,6 +104,19 @@ def inspect(folder: str) -> str:
     return f"version {VERSION}"
 
 
+def may_hold_jobs(folder: str) -> bool:
+    """Whether the next broker might pick jobs up from the last."""
+    from urllib.parse import quote
+
+    path = os.path.join(folder, FILE_NAME)
+    try:
+        address = f"file:{quote(os.fsencode(path))}?mode=ro"
+        with contextlib.closing(sqlite3.connect(address, uri=True, timeout=0)) as database:
+            return bool(database.execute("SELECT 1 FROM ledger WHERE key LIKE 'job/%'").fetchone())
+    except (sqlite3.Error, UnicodeDecodeError):
+        return os.path.lexists(path)
+
+
 class Store:
     def __init__(self, folder: str, troubles: Troubles) -> None:
         """Raises NewerStore, and nothing else."""

@@ -1,23 +1,29 @@
-"""`status` with no broker: what the driver alone can tell. The rest is unknown, never zero."""
+"""`status` with no broker: what the driver and the config can tell. The rest is unknown, never zero."""
 
 import contextlib
+import os
 import sys
 
 import psutil
 
+from gpuquota.broker import preview, store
 from gpuquota.broker.nvml import CardReading, read_cards
-from gpuquota.cli.output import plain, print_json
+from gpuquota.broker.settings import Settings
+from gpuquota.cli.output import plain, print_json, say
 from gpuquota.cli.report import process_row, table
 from gpuquota.cli.table import Style
+from gpuquota.quota.errors import ConfigError
+from gpuquota.quota.folder import choose_folder
 from gpuquota.quota.messages import STATUS_SCHEMA, GpuStatus, Status, UnmanagedStatus
 from gpuquota.quota.sizes import format_bytes
 from gpuquota.quota.text import printable
 
 
-def show_cards(as_json: bool) -> None:
+def show_cards(as_json: bool, *, is_own: bool) -> None:
     cards = read_cards()
+    foreseen = _foreseen(cards) if is_own else []
     if as_json:
-        gpus = [_gpu(card) for card in cards]
+        gpus = [_without_self_test(gpu) for gpu in foreseen] or [_gpu(card) for card in cards]
         unmanaged = [process for card in cards for process in _processes(card)]
         known = {"schema": STATUS_SCHEMA, "gpus": gpus, "jobs": [], "unmanaged": unmanaged}
         print_json(dict.fromkeys(Status.__struct_fields__) | known)
@@ -27,11 +33,30 @@ def show_cards(as_json: bool) -> None:
         used_bytes = _used_bytes(card)
         print(style.paint(plain(f"GPU {card.index}  {card.name}"), "bold"))
         bar = style.bar(used_bytes, used_bytes, card.total_bytes)
-        print(f"  {bar}  {format_bytes(used_bytes)} of {format_bytes(card.total_bytes)} used")
+        room = "".join(
+            f", {format_bytes(g.available_bytes)} available" for g in foreseen if g.uuid == card.uuid
+        )
+        print(f"  {bar}  {format_bytes(used_bytes)} of {format_bytes(card.total_bytes)} used{room}")
         rows = [process_row(process) for process in _processes(card)]
         for line in table(("PROCESS", "COMMAND", "USER", "USED"), "<<<>", rows, style):
             print(line)
         print(flush=True)
+
+
+def _foreseen(cards: list[CardReading]) -> list[GpuStatus]:
+    """As the next broker will find them. Nothing if that depends on jobs that the last one left."""
+    settings = Settings(choose_folder(os.environ, os.geteuid(), os.path.exists), None)
+    try:
+        return (
+            [] if store.may_hold_jobs(settings.state_folder) else preview.gpus(settings.read_config(), cards)
+        )
+    except ConfigError as error:
+        say(f"warning: no broker can start: {error}")
+        return []
+
+
+def _without_self_test(gpu: GpuStatus) -> dict[str, object]:
+    return dict(gpu) | {"allocator": None, "self_test": None}
 
 
 def _gpu(card: CardReading) -> dict[str, object]:

@@ -48,6 +48,6 @@ def main(options: argparse.Namespace) -> int:
 def _close_with_reader(events: Events) -> None:
     """Else `gpuquota events | grep -m1 ended` would go on until the event after that."""
     poller = select.poll()
-    poller.register(sys.stdout, 0)  # a hang-up is reported unasked
+    poller.register(1, 0)  # a hang-up is reported unasked
     poller.poll()
     events.close()

@@ -45,7 +45,7 @@ def main(options: argparse.Namespace) -> int:
         is_normal = isinstance(error, BrokerLost) and rendezvous.is_own()
         if not is_normal:
             say(str(error))  # first, since the cards may be out of reach too
-        show_cards(options.json)
+        show_cards(options.json, is_own=is_normal)
         if is_normal:
             say(f"{error}\nOr just run a job, which starts one by itself.")
         return 0 if is_normal else 1

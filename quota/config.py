@@ -157,7 +157,10 @@ class _File:
         known = _KEYS[path[0] if path else ""]
         for key in values:
             if key not in known and not any_keys:
-                raise self.error((*path, key), f"unknown key. {_suggest_key(key, known)}")
+                hint = _suggest_key(key, known)
+                if len(path) == 2 and isinstance(values[key], dict):
+                    hint = f'A name with a dot needs quotes: [{path[0]}."{_dotted((path[1], key))}"]'
+                raise self.error((*path, key), f"unknown key. {hint}")
         return _Table(self, path, values)
 
     def tables(self, section: str) -> Iterator["_Table"]:

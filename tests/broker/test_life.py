@@ -119,6 +119,15 @@ def test_check_reports_the_config_and_the_machine_and_changes_nothing(box):
     assert 'no user "user9"' in done.stderr and "no GPU 3" in done.stderr
     assert os.listdir(folder_of(box)) == os.listdir(box.env()["GPUQUOTA_STATE_DIR"]) == []
 
+    for text, warning in (
+        ('headroom = "9TiB"', "leaves nothing of GPU 0"),
+        ('[reservations.chat]\nuser = "root"\ndevice = 0\nrequest = "1TiB"', "they want 1.0 TiB of GPU 0"),
+        ('[defaults]\nlimit = "1TiB"', "no GPU has 1024GiB"),
+        ('[defaults]\nlimit = "2GiB"\nquota = "1GiB"', "above defaults.quota"),
+    ):
+        config.write_text(text)
+        assert warning in box.gpuquota("serve", "--check", "--config", config).stderr
+
     config.write_text('[defaults]\nlimit = "8"\n')
     done = box.gpuquota("serve", "--check", "--config", config, check=False)
     assert done.returncode == 1 and f"{config}:2" in done.stderr

@@ -71,12 +71,39 @@ def test_with_no_broker_it_shows_the_cards_and_says_what_to_do(box):
     assert "GPU 0" in done.stdout and f"pid {stranger.pid}" in done.stdout
     assert "no broker is running" in done.stderr and "gpuquota serve" in done.stderr
     status = box.status()
-    assert (status["broker"], status["jobs"], status["gpus"][0]["available_bytes"]) == (None, [], None)
+    assert (status["broker"], status["jobs"]) == (None, [])
     assert status["gpus"][0]["used_bytes"] == box.used_bytes()
 
     elsewhere = box.gpuquota("status", "--json", dir=box.folder / "absent", check=False)
     assert elsewhere.returncode == 1 and "absent" in elsewhere.stderr
-    assert json.loads(elsewhere.stdout)["gpus"] == status["gpus"]
+    gpu = json.loads(elsewhere.stdout)["gpus"][0]
+    assert (gpu["used_bytes"], gpu["available_bytes"]) == (box.used_bytes(), None)
+
+
+@pytest.mark.machine(reserved_bytes=308 * MiB)
+def test_before_the_first_job_it_shows_what_would_be_admitted(box):
+    def figures():
+        gpu = box.status()["gpus"][0]
+        return gpu["granted_bytes"], gpu["unmanaged_bytes"], gpu["available_bytes"]
+
+    assert figures() == (0, 0, 16076 * MiB)
+    box.configure('headroom = "1GiB"')
+    box.puppet().alloc(GiB)
+    assert figures() == (0, 1280 * MiB, 13772 * MiB)
+
+    broker = box.serve()
+    assert figures() == (0, 1280 * MiB, 13772 * MiB)
+    box.puppet(run=["--limit", "4GiB"], context=False)
+    broker.kill()
+    broker.wait()
+    assert figures() == (None, None, None)
+
+
+def test_a_closed_or_full_stdout_gives_no_traceback(box):
+    done = box.run("sh", "-c", "gpuquota status >&- && gpuquota integrate ray >&-")
+    assert "error" not in done.stderr
+    done = box.run("sh", "-c", "gpuquota --help >/dev/full", check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "No space left" in done.stderr
 
 
 @pytest.mark.machine(switches={"driver": "none", "nvml": False})

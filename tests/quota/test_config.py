@@ -51,6 +51,7 @@ def test_empty_file_is_the_defaults():
         ("[users.user1]\nquota = 40", "no unit"),
         ("[users.user1]\nquota = 40GiB", "sizes in quotes"),
         ("headroom = \u201c1G\u201d", r"the character '\u201c'"),
+        ('[users.user1.lab]\nquota = "1G"', 'needs quotes: [users."user1.lab"]'),
         ('users = "user1"', "Write [users.NAME]"),
         ('admins = "user0"', "must be a list"),
         ("admins = [1]", "must be text"),

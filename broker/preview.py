@@ -1,0 +1,49 @@
+"""What a broker with no jobs would make of the cards, without starting one."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuquota.broker.members import Members
+from gpuquota.broker.nvml import CardReading
+from gpuquota.quota import inputs
+from gpuquota.quota.config import Config
+from gpuquota.quota.messages import BrokerStatus, GpuStatus
+from gpuquota.quota.rules import Rules
+from gpuquota.quota.sizes import format_bytes
+
+
+def gpus(config: Config, cards: Sequence[CardReading]) -> list[GpuStatus]:
+    rules = Rules(config, Members(), BrokerStatus(0, ""), epoch=0, salt="")
+    for card in cards:
+        sizes = card.total_bytes, card.reserved_bytes
+        rules.handle(inputs.CardFound(card.uuid, card.index, card.name, *sizes), now=0)
+    for card in cards:
+        seen = [inputs.Seen(pid, used_bytes) for pid, used_bytes in (card.processes or {}).items()]
+        rules.handle(inputs.Sampled(card.uuid, 1, card.free_bytes, seen), now=1)
+    return rules.status().gpus
+
+
+def misfits(config: Config, cards: Sequence[CardReading]) -> Iterator[str]:
+    """Settings that are valid, but cannot work on these cards or with each other."""
+    found = gpus(config, cards)
+    for gpu in found:
+        kept_bytes = sum(
+            kept.request.of(gpu.capacity_bytes) for kept in config.reservations if _is_named(gpu, kept.device)
+        )
+        if not gpu.capacity_bytes:
+            yield f"headroom: it leaves nothing of GPU {gpu.index} for jobs"
+        elif kept_bytes > gpu.capacity_bytes:
+            kept, capacity = format_bytes(kept_bytes), format_bytes(gpu.capacity_bytes)
+            yield f"reservations: they want {kept} of GPU {gpu.index}, which has {capacity} to give"
+    for reservation in config.reservations:
+        if not any(_is_named(gpu, reservation.device) for gpu in found):
+            yield f"reservations.{reservation.name}: this machine has no GPU {reservation.device}"
+    if (limit := config.default_limit) and not limit.is_max:
+        fitting = [size for gpu in found if (size := limit.of(gpu.capacity_bytes)) <= gpu.capacity_bytes]
+        if not fitting:
+            yield f"defaults.limit: no GPU has {limit} to give, so a job that names no limit is refused"
+        elif config.default_quota_bytes and min(fitting) > config.default_quota_bytes:
+            yield "defaults.limit: it is above defaults.quota, so a job that names no limit is refused"
+
+
+def _is_named(gpu: GpuStatus, device: str) -> bool:
+    return device == str(gpu.index) or gpu.uuid.lower().startswith(device.lower())
