@@ -62,15 +62,19 @@ def _show(finding: Finding, style: Style) -> None:
     print(f"{status}{finding.check:<16}" + f"\n{'':24}".join(lines), flush=True)
 
 
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 def _setting() -> dict[str, object]:
-    installed = {
-        found.name.lower().replace("_", "-"): found.version for found in importlib.metadata.distributions()
-    }
     return {
         "version": gpuquota.__version__,
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "packages": {name: installed.get(name) for name in _PACKAGES},
+        "packages": {name: _version(name) for name in _PACKAGES},
         "environment": {
             name: value
             for name, value in sorted(os.environ.items())

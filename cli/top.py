@@ -4,7 +4,7 @@ Keys: s sorts by the next column, / filters, r resizes the chosen job, k stops i
 """
 
 import argparse
-import sys
+import os
 
 from gpuquota.cli.options import checked
 from gpuquota.quota.errors import Error
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     from gpuquota.cli.screen.app import Top
 
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not all(map(os.isatty, (0, 1, 2))):  # Textual draws on stderr
         raise Error("top needs a terminal. For a pipe or a file, use: gpuquota status")
     top = Top(max(_SHORTEST_SECONDS, parse_duration(options.interval)))
     top.run()

@@ -46,7 +46,10 @@ def prolog(environ: Mapping[str, str]) -> Iterator[str]:
 
 def _granted(job: str, node: str) -> str:
     """The job's generic resources on this node, such as `shard:2(IDX:0)`."""
-    lines = re.findall(r"^ +Nodes=(\S+) .* GRES=(\S*)$", _show("--details", "job", job), re.MULTILINE)
+    # The id of an array's last task is also the array's, and scontrol then shows every task.
+    records = re.split(r"^(?=JobId=)", _show("--details", "job", job), flags=re.MULTILINE)
+    own = "".join(record for record in records if record.startswith(f"JobId={job} "))
+    lines = re.findall(r"^ +Nodes=(\S+) .* GRES=(\S*)$", own, re.MULTILINE)
     for nodes, granted in lines:
         if len(lines) == 1 or node in _show("hostnames", nodes).split():
             return str(granted)

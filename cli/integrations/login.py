@@ -35,7 +35,7 @@ def guide(choices: Choices) -> Guide:
         config = one_line(
             config_path(os.environ, choose_folder(os.environ, os.getuid(), os.path.exists), home)
         )
-        line = ". ~/.config/gpuquota/gpuquota.sh"
+        script = "~/.config/gpuquota/gpuquota.sh"
         steps.say("Caps every program that you start from a shell, in any language. It needs no root.")
         steps.write(one_line(f"{home}/.config/gpuquota/gpuquota.sh"), profile)
         steps.run(
@@ -43,7 +43,7 @@ def guide(choices: Choices) -> Guide:
         )
         files = "~/.profile ~/.bash_profile ~/.bashrc ~/.zshenv"
     else:
-        config, line = SYSTEM_CONFIG, ". /etc/profile.d/gpuquota.sh"
+        config, script = SYSTEM_CONFIG, "/etc/profile.d/gpuquota.sh"
         steps.needs_everyone_to_read_the_install()
         steps.say(
             """Caps every program that any user starts from a shell, in any language. Do these steps as root,
@@ -52,6 +52,7 @@ def guide(choices: Choices) -> Guide:
         steps.write("/etc/profile.d/gpuquota.sh", profile)
         files = "/etc/bash.bashrc /etc/bashrc /etc/zsh/zshenv /etc/zshenv"
     steps.say("Have each kind of shell read it, also the one that ssh starts for a single command.")
+    line = f"[ ! -e {script} ] || . {script}"  # sh gives up the whole profile over a missing file
     steps.run(_PREPEND.format(files=files, mark=shlex.quote(line), edit=shlex.quote(f"1i {line}")))
     if not choices.limit:
         steps.say("A program that names no limit gets `limit` under [defaults] in the broker's config.")

@@ -187,8 +187,12 @@ class Top(App[None]):
 
         chosen, scroll = self._chosen(), self._table.scroll_y
         self._rows = rows.rows(status, self._order, self._wanted)
-        self._table.clear(columns=True).add_columns(*rows.TITLES)
-        self._table.add_rows(row.cells(width) for row in self._rows)
+        cells = [row.cells(width) for row in self._rows]
+        self._table.clear(columns=True)
+        # Left to find the widths itself, the table first draws a frame with each cell cut to its title.
+        for at, title in enumerate(rows.TITLES):
+            self._table.add_column(title, width=max([len(title), *(row[at].cell_len for row in cells)]))
+        self._table.add_rows(cells)
         self._table.scroll_y = self._table.scroll_target_y = scroll
         place = next((at for at, row in enumerate(self._rows) if chosen and row.key == chosen.key), 0)
         self._table.move_cursor(row=place, scroll=False)

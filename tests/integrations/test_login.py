@@ -13,7 +13,7 @@ def test_every_users_shell_gets_the_default_limit(box):
     script = box.gpuquota("integrate", "login").stdout
     for _ in range(2):
         box.run("sh", "-ec", script)
-    assert (root / "etc/bash.bashrc").read_text().count("gpuquota.sh") == 1
+    assert (root / "etc/bash.bashrc").read_text().count(". /etc/profile.d/gpuquota.sh") == 1
     box.serve_system(root)
 
     greedy.assert_capped(box, box.start("bash", "-lc", program, user="user0"), "greedy", "user0", 8)
@@ -40,3 +40,7 @@ def test_own_shell_is_capped_with_no_root_and_no_broker_running(box):
     greedy.assert_capped(box, shell, "greedy", "root", 3)
     assert (home / ".bashrc").read_text().endswith("esac\n")
     assert box.run("sh", "-lc", "echo $GPUQUOTA_LIMIT", HOME=home).stdout == "3GiB\n"
+
+    (home / ".config/gpuquota/gpuquota.sh").unlink()
+    undone = box.run("sh", "-lc", "echo limit=$GPUQUOTA_LIMIT", HOME=home)
+    assert (undone.stdout, undone.stderr) == ("limit=\n", "")
