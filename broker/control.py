@@ -185,7 +185,8 @@ class Control:
         return len(subscribers) < MAX_SUBSCRIBERS_PER_USER
 
     def _publish(self, event: messages.Event) -> None:
-        _log.info("%s: %s", event.kind, event.message)
+        whose = f" [job {event.job} of {event.user}]" if event.job else ""
+        _log.info("%s%s: %s", event.kind, whose, event.message)
         farewell = messages.Failure("Error", "events were lost, because they were not read for too long")
         for subscribers in self._subscribers.values():
             for caller, is_behind in list(subscribers.items()):

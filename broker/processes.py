@@ -12,6 +12,7 @@ import signal
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from gpuquota.quota import forks
 from gpuquota.quota.inputs import Process
 
 POLL_SECONDS = 0.2
@@ -125,6 +126,13 @@ def variable_of(pid: int, name: str) -> str | None:
     return next((value for key, _, value in entries if key == name), None)
 
 
+def _carries(pid: int, token: str) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/limits", "rb") as limits:
+        if b" %d " % forks.mark_of(token) in limits.read():
+            return True
+    return variable_of(pid, "GPUQUOTA_JOB") == token
+
+
 def tree(roots: Iterable[Process], uid: int, token: str | None) -> set[Process]:
     """The user's processes among `roots`, their descendants, and orphans that carry the job's token."""
     stats = {int(n): stat for n in os.listdir("/proc") if n.isdigit() and (stat := _stat(int(n)))}
@@ -133,7 +141,7 @@ def tree(roots: Iterable[Process], uid: int, token: str | None) -> set[Process]:
         children.setdefault(stat.parent, []).append(pid)
     pending = [root.pid for root in roots if root.pid in stats and stats[root.pid].started == root.started]
     if token:
-        pending += [p for p in stats if uid_of(p) == uid and variable_of(p, "GPUQUOTA_JOB") == token]
+        pending += [p for p in stats if uid_of(p) == uid and _carries(p, token)]
     seen = {os.getpid()}
     found = set()
     while pending:

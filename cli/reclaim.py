@@ -5,6 +5,7 @@ command run. Nothing is taken by force.
 """
 
 import argparse
+import shlex
 
 from gpuquota.cli.options import add_job
 from gpuquota.clients.client import Client
@@ -21,5 +22,6 @@ def main(options: argparse.Namespace) -> int:
     if freed_bytes := Client().reclaim(options.job):
         print(f'Job "{options.job}" gave back {format_bytes(freed_bytes)}.')
     else:
-        print(f'Job "{options.job}" gave nothing back. To free all it holds, end it with: gpuquota stop')
+        stop = f"gpuquota stop {shlex.quote(options.job)}"
+        print(f'Job "{options.job}" gave nothing back. To free all it holds, end it: {stop}')
     return 0

@@ -54,6 +54,8 @@ def start_job(environ: MutableMapping[str, str], token: str, name: str, pid: int
     _put(environ, "GPUQUOTA_JOB_NAME", name)
     _put(environ, "GPUQUOTA_JOB_LIMIT", environ.get("GPUQUOTA_LIMIT"))
     _put(environ, "GPUQUOTA_PYTHON", sys.executable)
+    if (folder := environ.get("GPUQUOTA_DIR")) and os.path.isdir(folder) and not os.path.isabs(folder):
+        environ["GPUQUOTA_DIR"] = os.path.abspath(folder)  # the job may change its working folder
 
 
 def cap_children(environ: MutableMapping[str, str]) -> None:

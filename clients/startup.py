@@ -7,6 +7,7 @@ import os
 import sys
 
 from gpuquota.clients import environment
+from gpuquota.quota import forks
 from gpuquota.quota.errors import Error, InvalidValue
 from gpuquota.quota.naming import python_target
 
@@ -54,6 +55,7 @@ def limit(size: str | int, request: str | int | None = None, **settings: str | N
             "Call it before any import that loads CUDA, or set GPUQUOTA_LIMIT"
         )
     loading.load_shims()
+    os.register_at_fork(after_in_child=_mark_fork)
     for key in os.environ.keys() - changed.keys():
         del os.environ[key]
     os.environ.update(changed)
@@ -67,10 +69,13 @@ def _start() -> None:
             stop_audit_module()
         return
     if _is_new_job():
+        _drop_parents_request()
         name = environment.own_name()
         environment.start_job(os.environ, environment.new_token(), name, os.getpid())
     elif os.environ.get("GPUQUOTA_SCOPE", "").strip().lower() == "process":
         os.environ["GPUQUOTA_JOB_NAME"] = environment.own_name()
+
+    os.register_at_fork(after_in_child=_mark_fork)
 
     from gpuquota.clients import loading
 
@@ -79,6 +84,16 @@ def _start() -> None:
         loading.load_shims()
     except Error as error:
         loading.refuse(str(error))
+
+
+def _mark_fork() -> None:
+    try:
+        import resource
+
+        hard = resource.getrlimit(forks.RLIMIT_LOCKS)[1]
+        resource.setrlimit(forks.RLIMIT_LOCKS, (forks.mark_of(os.environ["GPUQUOTA_JOB"]), hard))
+    except (ImportError, KeyError, OSError, ValueError):
+        pass  # `stop` then finds this process only while its parent lives
 
 
 def _is_own_command(command: list[str]) -> bool:
@@ -108,6 +123,20 @@ def _is_new_job() -> bool:
         return inherited is None or parse_size(own) != parse_size(inherited)
     except InvalidValue:
         return True  # the broker explains it, if the program ever uses a GPU
+
+
+def _drop_parents_request() -> None:
+    """A child that was given a smaller limit would be refused for the request that it has inherited."""
+    if not all(os.environ.get(f"GPUQUOTA_{key}") for key in ("JOB", "LIMIT", "REQUEST")):
+        return
+
+    from gpuquota.quota.sizes import parse_size
+
+    try:
+        if parse_size(os.environ["GPUQUOTA_REQUEST"]).is_above(parse_size(os.environ["GPUQUOTA_LIMIT"])):
+            del os.environ["GPUQUOTA_REQUEST"]
+    except InvalidValue:
+        pass  # the broker explains it
 
 
 def _hide_gpus(cause: str) -> None:

@@ -97,7 +97,10 @@ def _create(ledger: Ledger, peer: Peer, greeting: Greeting) -> Job:
     command = [word.split(" ")[0] for word in peer.command[:1]] + list(peer.command[1:])
     name = greeting.name or greeting.job_name or default_name(command)
     if limit := greeting.limit or greeting.job_limit or ledger.config.default_limit:
-        settings = Settings(name, limit, greeting.request, greeting.spill)
+        request = greeting.request
+        if request and greeting.token and _is_branch(greeting) and request.is_above(limit):
+            request = None  # it came with the parent's larger limit
+        settings = Settings(name, limit, request, greeting.spill)
     else:
         request = greeting.request or Size(SMALLEST_MAX_REQUEST_BYTES)
         settings = Settings(name, parse_size("max"), request, greeting.spill)

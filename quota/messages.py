@@ -8,7 +8,7 @@ Sizes travel as the user typed them (`str(parse_size(value))` for an `int`), and
 UTF-8 (`text.printable`). Fields may be added within a version, with defaults: unknown ones are ignored.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -27,13 +27,28 @@ class _Body(msgspec.Struct, tag_field="type", tag=str.lower):
 # What the broker reports. `msgspec.to_builtins(status)` is the output of `status --json`.
 
 
-class BrokerStatus(msgspec.Struct):
+class _Report(msgspec.Struct):
+    """Reads as its JSON does too: `status["gpus"]` is `status.gpus`."""
+
+    def keys(self) -> tuple[str, ...]:
+        return self.__struct_fields__
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.__struct_fields__
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return getattr(self, key)
+
+
+class BrokerStatus(_Report):
     pid: int
     version: str
     warnings: list[str] = []  # about the broker itself: its store, its config, a rival
 
 
-class GpuStatus(msgspec.Struct):
+class GpuStatus(_Report):
     index: int
     uuid: str
     name: str
@@ -54,7 +69,7 @@ class GpuStatus(msgspec.Struct):
     spilled_bytes: int = 0  # of granted: what jobs have spilled here from other GPUs
 
 
-class ShareStatus(msgspec.Struct):
+class ShareStatus(_Report):
     """One job on one GPU."""
 
     uuid: str
@@ -72,7 +87,7 @@ class ShareStatus(msgspec.Struct):
     host_spilled_bytes: int = 0  # of spilled, which is not part of used. The rest is on other GPUs
 
 
-class JobStatus(msgspec.Struct):
+class JobStatus(_Report):
     id: str
     name: str
     user: str
@@ -86,7 +101,7 @@ class JobStatus(msgspec.Struct):
     age_seconds: int = 0
 
 
-class UnmanagedStatus(msgspec.Struct):
+class UnmanagedStatus(_Report):
     pid: int
     user: str | None
     command: str | None  # with arguments only for its owner and admins
@@ -96,7 +111,7 @@ class UnmanagedStatus(msgspec.Struct):
     note: str | None = None  # for example, that it carries GPUQUOTA_LIMIT to no effect
 
 
-class BufferStatus(msgspec.Struct):
+class BufferStatus(_Report):
     """A shared buffer."""
 
     name: str
@@ -110,7 +125,7 @@ class BufferStatus(msgspec.Struct):
     pids: list[int]
 
 
-class Status(msgspec.Struct):
+class Status(_Report):
     schema: int
     broker: BrokerStatus
     gpus: list[GpuStatus]
@@ -121,7 +136,7 @@ class Status(msgspec.Struct):
     host_budget_bytes: int = 0
 
 
-class ShareRecord(msgspec.Struct):
+class ShareRecord(_Report):
     uuid: str
     index: int
     limit_bytes: int
@@ -129,7 +144,7 @@ class ShareRecord(msgspec.Struct):
     peak_bytes: int
 
 
-class JobRecord(msgspec.Struct):
+class JobRecord(_Report):
     """What is kept of a job that has ended. Times are seconds since the epoch."""
 
     id: str
@@ -149,7 +164,7 @@ class JobRecord(msgspec.Struct):
 EventKind = Literal["admitted", "waiting", "denied", "resized", "pressure", "idle", "ended", "over_limit"]
 
 
-class Event(_Body):
+class Event(_Body, _Report):
     """Something that happened. It holds no command line, so every user may see it."""
 
     kind: EventKind

@@ -52,7 +52,15 @@ def denial(
         f"{fmt(share.limit_bytes)} limit{f' ({detail})' if detail else ''}."
     )
     enough_bytes = -(-wanted_bytes // GIB) * GIB
-    if cause:
+    tightest = min(job.budgets, key=lambda budget: budget.quota_bytes, default=None)
+    quota_bytes = tightest.quota_bytes if tightest else enough_bytes
+    enough_bytes = min(enough_bytes, quota_bytes)
+    if tightest and quota_bytes < wanted_bytes <= card.capacity_bytes:
+        lines = [
+            f"It would need {fmt(wanted_bytes)}, and {tightest.label} has a quota of {fmt(quota_bytes)}."
+        ]
+        lines.append("Use less, or ask an admin for more.")
+    elif cause:
         enough = spell_bytes(min(enough_bytes, share.limit_bytes))
         lines = [
             f"Only {fmt(share.promised_bytes)} is guaranteed, and it cannot borrow more: {cause}.",
@@ -63,6 +71,10 @@ def denial(
     else:
         enough = spell_bytes(min(enough_bytes, card.capacity_bytes))
         lines = [f"Raise it with: gpuquota resize {handle(job)} --limit {enough}"]
+        if (
+            not used_bytes and account.member.role == "cuda"
+        ):  # a program with no context does not live to be resized
+            lines = [f"The context counts against the limit. Start the job with {enough} or more."]
     if obstacles := [text for text in dict.fromkeys(account.spill_obstacles.values()) if text]:
         lines.insert(0, f"Nor can it spill: {'; '.join(obstacles)}.")
     if any(other.reading.stranded for other in share.active):

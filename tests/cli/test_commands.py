@@ -1,7 +1,9 @@
 """Help and wrong usage, and the commands that act on a job."""
 
 import json
+import os
 import signal
+import sys
 from importlib import metadata
 
 import pytest
@@ -96,3 +98,43 @@ def test_an_ambiguous_name_does_nothing_and_lists_the_ids(box):
     assert [job["gpus"][0]["limit_bytes"] for job in box.status()["jobs"]] == [GiB, GiB]
     assert box.gpuquota("stop", "--all").stdout.count("Stopped") == 2
     assert [twin.wait() for twin in twins] == [-signal.SIGTERM] * 2
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("user", ["root", "user0"])
+def test_stop_finds_the_forked_worker_that_pins_a_dead_parents_memory(box, user):
+    source = """if True:
+        import ctypes, os, time
+        cuda = ctypes.CDLL("libcuda.so.1")
+        assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0) == 0
+        if not os.fork():
+            print(os.getpid(), flush=True)
+        time.sleep(600)
+    """
+    if user != "root":  # a broker that may signal other users' processes, but not read their environments
+        box.share()
+        keep = ["--inh-caps=+kill", "--ambient-caps=+kill"]
+        box.start("setpriv", "--reuid=service", *keep, GPUQUOTA, "serve")
+        wait_until(lambda: box.gpuquota("status", check=False).returncode == 0)
+    jobs = [box.start(sys.executable, "-c", source, limit="1GiB", name=name, user=user) for name in "ab"]
+    for job in jobs:
+        wait_until(lambda job=job: job.stdout_text)
+        job.kill()
+        job.wait()
+    assert box.used_bytes() == 2 * box.context_bytes
+    for name, left in (("a", 1), ("b", 0)):
+        box.gpuquota("stop", name, user=user)
+        assert box.used_bytes() == left * box.context_bytes
+
+
+def test_a_child_is_not_failed_by_its_parents_request_or_relative_folder(box):
+    source = """if True:
+        import ctypes, os, gpuquota
+        os.chdir("/")
+        cuda = ctypes.CDLL("libcuda.so.1")
+        assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0) == 0
+        print(gpuquota.usage().request_bytes)
+    """
+    folder = os.path.relpath(box.env()["GPUQUOTA_DIR"], box.folder)
+    child = ["env", "GPUQUOTA_LIMIT=1GiB", f"GPUQUOTA_DIR={folder}", sys.executable, "-c", source]
+    assert box.gpuquota("run", "--limit", "3GiB", "--request", "2GiB", "--", *child).stdout == f"{GiB}\n"

@@ -231,3 +231,13 @@ def test_block_that_is_about_to_be_refused_is_no_peak(world):
     job.row().used -= 8 * GiB
     assert job.alloc(8 * GiB) is False
     assert world.only_job().gpus[0].peak_bytes == 3328 * MiB
+
+
+def test_a_denial_advises_only_what_can_work(make_world):
+    world = make_world(config='[defaults]\nquota = "4608MiB"')
+    job = world.job("2GiB")
+    assert job.alloc(4 * GiB) is False and job.heard[-1].endswith("--limit 4608MiB")
+    assert job.alloc(5 * GiB) is False
+    assert "user0 has a quota of 4.5 GiB" in job.heard[-1] and "resize" not in job.heard[-1]
+    tiny = world.process("200MiB")
+    assert tiny.context() is False and tiny.heard[-1].endswith("Start the job with 1GiB or more.")

@@ -6,6 +6,7 @@ from gpuquota.quota import control, jobs, joining, members
 from gpuquota.quota import inputs as on
 from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
+from gpuquota.quota.forks import mark_of
 from gpuquota.quota.naming import default_name
 from harness import GiB, MiB
 from model.process import WAITING, Process
@@ -206,3 +207,23 @@ def test_gpus_that_a_job_only_asked_about_are_not_listed(make_world):
 )
 def test_default_name_never_comes_from_a_programs_arguments(command, name):
     assert default_name(command.split()) == name
+
+
+def test_child_with_a_smaller_limit_drops_a_request_that_is_above_it(world):
+    root = world.job("8GiB", request="3GiB")
+    small, large = root.child(limit="2GiB"), root.child(limit="4GiB")
+    assert small.context() is True and large.context() is True
+    requests = [job["gpus"][0]["request_bytes"] for job in world.rules.status()["jobs"]]
+    assert requests == [3 * GiB, 2 * GiB, 3 * GiB]
+
+
+def test_reports_read_as_their_json_does():
+    broker = say.BrokerStatus(40, "0.1.0")
+    assert dict(broker) == {"pid": 40, "version": "0.1.0", "warnings": []}
+    with pytest.raises(KeyError):
+        broker["keys"]
+
+
+def test_mark_of_a_fork_tells_tokens_apart_and_fits_a_resource_limit():
+    marks = {mark_of(token) for token in ("slurm-1", "slurm-2", "0" * 32, "f" * 128, "\udcff")}
+    assert len(marks) == 5 and all(1 << 62 <= mark < 1 << 63 for mark in marks)
