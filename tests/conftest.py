@@ -1,5 +1,7 @@
 """Fixtures for every test. With --gpu, `box` has a real card in place of the simulated ones."""
 
+import signal
+
 import pytest
 
 from harness import GiB, MiB
@@ -8,6 +10,13 @@ from harness.box import Box
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the first real GPU, which must be idle")
+
+
+def pytest_configure():
+    # Under nohup or in a script's background these are ignored, and children would inherit that.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(config, items):
