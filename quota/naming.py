@@ -5,6 +5,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
 _MAX_NAME_CHARS = 64
+_LAUNCHERS = ("bash", "sh", "zsh", "env", "nice", "nohup", "time")
 
 
 def default_name(command: "Sequence[str]") -> str:
@@ -13,6 +14,12 @@ def default_name(command: "Sequence[str]") -> str:
     Other users see the name, so it never comes from the program's own arguments.
     """
     program = command[0].rpartition("/")[2] if command else ""
+    if program in _LAUNCHERS:
+        # Only their plainest form: an option may take a value, or be a script's text.
+        start = next((at for at, word in enumerate(command) if at and "=" not in word), 0)
+        if start and not any(word.startswith("-") for word in command[1 : start + 1]):
+            command = command[start:]
+            program = command[0].rpartition("/")[2]
     if program.startswith(("python", "pypy")):
         kind, target = python_target(command)
         if kind == "module":

@@ -202,6 +202,11 @@ def test_gpus_that_a_job_only_asked_about_are_not_listed(make_world):
         ("python -c secret", "python"),
         ("python - secret", "python"),
         ("python -u", "python"),
+        ("bash jobs/train.sh secret", "train"),
+        ("env TOKEN=secret python eval.py secret", "eval"),
+        ("env -u secret python eval.py", "env"),
+        ("bash -c secret", "bash"),
+        ("bash", "bash"),
         ("", "job"),
     ],
 )
