@@ -1,5 +1,6 @@
 /* Blocks: memory that belongs to a context and is freed by cuMemFree, on either backing. */
 #pragma once
+#include "core/capture.h"
 #include "core/context.h"
 
 /* The driver rounds a block up to whole pages, except that blocks up to half a page share pages. */
@@ -23,6 +24,18 @@ bool block_owns(CUdeviceptr address);
 
 /* cuMemFree, if block_owns(address). It never hands a pooled address to the driver. */
 bool block_free(CUdeviceptr address, CUresult *result);
+
+/* The wait that cuMemFree makes, for blocks that the driver does not free. See capture_safe_synchronize. */
+static inline CUresult block_wait_for_work(struct context *context) {
+    bool entered = context_enter(context);
+    CUresult result = capture_safe_synchronize();
+    context_leave(entered);
+    /* The caller's own context may be using the block too, as a peer. It need not have one. */
+    if (entered && result == CUDA_SUCCESS &&
+        capture_safe_synchronize() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    return result;
+}
 
 /* The driver's own cuMemFree. */
 CUresult block_release(CUdeviceptr address);

@@ -86,17 +86,6 @@ static void drop_spares(struct pool *pool) {
     }
 }
 
-static CUresult wait_for_work(struct context *context) {
-    bool entered = context_enter(context);
-    CUresult result = capture_safe_synchronize();
-    context_leave(entered);
-    /* The caller's own context may be using the block too, as a peer. It need not have one. */
-    if (entered && result == CUDA_SUCCESS &&
-        capture_safe_synchronize() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
-        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    return result;
-}
-
 static void defer(struct pool *pool, struct deferred *block) {
     block->next = pool->deferred;
     while (!atomic_compare_exchange_weak(&pool->deferred, &block->next, block)) {
@@ -214,7 +203,7 @@ CUresult pool_free(struct page *page, CUdeviceptr address) {
         return CUDA_ERROR_INVALID_VALUE;
     arena_prefetch(page, address);
     struct deferred *later = NULL;
-    CUresult result = wait_for_work(arena->context);
+    CUresult result = block_wait_for_work(arena->context);
     if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED && (later = malloc(sizeof *later)))
         later->address = address;
     else if (result != CUDA_SUCCESS)

@@ -205,17 +205,6 @@ bool spill_find(CUdeviceptr address, struct block *found) {
     return block;
 }
 
-static CUresult wait_for_work(struct context *context) {
-    bool entered = context_enter(context);
-    CUresult result = capture_safe_synchronize();
-    context_leave(entered);
-    /* The caller's own context may be using the block too, as a peer. It need not have one. */
-    if (entered && result == CUDA_SUCCESS &&
-        capture_safe_synchronize() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
-        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    return result;
-}
-
 static void destroy_later(struct extent *extent) {
     pthread_mutex_lock(&lock);
     extent->next = emptied;
@@ -231,7 +220,7 @@ bool spill_free(CUdeviceptr address, CUresult *result) {
     *result = CUDA_ERROR_INVALID_VALUE;
     if (!spill_find(address, &found) || found.address != address)
         return true;
-    CUresult waited = wait_for_work(found.context);
+    CUresult waited = block_wait_for_work(found.context);
     if (waited != CUDA_SUCCESS && waited != CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) {
         *result = waited;
         return true;
@@ -266,7 +255,7 @@ static struct extent *take_emptied(struct gpu *gpu, struct context *context) {
 
 static bool destroy_emptied(struct gpu *gpu) {
     for (struct extent *extent; any_spilled && (extent = take_emptied(gpu, NULL));) {
-        if (wait_for_work(extent->context) == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) {
+        if (block_wait_for_work(extent->context) == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) {
             destroy_later(extent);
             return true;
         }
