@@ -1,14 +1,18 @@
 """Buffers that several jobs share. The witness is the card's own count."""
 
 import json
+import os
+import select
 import shutil
+import socket
 
 import psutil
 import pytest
 
 import gpuquota
+from gpuquota.quota import wire
 from harness import GiB, MiB, wait_for_value, wait_until
-from harness.raw import holders, status
+from harness.raw import holders, raw_shim, status
 
 SIZE = 5 * GiB
 CONTEXT = 256 * MiB
@@ -67,6 +71,29 @@ def test_buffer_can_be_attached_after_its_creator_holder_and_broker_were_killed(
     broker.end()
     box.serve()
     assert ends(attach(server())) == ends(survivor) == b"headtail"
+
+
+@pytest.mark.simulated
+def test_wait_outlasts_a_broker_and_an_interrupted_one_attaches_nothing(box, server):
+    broker = box.serve()
+    creator, patient, impatient = create(server(), publish=False), server(), server()
+    patient.send("execute", "buffer = job.attach('weights', timeout=None)")
+    impatient.execute("import signal; signal.signal(signal.SIGALRM, lambda *_: 1 / 0); signal.alarm(1)")
+    assert isinstance(impatient.failure("job.attach('weights')"), ZeroDivisionError)
+    creator.execute("index = job.allocate(1, name='index')")
+    impatient.execute("signal.alarm(1)")
+    assert isinstance(impatient.failure("job.attach('index')"), ZeroDivisionError)
+    impatient.execute("job.allocate(1, name='other').free()")  # answered after it has withdrawn
+    creator.execute("index.publish()")
+    wait_for_value(lambda: buffers(box), [("weights", "loading", 1), ("index", "ready", 1)])
+
+    broker.end()
+    creator.send("execute", "index.free(); buffer.publish()")
+    box.serve()
+    patient.receive()
+    assert ends(patient) == b"headtail"
+    wait_for_value(lambda: buffers(box), [("weights", "ready", 2)])
+    wait_for_value(lambda: (box.used_bytes(), *ledger(box)), (SIZE + 3 * CONTEXT, SIZE, 3 * CONTEXT, 0))
 
 
 @pytest.mark.simulated
@@ -273,3 +300,18 @@ def test_pytorch_reads_it_with_no_copy_under_a_limit_far_below_its_size(box, pro
     wait_for_value(lambda: ledger(box), (SIZE, 0, CONTEXT))
     reader.execute("del tensor")
     wait_for_value(box.used_bytes, CONTEXT)
+
+
+@pytest.mark.simulated
+def test_broker_keeps_no_descriptor_that_it_did_not_ask_for(box):
+    box.serve()
+    shim = raw_shim(box)
+    shim.hello(limit="1GiB")
+    reader, writer = os.pipe()
+    for kind in (wire.Kind.MAPPED, wire.Kind.CREDIT):
+        frame = wire.Frame(version=wire.VERSION, kind=kind, gpu=shim.gpu, size=MiB)
+        socket.send_fds(shim.socket, [bytes(frame) + b"weights"], [writer] * 3)
+        assert shim.receive().kind != wire.Kind.OK
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        assert select.select([pipe], [], [], 30)[0] and pipe.read() == b""
