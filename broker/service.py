@@ -29,7 +29,7 @@ from gpuquota.broker.pools.supervisor import Pools
 from gpuquota.broker.pools.verdicts import Verdicts
 from gpuquota.broker.settings import Settings
 from gpuquota.broker.shims import Shims
-from gpuquota.broker.stopping import terminate
+from gpuquota.broker.stopping import may_signal_everyone, terminate
 from gpuquota.broker.store import Store
 from gpuquota.broker.troubles import Troubles
 from gpuquota.broker.watch import CardWatch
@@ -131,7 +131,8 @@ class Broker:
         epoch = time.time() - time.monotonic()
         rules = Rules(config, members, broker=status, epoch=epoch, salt=os.urandom(6).hex())
         engine = self._engine = Engine(rules, self._store)
-        engine.feed(inputs.HostFound(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        engine.feed(inputs.HostFound(host_bytes, None if may_signal_everyone() else os.geteuid()))
         for card in cards:
             sizes = card.total_bytes, card.reserved_bytes
             engine.feed(inputs.CardFound(card.uuid, card.index, card.name, *sizes, card.unreachable(cards)))

@@ -1,10 +1,16 @@
-"""Ends a job's whole process tree: SIGTERM, a grace period, SIGKILL."""
+"""Ends a job's whole process tree: SIGTERM, a grace period, SIGKILL.
+
+As a program, it carries out the orders on its stdin for a caller whose processes the broker may not signal.
+"""
 
 import asyncio
 import logging
 import signal
+import sys
 import time
 from collections.abc import Iterable
+
+import msgspec
 
 from gpuquota.broker import processes
 from gpuquota.broker.background import in_thread
@@ -12,8 +18,14 @@ from gpuquota.quota.inputs import Process
 from gpuquota.quota.instructions import Terminate
 
 _MAX_ROUNDS = 20
+_CAP_KILL = 5
 
 _log = logging.getLogger(__name__)
+
+
+def may_signal_everyone() -> bool:
+    with open("/proc/self/status", "rb") as status:
+        return any(line.startswith(b"CapEff:") and int(line[7:], 16) >> _CAP_KILL & 1 for line in status)
 
 
 async def terminate(order: Terminate) -> None:
@@ -58,3 +70,11 @@ def _signal(targets: Iterable[Process], number: signal.Signals) -> None:
         except PermissionError:
             if number == signal.SIGTERM:
                 _log.warning("process %d cannot be stopped: the broker lacks CAP_KILL", process.pid)
+
+
+async def _main() -> None:
+    await asyncio.gather(*(terminate(msgspec.json.decode(line, type=Terminate)) for line in sys.stdin.buffer))
+
+
+if __name__ == "__main__":
+    asyncio.run(_main())

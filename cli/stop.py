@@ -10,6 +10,7 @@ from gpuquota.cli.options import add_job, checked
 from gpuquota.cli.output import plain, say
 from gpuquota.clients.control import Control
 from gpuquota.clients.rendezvous import Rendezvous
+from gpuquota.clients.stopping import stop
 from gpuquota.quota import messages
 from gpuquota.quota.sizes import parse_duration
 
@@ -30,7 +31,7 @@ def main(options: argparse.Namespace) -> int:
     if options.job is None and not options.all:
         raise argparse.ArgumentError(None, "name the job to stop, or give --all for all of your own")
     request = messages.Stop(options.job, parse_duration(options.grace), options.all)
-    stopped = Control(Rendezvous()).call(request, messages.Stopped, request.grace_seconds)
+    stopped = stop(Control(Rendezvous()), request)
     if not stopped.jobs:
         print("You have no jobs.")
     for job in stopped.jobs:

@@ -109,10 +109,12 @@ class Client:
 
         With `all`, stops every job of that name, or with no `job` all of the caller's own.
         """
+        from gpuquota.clients import stopping
+
         if job is None and not all:
             raise InvalidValue("name the job to stop, or pass all=True for all of your own")
         request = messages.Stop(None if job is None else _key(job), terms.seconds(grace), bool(all))
-        return self._open().call(request, messages.Stopped, request.grace_seconds).jobs
+        return stopping.stop(self._open(), request).jobs
 
     def remove(self, name: str, *, user: str | None = None) -> list[messages.BufferStatus]:
         """Removes one's own shared buffers of that name, or as an admin those of `user`, and returns them.

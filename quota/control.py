@@ -1,5 +1,7 @@
 """Requests of the command and the Python API, and who may make them."""
 
+import msgspec
+
 from gpuquota.quota import credit, jobs, pressure, report, reserving, resizing, shared
 from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
@@ -118,9 +120,23 @@ def _stop(ledger: Ledger, event: Control, body: say.Stop) -> None:
     else:
         raise InvalidValue("name the job to stop, or stop all your own with --all")
     chosen = [_permitted(ledger, peer, job) for job in chosen]
-    _begin(ledger, Errand("stop", event.ticket, peer.uid, jobs=chosen, grace_seconds=body.grace_seconds))
-    for job in chosen:
-        jobs.terminate(ledger, job, printable(peer.user), body.grace_seconds, peer.process)
+    out_of_reach = [job for job in chosen if ledger.only_uid not in (None, job.user.uid)]
+    for job in out_of_reach:
+        if peer.uid not in (0, job.user.uid) and (job.members or job.root):
+            raise NotPermitted(
+                f"this broker lacks CAP_KILL, so only {job.user.name} or root can stop job {job.id}"
+            )
+    is_for_caller = bool(out_of_reach) and all(peer.uid in (0, job.user.uid) for job in chosen)
+    if not is_for_caller:
+        _begin(ledger, Errand("stop", event.ticket, peer.uid, jobs=chosen, grace_seconds=body.grace_seconds))
+    orders = [
+        jobs.stop(ledger, job, printable(peer.user), body.grace_seconds, peer.process) for job in chosen
+    ]
+    if is_for_caller:
+        ids, texts = [job.id for job in chosen], [msgspec.json.encode(order).decode() for order in orders]
+        ledger.answers.append(do.Respond(event.ticket, say.Stopped(ids, ids, texts)))
+    else:
+        ledger.actions += orders
 
 
 def _remove(ledger: Ledger, peer: Peer, body: say.Remove) -> say.Removed:

@@ -68,7 +68,7 @@ def _judge_job(ledger: Ledger, job: Job, policy: Idle) -> None:
         text = f"{wording.named(job)} has held {fmt(job.claimed_bytes)} with no GPU work for "
         ledger.publish("idle", job, text + format_duration(seconds) + fate, size_bytes=job.claimed_bytes)
         if stop:
-            jobs.terminate(ledger, job, "the idle policy", GRACE_SECONDS, None)
+            ledger.actions.append(jobs.stop(ledger, job, "the idle policy", GRACE_SECONDS, None))
 
 
 def _judge_stranger(ledger: Ledger, card: Card, stranger: Stranger, policy: Idle) -> None:

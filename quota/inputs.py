@@ -81,6 +81,7 @@ class CardFound:
 @dataclass(slots=True)
 class HostFound:
     total_bytes: int  # the machine's own memory
+    only_uid: int | None = None  # the one user whose processes the broker may signal, if it lacks CAP_KILL
 
 
 @dataclass(slots=True)

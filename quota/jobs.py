@@ -133,24 +133,24 @@ def tidy(ledger: Ledger, job: Job) -> None:
         _end(ledger, job)
 
 
-def terminate(ledger: Ledger, job: Job, by: str, grace_seconds: float, caller: Process | None) -> None:
+def stop(ledger: Ledger, job: Job, by: str, grace_seconds: float, caller: Process | None) -> do.Terminate:
+    """Returns the order that ends its processes, for whoever is to carry it out."""
     job.stopped_by = by
     ledger.unsaved[job] = None
     processes = dict.fromkeys([job.root, *(member.process for member in job.members)])
     spared = (caller, job.owner if job.runs_command else None)
-    ledger.actions.append(
-        do.Terminate(
-            job.user.uid,
-            tuple(process for process in processes if process),
-            grace_seconds,
-            None if job.branch else job.token,
-            tuple(process for process in spared if process),
-        )
+    order = do.Terminate(
+        job.user.uid,
+        tuple(process for process in processes if process),
+        grace_seconds,
+        None if job.branch else job.token,
+        tuple(process for process in spared if process),
     )
     # `run` lets go by itself, with its command's exit status.
     if not (job.runs_command and job.order):
         disown(ledger, job, f"was stopped by {by}")
     tidy(ledger, job)
+    return order
 
 
 def record(ledger: Ledger, job: Job) -> JobRecord:

@@ -35,6 +35,7 @@ class Ledger:
         self.now = 0.0
         self.deadline: float | None = None
         self.last_id = 0
+        self.only_uid: int | None = None  # see `HostFound`
         self.host_total_bytes = 0
         self.host_bytes = 0  # spilled there, by all jobs
 

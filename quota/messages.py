@@ -318,6 +318,9 @@ class Reclaimed(_Body):
 class Stopped(_Body):
     jobs: list[str]  # ids
     remaining: list[str] = []  # of those, the ones whose memory is not back yet
+    orders: list[
+        str
+    ] = []  # each a `Terminate` in JSON, which the broker may not carry out and the caller must
 
 
 class Removed(_Body):

@@ -100,7 +100,7 @@ def started(ledger: Ledger, peer: Peer, body: say.Started, root: Process | None)
     if root:
         jobs.set_kin(ledger, job, root, job.owner)
     if job.stopped_by:  # while it was being started
-        jobs.terminate(ledger, job, job.stopped_by, 0.0, None)
+        ledger.actions.append(jobs.stop(ledger, job, job.stopped_by, 0.0, None))
     return say.Done()
 
 

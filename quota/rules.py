@@ -154,7 +154,7 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
         case on.Configure():
             _configure(ledger, event.config, warn=True)
         case on.HostFound():
-            ledger.host_total_bytes = event.total_bytes
+            ledger.host_total_bytes, ledger.only_uid = event.total_bytes, event.only_uid
         case on.CardFound():
             _add_card(ledger, event)
         case _ if event.gpu in ledger.cards:

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.simulated
 def test_nobody_but_an_admin_reaches_another_users_job(box):
     box.share()
     box.configure('admins = ["user0"]')
-    broker = box.serve(user="service")
+    box.serve(user="service")
     job = box.puppet(limit=2 * GiB, name="train", allocator="pool", user="user1")
     job.alloc(GiB)
     (found,) = status(box)["jobs"]
@@ -37,8 +37,13 @@ def test_nobody_but_an_admin_reaches_another_users_job(box):
     box.gpuquota("resize", found["id"], "--limit", "3GiB", user="user0")
     assert job.mem_info()[1] == 3 * GiB
 
-    assert raw_control(box).ask("stop", job=found["id"], grace_seconds=0)["remaining"] == [found["id"]]
-    assert job.alive() and "CAP_KILL" in broker.stderr_text
+    by_admin = box.gpuquota("stop", found["id"], user="user0", check=False)
+    assert by_admin.returncode == 1 and "lacks CAP_KILL" in by_admin.stderr and job.alive()
+    job.execute("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    box.gpuquota("stop", "train", "--grace", "100ms", user="user1")
+    assert not job.alive() and used_by_name(box) == {"copy": 256 * MiB}
+    box.python(f"import gpuquota; gpuquota.Client().stop({status(box)['jobs'][0]['id']!r})")
+    assert used_by_name(box) == {}
 
 
 @pytest.mark.slow

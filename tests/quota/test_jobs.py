@@ -1,5 +1,7 @@
 """Which processes make a job, who may do what to it, and how it ends."""
 
+import json
+
 import pytest
 
 from gpuquota.quota import control, jobs, joining, members
@@ -232,3 +234,15 @@ def test_reports_read_as_their_json_does():
 def test_mark_of_a_fork_tells_tokens_apart_and_fits_a_resource_limit():
     marks = {mark_of(token) for token in ("slurm-1", "slurm-2", "0" * 32, "f" * 128, "\udcff")}
     assert len(marks) == 5 and all(1 << 62 <= mark < 1 << 63 for mark in marks)
+
+
+def test_broker_that_may_not_signal_leaves_that_to_the_owner_and_tells_nobody_else_the_token(make_world):
+    world = make_world(config='admins = ["user1"]')
+    world.feed(on.HostFound(64 * GiB, only_uid=999))
+    job, _ = world.job("16GiB"), world.run("16GiB")
+    assert "only user0 or root can stop job 1" in world.ask(say.Stop("1"), "user1").message
+    assert world.ask(say.Stop("2"), "user1") == say.Stopped(["2"], [])  # it only waits
+    world.terminations.clear()
+    (order,) = map(json.loads, world.ask(say.Stop("1")).orders)
+    assert (order["processes"], order["token"]) == ([list(job.identity)], job.variables["job"])
+    assert not world.terminations
