@@ -208,6 +208,8 @@ class SocketFolder:
             os.close(fd)
 
     def _unusable(self, error: OSError) -> Error:
+        if isinstance(error, PermissionError) and (pid := self.server_pid()):  # a colleague's
+            return Error(f"a broker already serves {printable(self.path)} (pid {pid})")
         return Error(
             f"a broker cannot use the folder {printable(self.path)}: {error.strerror}.\n"
             "Name another with GPUQUOTA_DIR."

@@ -37,6 +37,7 @@ def test_nobody_but_an_admin_reaches_another_users_job(box):
     box.gpuquota("resize", found["id"], "--limit", "3GiB", user="user0")
     assert job.mem_info()[1] == 3 * GiB
 
+    assert "already serves" in box.gpuquota("serve", user="user2", check=False).stderr
     by_admin = box.gpuquota("stop", found["id"], user="user0", check=False)
     assert by_admin.returncode == 1 and "lacks CAP_KILL" in by_admin.stderr and job.alive()
     job.execute("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)")
