@@ -97,6 +97,7 @@ class Card:
             self.reserved_bytes = 0
         self._others: dict[int, int | None] = {}
         self._busy_since_microseconds = 0
+        self._capacity = 64  # records; kept, or a long list would be asked for twice each time
 
     def free_bytes(self) -> int:
         try:
@@ -180,7 +181,7 @@ class Card:
             function = getattr(_library(), f"nvmlDeviceGet{kind}RunningProcesses{suffix}", None)
             if function is None:
                 continue
-            capacity = 64
+            capacity = self._capacity
             for _ in range(4):
                 count = ctypes.c_uint(capacity)
                 buffer = ctypes.create_string_buffer(capacity * _RECORD_ROOM_BYTES)
@@ -189,7 +190,7 @@ class Card:
                     return parse_processes(buffer.raw, count.value, record_sizes)
                 if status != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
                     break
-                capacity = min(2 * max(capacity, count.value), 1 << 16)
+                capacity = self._capacity = min(2 * max(capacity, count.value), 1 << 16)
             return None
         return None
 

@@ -42,10 +42,10 @@ class Observer:
         self._knows_work = False
         self._known: dict[int, tuple[inputs.Seen, int | None]] = {}  # who each pid is, and its group
 
-    def look(self, shims: set[int], with_contexts: set[int]) -> Look:
+    def look(self, shims: set[int], with_contexts: set[int], survey: bool) -> Look:
         """`with_contexts` are the members that NVML should list."""
         # Frequent polling stalls the driver for everyone, so the slow queries keep to the period.
-        thorough = time.monotonic() >= self._thorough_at
+        thorough = survey and time.monotonic() >= self._thorough_at
         reading = self._card.read(every_kind=thorough)
         if self._may_be_whole_sandbox(reading, with_contexts):
             reading = dataclasses.replace(reading, processes=None)

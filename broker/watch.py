@@ -2,6 +2,9 @@
 
 Each look is taken in a thread, one at a time, and serves everyone who asked before it began. If NVML
 hangs, those who wait for a measurement get an estimate, and the card is reported unreadable.
+
+A survey is a look that also goes through every process. It holds up all other requests meanwhile, so on a
+crowded card a look that was taken only to measure some process is none.
 """
 
 import asyncio
@@ -19,6 +22,7 @@ from gpuquota.quota import inputs, instructions
 
 HUNG_SECONDS = 3.0
 _PROCESSES_PER_SECOND = 250  # on a crowded card the period grows, so that idling stays cheap
+_CROWD = 64
 _MAX_TRIES = 3
 _CONFIRM_SECONDS = 0.1
 _PLAUSIBLE_CONTEXT_BYTES = range(32 << 20, 2 << 30)
@@ -45,11 +49,13 @@ class CardWatch:
         self._rows = members.rows_on[card.uuid]
         self._observer = Observer(card, self.own)
         self._wanted = asyncio.Event()
+        self._survey_wanted = False
         self._questions: list[_Question] = []
         self._waiters: list[asyncio.Future[nvml.CardReading | None]] = []
         self._hung = False
         self._shared: tuple[nvml.CardReading | None, int] = None, 0
         self._settled: tuple[object, ...] = ()
+        self._agreed: dict[Row, tuple[object, ...]] = {}  # what each gauge was last found to agree with
         self._unexplained_bytes: int | None = None
         self._only_opener: tuple[Row, int | None] | None = None
         self._openers: set[Row] = set()
@@ -58,7 +64,8 @@ class CardWatch:
         spawn(self._run())
         await self.look()
 
-    def look_soon(self) -> None:
+    def look_soon(self, *, survey: bool = True) -> None:
+        self._survey_wanted |= survey or len(self._rows) <= _CROWD
         self._wanted.set()
 
     async def look(self) -> nvml.CardReading | None:
@@ -82,7 +89,7 @@ class CardWatch:
             self._answer(question, None)
         else:
             self._questions.append(question)
-        self.look_soon()
+        self.look_soon(survey=False)
 
     def row_ended(self, row: Row) -> None:
         self._openers.discard(row)
@@ -94,23 +101,25 @@ class CardWatch:
         self._engine.feed(self._measured(row))
 
     async def _run(self) -> None:
-        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle | None = None
         while True:
             await self._wanted.wait()
             self._wanted.clear()
-            await asyncio.wait([spawn(self._look_once())])  # a fault in one look must not end them all
-            seconds = max(PERIOD_SECONDS, len(self._rows) / _PROCESSES_PER_SECOND)
-            timer = loop.call_later(seconds, self.look_soon)
-            await self._wanted.wait()
-            timer.cancel()
+            survey, self._survey_wanted = self._survey_wanted, False
+            if survey and timer:
+                timer.cancel()
+            await asyncio.wait([spawn(self._look_once(survey))])  # a fault in one look must not end them all
+            if survey:
+                seconds = max(PERIOD_SECONDS, len(self._rows) / _PROCESSES_PER_SECOND)
+                timer = asyncio.get_running_loop().call_later(seconds, self.look_soon)
 
-    async def _look_once(self) -> None:
+    async def _look_once(self, survey: bool) -> None:
         questions, self._questions = self._questions, []
         waiters, self._waiters = self._waiters, []
         began_at, before, own_changes = time.monotonic(), self._changes(), self.own.changes
         shims = {row.member.process.pid for row in self._rows.values() if row.member.has_shim}
         with_contexts = {row.member.process.pid for row in self._rows.values() if row.gauge.contexts}
-        looking = in_thread(lambda: self._observer.look(shims, with_contexts))
+        looking = in_thread(lambda: self._observer.look(shims, with_contexts, survey))
         if not await finishes(looking, HUNG_SECONDS):
             self._hung = True
             questions, waiters = questions + self._questions, waiters + self._waiters
@@ -134,6 +143,8 @@ class CardWatch:
             self._charge_importers(look.reading, steady)
         for question in questions:
             self._try_to_answer(question, look.reading, question.row in steady)
+        if not survey:
+            return
         self._correct(look.reading, steady, after)
         free_bytes = look.reading.free_bytes
         self._engine.feed(
@@ -211,7 +222,7 @@ class CardWatch:
         question.tries += 1
         if overhead_bytes is None and has_figure and row.gauge.contexts and question.tries < _MAX_TRIES:
             self._questions.append(question)
-            self.look_soon()
+            self.look_soon(survey=False)
         else:
             self._answer(question, overhead_bytes)
 
@@ -255,12 +266,27 @@ class CardWatch:
             return
         self._settled = (*state, self._settled[:-1] == state)  # the second look confirms the first
         asking = {question.row for question in self._questions}
+        figures, agreed, self._agreed = reading.processes or {}, self._agreed, {}
+        own = self.own.changes, self.own.holder_pid in figures
         for row in steady:
             member, gauge = row.member, row.gauge
             if member.gone or gauge.opening or not gauge.contexts or row in asking or row in self._openers:
                 continue
-            had_doubt = gauge.is_in_doubt
-            if gauge.confirms(self._overhead(row, reading)):
+            facts = (
+                figures.get(member.process.pid),
+                changes[row],
+                row.counted_bytes,
+                gauge.overhead_bytes,
+                own,
+            )
+            # What an importer is charged depends on other processes too.
+            if agreed.get(row) == facts and not (gauge.estimated or row.cells.imported):
+                self._agreed[row] = facts
+                continue
+            had_doubt, overhead_bytes = gauge.is_in_doubt, self._overhead(row, reading)
+            if overhead_bytes is not None and overhead_bytes == gauge.overhead_bytes:
+                self._agreed[row] = facts
+            if gauge.confirms(overhead_bytes):
                 self.report(row)
             elif gauge.is_in_doubt and not had_doubt:
                 asyncio.get_running_loop().call_later(_CONFIRM_SECONDS, self.look_soon)

@@ -192,3 +192,41 @@ def test_mass_start_makes_no_context_and_charges_nothing(box):
     wait_for_value(lambda: crowd.stdout_text, "." * 200, timeout_seconds=120)
     assert [fault.calls for fault in contexts] == [0, 0]
     assert (used_by_name(box), box.used_bytes()) == ({"crowd": 0}, 0)
+
+
+CROWD = r"""
+#include <cuda.h>
+#include <stdio.h>
+#include <unistd.h>
+
+int main(void) {
+    for (int child = 1; child < 70 && fork(); child++) {
+    }
+    CUcontext context;
+    putchar(cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) ? 'x' : '.');
+    fflush(stdout);
+    pause();
+}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.machine(gpus=[80 * GiB])
+def test_crowded_card_measures_at_once_and_still_finds_what_nobody_reports(box):
+    box.serve()
+    crowd = box.start("gpuquota", "run", "--limit", "40GiB", "--name", "crowd", "--", box.compile(CROWD))
+    wait_for_value(lambda: crowd.stdout_text, "." * 70, timeout_seconds=120)
+    job = box.puppet(limit=4 * GiB, name="job", allocator="direct")
+    function = job.get("cuModuleGetFunction", load_module(job), b"kernel")
+    assert job.mem_info()[0] == (4 * GiB - box.used_bytes() + 70 * box.context_bytes) // (2 * MiB) * 2 * MiB
+
+    status(box)  # a survey that finds nothing new
+    before_bytes = box.used_bytes()
+    box.machine.set("kernels", "skip")
+    box.machine.set("launch_stack_bytes", 16 << 10)
+    job.must("cuLaunchKernel", function, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0)
+    assert box.used_bytes() > before_bytes
+    crowd_bytes = 70 * box.context_bytes
+    job_bytes = box.used_bytes() - crowd_bytes
+    wait_for_value(lambda: job.mem_info()[0], (4 * GiB - job_bytes) // (2 * MiB) * 2 * MiB)
+    assert used_by_name(box) == {"crowd": crowd_bytes, "job": job_bytes}
