@@ -123,7 +123,7 @@ def test_block_of_the_reported_free_size_succeeds_whatever_came_before(box, star
     assert free_bytes > LIMIT - box.context_bytes - 700 * MiB
     job.alloc(free_bytes)
     assert job.mem_info()[0] == 0
-    assert job.try_alloc(200 * MiB)[0] == OUT_OF_MEMORY
+    assert job.try_alloc(box.job_bytes(field="stranded_bytes") + 2 * MiB)[0] == OUT_OF_MEMORY
     assert ("direct" in job.stderr) == (allocator == "pool")
 
 

@@ -45,6 +45,15 @@ def test_blocks_go_direct_when_too_large_or_when_a_slab_would_cost_the_job_its_l
     assert box.job_bytes() == (256 + 4098 + 6208 + 20) * MiB
 
 
+def test_room_is_kept_only_for_a_size_that_repeats(box, start):
+    job = start(limit="12GiB", allocator="pool")
+    job.alloc(74 * MiB)
+    assert pooled_mib(box, job) == 96
+    for _ in range(11):
+        job.alloc(74 * MiB)
+    assert pooled_mib(box, job) <= 1.05 * 12 * 74  # a slab each would take 30% more
+
+
 @pytest.mark.parametrize(
     "function", ["cuMemPoolImportFromShareableHandle", "cuMemPoolSetAccess", "cuMemPoolImportPointer"]
 )

@@ -100,6 +100,7 @@ static struct page *cut(struct heap *heap, struct slab *slab, unsigned index, un
         add_hole(heap, slab, index + pages, room - pages);
     move_used(slab, (int)pages);
     heap->pooled_sum += pages;
+    history_note(&heap->history, pages);
     return mark_extent(slab, index, pages, false);
 }
 
@@ -213,6 +214,7 @@ void heap_clear(struct heap *heap, void (*drop)(struct page *extent)) {
         give(heap, extent);
     }
     heap->pooled_sum = heap->direct_sum = 0;
+    heap->history = (struct history){0};
     spin_unlock(&heap->lock);
 }
 
@@ -231,6 +233,7 @@ struct page *heap_extent_of(struct page *page) {
 
 void heap_describe(struct heap *heap, struct situation *now) {
     spin_lock(&heap->lock);
+    now->expected = history_expects(&heap->history, now->block);
     now->held = heap->held_pages;
     now->stranded = heap->hole_pages;
     now->pooled_sum = heap->pooled_sum;
@@ -241,5 +244,6 @@ void heap_describe(struct heap *heap, struct situation *now) {
 void heap_count_direct(struct heap *heap, unsigned pages) {
     spin_lock(&heap->lock);
     heap->direct_sum += pages;
+    history_note(&heap->history, pages);
     spin_unlock(&heap->lock);
 }

@@ -16,6 +16,7 @@ struct heap {
     struct slab *in_use, *empty;
     uint64_t held_pages, hole_pages; /* in `in_use` */
     uint64_t pooled_sum, direct_sum;
+    struct history history;
     struct holes in_small_slabs, in_large_slabs;
 };
 
@@ -38,6 +39,6 @@ void heap_clear(struct heap *heap, void (*drop)(struct page *extent));
 /* The extent that a page belongs to. NULL in a hole, or in no heap. */
 struct page *heap_extent_of(struct page *page);
 
-/* Fills in what the heap knows. */
+/* Fills in what the heap knows, for `now->block`. */
 void heap_describe(struct heap *heap, struct situation *now);
 void heap_count_direct(struct heap *heap, unsigned pages);

@@ -15,6 +15,14 @@ static uint64_t larger(uint64_t a, uint64_t b) {
     return a > b ? a : b;
 }
 
+/* As many as have come so far, unless the program has moved on to other sizes. */
+uint64_t history_expects(const struct history *history, uint64_t pages) {
+    for (unsigned at = 0; at < RECENT_BLOCKS && pages < SIZES_COUNTED; at++)
+        if (history->recent[at] == pages)
+            return history->counts[pages];
+    return 0;
+}
+
 /* Supposes that more blocks of this size follow. What they would leave over is lost for certain; the room
  * kept for them only if they do not come, which matters less the more the job holds. */
 static double waste(uint64_t slab, const struct situation *now) {
@@ -23,10 +31,11 @@ static double waste(uint64_t slab, const struct situation *now) {
 }
 
 static uint64_t least_wasteful(const struct situation *now) {
-    uint64_t largest = smaller(larger(now->held / 16, SMALL_SLAB_PAGES), PAGES(1024));
+    uint64_t largest = smaller(larger(now->held / 6, PAGES(448)), SIZES_COUNTED);
+    largest = smaller(largest, larger(round_up((1 + now->expected) * now->block, UNIT), SMALL_SLAB_PAGES));
     largest = smaller(largest, smaller(now->job_limit / 16, now->job_free));
     uint64_t best = round_up(now->block, UNIT);
-    for (uint64_t slab = best + UNIT; slab <= largest; slab += UNIT)
+    for (uint64_t slab = best + UNIT; now->expected && slab <= largest; slab += UNIT)
         if (waste(slab, now) <= waste(best, now))
             best = slab;
     return best;
@@ -42,7 +51,7 @@ uint64_t policy_slab_pages(const struct situation *now) {
         return 0;
     /* A job that strands over 4.5% stops adding to that, for as long as over 90% of its bytes are pooled. */
     bool strands_much =
-        now->held > PAGES(1024) && (now->stranded + slab - now->block) * 1000 > now->in_use * 45;
+        now->held > PAGES(2048) && (now->stranded + slab - now->block) * 1000 > now->in_use * 45;
     uint64_t direct_sum = now->direct_sum + now->block;
-    return strands_much && direct_sum * 1000 <= (now->pooled_sum + direct_sum) * 95 ? 0 : slab;
+    return strands_much && direct_sum * 1000 <= (now->pooled_sum + direct_sum) * 99 ? 0 : slab;
 }
