@@ -21,6 +21,7 @@ Step = tuple[int, int]  # a block's id, and its size or 0 to free it
 class Replay:
     completed: bool = True
     requests: int = 0
+    slabs: int = 0
     poolable_bytes: int = 0
     pooled_bytes: int = 0
     peak_bytes: int = 0  # on the card, contexts aside
@@ -48,7 +49,11 @@ def replay(rig: Rig, steps: list[Step], side: str, limit_bytes: int, *, settle: 
     machine.reset_peak()
     contexts_bytes = rig.box.context_bytes * (2 if side == "pool" else 1)  # the holder has one too
     live: dict[int, int] = {}
-    with machine.count("cuMemAlloc", pid=worker.process.pid) as direct:
+    pid = worker.process.pid
+    with (
+        machine.count("cuMemAlloc", pid=pid) as direct,
+        machine.count("cuMemPoolImportPointer", pid=pid) as slabs,
+    ):
         for at, (block, size) in enumerate(steps):
             direct_before = direct.calls
             result, _, requests = worker.ask("alloc" if size else "free", block, size)
@@ -64,6 +69,7 @@ def replay(rig: Rig, steps: list[Step], side: str, limit_bytes: int, *, settle: 
                 time.sleep(1)
                 idle_bytes = machine.used_bytes() - contexts_bytes - sum(live.values())
                 outcome.idle_bytes = max(outcome.idle_bytes, idle_bytes)
+        outcome.slabs = slabs.calls
     outcome.peak_bytes = machine.peak_bytes() - contexts_bytes
     worker.end()
     wait_until(lambda: machine.used_bytes() <= rig.box.context_bytes, "the job's memory is back")
@@ -92,7 +98,10 @@ def traces(options: Options) -> Iterator[Figure]:
             trips = direct.requests / sum(size > 0 for _, size in steps)
             tight = tightest_limit_bytes(rig, steps, "pool") / tightest_limit_bytes(rig, steps, "direct")
             yield Figure(f"{name}: round trips an allocation, `direct`", [trips], at_most=0.1)
-            yield Figure("… peak held over asked", [pool.peak_bytes / peak_asked_bytes(steps)], at_most=1.05)
+            yield Figure(
+                "… `pool`: peak held over asked", [pool.peak_bytes / peak_asked_bytes(steps)], at_most=1.05
+            )
             yield Figure("… bytes pooled", [100 * pool.pooled_bytes / pool.poolable_bytes], "%", at_least=90)
+            yield Figure("… slabs made", [pool.slabs])
             yield Figure("… idle after `empty_cache`", [pool.idle_bytes / MiB], "MiB", at_most=512)
             yield Figure("… tightest limit, `pool` over `direct`", [tight], at_most=1.03)

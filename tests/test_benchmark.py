@@ -1,0 +1,30 @@
+"""The benchmark runs to its end, and the rows that are counts hold. Its times mean nothing here."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+COUNTS = (
+    "go through the shim",
+    "messages to the broker",
+    "round trips an allocation",
+    "peak held over asked",
+    "bytes pooled",
+    "idle after `empty_cache`",
+    "tightest limit",
+)
+
+
+@pytest.mark.slow
+@pytest.mark.simulated
+def test_quick_run_prints_every_group_and_its_counts_hold():
+    command = [sys.executable, "-m", "benchmarks", "--quick"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = done.stdout.splitlines()
+    for count in COUNTS:
+        (row,) = (row for row in rows if count in row)
+        assert row.endswith("| yes |"), row
+    assert rows[-1].endswith("targets hold.")
