@@ -70,3 +70,9 @@ def test_limit_that_is_not_in_force_fails(box):
         "    ctypes.CDLL = Leaky\n"
     )
     assert doctor(box, PYTHONPATH=box.folder)[1]["limit"] == "failed"
+
+
+def test_report_is_not_lost_to_a_package_with_broken_metadata(box):
+    (box.folder / "leftover-1.0.dist-info").mkdir()
+    report = json.loads(box.gpuquota("doctor", "--json", PYTHONPATH=box.folder).stdout)
+    assert report["ok"] and report["packages"]["msgspec"]
