@@ -45,8 +45,10 @@ def limit(size: str | int, request: str | int | None = None, **settings: str | N
         pid=os.getpid(),
         limit=str(parse_size(size)),
         request=None if request is None else str(parse_size(request)),
-        **{key: value for key, value in settings.items() if value is not None},
+        **{key: value for key, value in settings.items() if value is not None and key != "name"},
     )
+    if name := settings.get("name"):
+        changed["GPUQUOTA_NAME"] = name
     if any("\0" in value for value in changed.values()):
         raise InvalidValue("a job's settings cannot hold a NUL character")
     if loading.is_too_late():

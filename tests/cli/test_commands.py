@@ -13,6 +13,14 @@ from harness import OUT_OF_MEMORY, GiB, wait_for_value, wait_until
 from harness.box import GPUQUOTA
 
 
+def serve_without_root(box):
+    """A broker that may signal other users' processes, but not read their environments."""
+    box.share()
+    keep = ["--inh-caps=+kill", "--ambient-caps=+kill"]
+    box.start("setpriv", "--reuid=service", *keep, GPUQUOTA, "serve")
+    wait_until(lambda: box.gpuquota("status", check=False).returncode == 0)
+
+
 @pytest.fixture
 def parse(capsys):
     """Runs a command line that ends in the parser. Returns its status, stdout and stderr."""
@@ -111,11 +119,8 @@ def test_stop_finds_the_forked_worker_that_pins_a_dead_parents_memory(box, user)
             print(os.getpid(), flush=True)
         time.sleep(600)
     """
-    if user != "root":  # a broker that may signal other users' processes, but not read their environments
-        box.share()
-        keep = ["--inh-caps=+kill", "--ambient-caps=+kill"]
-        box.start("setpriv", "--reuid=service", *keep, GPUQUOTA, "serve")
-        wait_until(lambda: box.gpuquota("status", check=False).returncode == 0)
+    if user != "root":
+        serve_without_root(box)
     jobs = [box.start(sys.executable, "-c", source, limit="1GiB", name=name, user=user) for name in "ab"]
     for job in jobs:
         wait_until(lambda job=job: job.stdout_text)
@@ -138,3 +143,31 @@ def test_a_child_is_not_failed_by_its_parents_request_or_relative_folder(box):
     folder = os.path.relpath(box.env()["GPUQUOTA_DIR"], box.folder)
     child = ["env", "GPUQUOTA_LIMIT=1GiB", f"GPUQUOTA_DIR={folder}", sys.executable, "-c", source]
     assert box.gpuquota("run", "--limit", "3GiB", "--request", "2GiB", "--", *child).stdout == f"{GiB}\n"
+
+
+FORKING_PROGRAM = r"""
+#include <cuda.h>
+#include <stdio.h>
+#include <unistd.h>
+int main(void) {
+    CUcontext context;
+    if (cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0)) return 1;
+    if (fork()) return 0;
+    puts("forked");
+    fflush(stdout);
+    pause();
+}
+"""
+
+
+@pytest.mark.simulated
+def test_broker_without_root_finds_the_fork_of_a_dead_c_program(box):
+    program = box.compile(FORKING_PROGRAM)
+    serve_without_root(box)
+    run = ["gpuquota", "run", "--limit", "1GiB", "--name", "render", "--", program]
+    # The shell outlives the program, so that the fork ends with the test whatever happens.
+    shell = box.start("sh", "-c", '"$@"; echo ended; exec sleep 600', "-", *run, user="user0")
+    wait_until(lambda: {"forked", "ended"} <= set(shell.stdout_text.split()))
+    assert box.used_bytes() == box.context_bytes
+    box.gpuquota("stop", "render", user="user0")
+    assert box.used_bytes() == 0

@@ -158,8 +158,9 @@ def test_users_script_that_has_the_commands_name_is_capped(box):
 )
 def test_limit_call_caps_the_process_and_its_children(box, outer):
     job = box.puppet(context=False, **outer)
-    job.execute("import gpuquota; gpuquota.limit('1GiB'); gpuquota.limit(2 << 30)")
+    job.execute("import gpuquota; gpuquota.limit('1GiB'); gpuquota.limit(2 << 30, name='eval')")
     job.open_context()
+    assert box.job()["name"] == "eval"
     assert job.child().mem_info() == (2 * GiB - 512 * MiB, 2 * GiB)
     assert job.try_alloc(2 * GiB)[0] == OUT_OF_MEMORY
 

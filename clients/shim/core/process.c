@@ -4,17 +4,29 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "core/chore.h"
 #include "core/demand.h"
 #include "core/keeper.h"
 #include "link/log.h"
+#include "link/settings.h"
 #include "loader/driver.h"
 
 DRIVER_FUNCTION(cuDeviceGetCount);
 
 static pthread_mutex_t joining = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool joined;
+
+static rlim_t fork_mark;
+
+/* The same number as mark_of in quota/forks.py, which says what it is for. */
+static rlim_t mark_of(const char *token) {
+    unsigned __int128 rest = 0;
+    for (; *token; token++)
+        rest = (rest << 8 | (unsigned char)*token) % ((UINT64_C(1) << 61) - 1);
+    return (UINT64_C(1) << 62) + (rlim_t)rest;
+}
 
 /* A forked child has none of its parent's threads, and none of its memory on the card. */
 static void forget_parent(void) {
@@ -26,6 +38,9 @@ static void forget_parent(void) {
     keepers_forked();
     contexts_forget();
     gpus_forget();
+    struct rlimit locks;
+    if (fork_mark && getrlimit(RLIMIT_LOCKS, &locks) == 0)
+        setrlimit(RLIMIT_LOCKS, &(struct rlimit){fork_mark, locks.rlim_max});
     errno = saved_errno;
 }
 
@@ -36,6 +51,8 @@ static CUresult join(void) {
     CUresult result = REAL(cuDeviceGetCount)(&count);
     if (result != CUDA_SUCCESS)
         return result;
+    const char *token = settings_find(settings_environment(), "JOB");
+    fork_mark = token && *token ? mark_of(token) : 0;
     if (!has_handlers) {
         if (pthread_atfork(NULL, NULL, forget_parent) != 0)
             return CUDA_ERROR_OUT_OF_MEMORY;
