@@ -57,7 +57,8 @@ def _end(workers: dict[str, Worker]) -> None:
 
 def pair(options: Options) -> Iterator[Figure]:
     with simulated(options, 80 * GiB, fast=True) as rig:
-        for label, size in SIZES.items():
+        # The last fills a slab, so each pair takes an empty one and empties it again.
+        for label, size in (SIZES | {"1 GiB": GiB}).items():
             workers = _workers(rig, 1, size)
             times = _interleave(rig, {side: (worker, 0) for side, worker in workers.items()})
             added = {side: differences(times[side], times["bare"]) for side in workers}

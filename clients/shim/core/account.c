@@ -146,6 +146,15 @@ void account_add(struct gpu *gpu, size_t offset, uint64_t delta) {
     spin_unlock(&gpu->lock);
 }
 
+void account_note_unused(struct gpu *gpu, uint64_t stranded_delta, uint64_t idle_delta) {
+    spin_lock(&gpu->lock);
+    STORE(gpu->own.stranded, LOAD(gpu->own.stranded) + stranded_delta);
+    STORE(gpu->row->stranded, LOAD(gpu->own.stranded));
+    STORE(gpu->own.idle, LOAD(gpu->own.idle) + idle_delta);
+    STORE(gpu->row->idle, LOAD(gpu->own.idle));
+    spin_unlock(&gpu->lock);
+}
+
 struct standing account_standing(struct gpu *gpu) {
     spin_lock(&gpu->lock);
     struct standing standing = standing_of(gpu->page, gpu->row);

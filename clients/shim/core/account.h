@@ -33,6 +33,9 @@ void account_refund_idle(struct gpu *gpu, uint64_t bytes);
 #define account_note(gpu, figure, delta) account_add(gpu, offsetof(struct wire_row, figure), delta)
 void account_add(struct gpu *gpu, size_t offset, uint64_t delta);
 
+/* Moves `stranded` and `idle` together. */
+void account_note_unused(struct gpu *gpu, uint64_t stranded_delta, uint64_t idle_delta);
+
 /* Whether the credit would cover these bytes just now. */
 bool account_has_credit(struct gpu *gpu, uint64_t bytes);
 

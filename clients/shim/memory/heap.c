@@ -89,10 +89,7 @@ static void move_used(struct slab *slab, int pages) {
 static void note(struct heap *heap, struct slab *slab, int64_t hole_pages, int64_t emptied_pages) {
     heap->hole_pages += (uint64_t)hole_pages;
     heap->held_pages -= (uint64_t)emptied_pages;
-    if (hole_pages)
-        account_note(slab->gpu, stranded, (uint64_t)hole_pages * PAGE_BYTES);
-    if (emptied_pages)
-        account_note(slab->gpu, idle, (uint64_t)emptied_pages * PAGE_BYTES);
+    account_note_unused(slab->gpu, (uint64_t)hole_pages * PAGE_BYTES, (uint64_t)emptied_pages * PAGE_BYTES);
 }
 
 static struct page *cut(struct heap *heap, struct slab *slab, unsigned index, unsigned room, unsigned pages) {

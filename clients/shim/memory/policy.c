@@ -35,7 +35,8 @@ static uint64_t least_wasteful(const struct situation *now) {
     largest = smaller(largest, larger(round_up((1 + now->expected) * now->block, UNIT), SMALL_SLAB_PAGES));
     largest = smaller(largest, smaller(now->job_limit / 16, now->job_free));
     uint64_t best = round_up(now->block, UNIT);
-    for (uint64_t slab = best + UNIT; now->expected && slab <= largest; slab += UNIT)
+    bool may_repeat = now->expected || now->block <= PAGES(20); /* alone, it would leave over a third */
+    for (uint64_t slab = best + UNIT; may_repeat && slab <= largest; slab += UNIT)
         if (waste(slab, now) <= waste(best, now))
             best = slab;
     return best;
