@@ -23,6 +23,12 @@ target_link_libraries(shim_link PUBLIC pthread)
 file(GLOB shim_sources CONFIGURE_DEPENDS core/*.c memory/*.c paths/*.c spill/*.c loader/*.c)
 add_library(shim SHARED ${shim_sources})
 target_link_libraries(shim PRIVATE shim_link ${CMAKE_DL_LIBS})
+# An allocation passes through a dozen small functions in several files. One partition keeps the symbol
+# versions that glibc_baseline.h asks for beside their uses.
+if(CMAKE_C_COMPILER_ID STREQUAL "GNU" AND NOT CMAKE_C_FLAGS MATCHES "-fsanitize")
+  target_compile_options(shim PRIVATE -O3 -flto)
+  target_link_options(shim PRIVATE -O3 -flto -flto-partition=none)
+endif()
 # Its threads and its exit and fork handlers must outlast a dlclose.
 target_link_options(shim PRIVATE "LINKER:-z,nodelete")
 
