@@ -225,6 +225,7 @@ class Shims:
         assert row is not None
         row.may_pool |= step.pool
         if _has(request, Flag.RESUMED):
+            row.gauge.resume(self._engine.rules.least_context_bytes(row.gpu))
             self._watches[row.gpu].measure(row, min(request.frame.count, _MAX_CONTEXTS), None)
         flags = (Flag.POOL if step.pool else 0) | (Flag.SPILL_PEER if step.spills_to_peers else 0)
         flags |= Flag.SPILL_HOST if step.spills_to_host else 0

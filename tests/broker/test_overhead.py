@@ -230,3 +230,20 @@ def test_crowded_card_measures_at_once_and_still_finds_what_nobody_reports(box):
     job_bytes = box.used_bytes() - crowd_bytes
     wait_for_value(lambda: job.mem_info()[0], (4 * GiB - job_bytes) // (2 * MiB) * 2 * MiB)
     assert used_by_name(box) == {"crowd": crowd_bytes, "job": job_bytes}
+
+
+def test_block_on_its_way_during_a_restart_is_not_taken_off_the_context(box):
+    broker = box.serve()
+    job = box.puppet(limit=LIMIT, allocator="direct")
+    job.free(job.alloc(100 * MiB))
+    with box.machine.block("cuMemAlloc", pid=job.pid) as held:
+        job.send("alloc", 100 * MiB)
+        wait_until(lambda: held.hits)
+        broker.kill()
+        broker.wait()
+        box.serve()
+        looks = box.machine.count("nvmlDeviceGetComputeRunningProcesses")
+        wait_until(lambda: looks.calls >= 5, "the job has resumed and been measured")
+        assert (share(box)["overhead_bytes"], share(box)["used_bytes"]) == (256 * MiB, 356 * MiB)
+    job.receive()
+    assert job.mem_info()[0] == LIMIT - 356 * MiB
