@@ -114,5 +114,7 @@ def release(ledger: Ledger, peer: Peer, body: say.Release) -> say.Released:
     for share in job.shares.values():
         ledger.used_bytes(share)  # for the peak
     jobs.disown(ledger, job, "was released")
+    # After a lost store, an owner that has not claimed the job again passes for its root.
+    jobs.set_kin(ledger, job, None if job.root == peer.process else job.root, None)
     jobs.tidy(ledger, job)
     return say.Released(jobs.record(ledger, job))

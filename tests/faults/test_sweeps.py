@@ -6,6 +6,8 @@ let go, and after it has ended.
 
 import itertools
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -56,11 +58,18 @@ def live(box, client, allocator, **variables):
     return json.loads(job.stdout_text.splitlines()[-1]), job.stderr_text
 
 
-def sweep_calls(box, client, allocator, function, tag):
-    """Yields the calls that failed in the job, for each N."""
+def sweep_calls(box, client, allocator, function, tag, restart=False):
+    """Yields the calls that failed in the job, for each N.
+
+    A broker starts no holder for a while after one has failed, so `restart` gives each N a new broker.
+    """
     assert live(box, client, allocator)[0] == []
     for nth in itertools.count(1):
         print("call", nth)
+        if restart:
+            os.kill(client.status().broker.pid, signal.SIGTERM)
+            wait_until(lambda: not os.path.exists(f"{box.env()['GPUQUOTA_DIR']}/shim.sock"))
+            box.serve(sim_tag="broker")
         with box.machine.fail(function, nth=nth, tag=tag) as fault:
             failures, _ = live(box, client, allocator)
         if not fault.hits:
@@ -75,8 +84,10 @@ def test_failed_driver_call_in_the_job(box, client, allocator):
 
 
 def test_failed_driver_call_in_the_holder_fails_no_call_of_the_job(box, client):
-    outcomes = list(sweep_calls(box, client, "pool", "cu*", "broker"))
-    assert len(outcomes) >= 8 and not any(outcomes)
+    count = 0
+    for count, failures in enumerate(sweep_calls(box, client, "pool", "cu*", "broker", restart=True), 1):
+        assert failures == [], count
+    assert count >= 12
 
 
 def test_failed_nvml_call_in_the_broker_fails_no_call_of_the_job(box, client, allocator):

@@ -130,3 +130,14 @@ def test_returning_job_gets_its_request_back_as_room_appears(world):
     assert job.alloc(4 * GiB) is False
     newcomer.kill()
     assert world.available() == 4 * GiB and job.alloc(10 * GiB)
+
+
+def test_release_by_an_owner_that_has_not_claimed_its_job_again_ends_it(world):
+    owner = world.process("4GiB")
+    member = owner.child()
+    member.open()
+    world.ask(say.Resize("train", "2GiB"))
+    member.kill()
+    assert len(world.status().jobs) == 1
+    world.ask(say.Release(owner.variables["job"]), owner)
+    assert world.status().jobs == []
