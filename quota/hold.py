@@ -1,6 +1,7 @@
 """`--hold`: ballast keeps the unused part of a request on the card, out of an unmanaged neighbour's reach."""
 
 from gpuquota.quota import instructions as do
+from gpuquota.quota import room
 from gpuquota.quota.inputs import Held
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.model import BallastState, Share
@@ -28,7 +29,7 @@ def is_moving(ledger: Ledger, share: Share) -> bool:
 def makes_way(ledger: Ledger, share: Share, more_bytes: int) -> bool:
     """Whether the card has room for the job to grow. If not, it will have once `Held` comes."""
     if ballast := share.ballast:
-        target_bytes = max(0, share.promised_bytes - share.charged_bytes - more_bytes)
+        target_bytes = max(0, share.promised_bytes - share.charged_bytes - ballast.lost_bytes - more_bytes)
         if ballast.asked_bytes > target_bytes:
             _ask(ledger, share, ballast, target_bytes)
     return not is_moving(ledger, share)
@@ -40,8 +41,11 @@ def adjust(ledger: Ledger) -> None:
         assert ballast
         if share.demands or is_moving(ledger, share):
             continue
-        target_bytes = max(0, share.promised_bytes - share.charged_bytes)
-        retry = ballast.problem and ledger.now >= ballast.asked_at + BALLAST_RETRY_SECONDS
+        # On a card that is still short, growing would take what the job has just been granted.
+        is_due = ballast.lost_bytes and ledger.now >= ballast.asked_at + BALLAST_RETRY_SECONDS
+        retry = is_due and room.on_card(share.job, share.card) >= 0
+        ballast.lost_bytes = 0 if retry else ballast.lost_bytes
+        target_bytes = max(0, share.promised_bytes - share.charged_bytes - ballast.lost_bytes)
         if target_bytes != ballast.asked_bytes or retry:
             _ask(ledger, share, ballast, target_bytes)
 
@@ -52,6 +56,9 @@ def held(ledger: Ledger, event: Held) -> None:
     if share and (ballast := share.ballast):
         ballast.unanswered = max(0, ballast.unanswered - 1)
         ballast.size_bytes, ballast.problem = event.size_bytes, event.problem
+        if event.problem and not ballast.unanswered:
+            ballast.lost_bytes += max(0, ballast.asked_bytes - event.size_bytes)
+            ballast.asked_bytes = event.size_bytes
         ledger.stirred = True
 
 

@@ -235,6 +235,7 @@ class Share:
 class BallastState:
     size_bytes: int = 0
     asked_bytes: int = 0
+    lost_bytes: int = 0  # of the request: what the card did not have to give
     unanswered: int = 0
     asked_at: float = NEVER
     problem: str | None = None

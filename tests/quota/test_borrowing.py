@@ -202,6 +202,19 @@ def test_hold_that_falls_short_is_reported_and_retried(world):
     assert world.used_bytes(world.uuid(0)) == 8 * GiB
 
 
+def test_job_gets_all_of_a_hold_that_fell_short(world):
+    world.nvml_hangs = True
+    world.stranger(12 * GiB)
+    runner = world.run("8GiB", hold=True)
+    world.advance(1.01)
+    world.nvml_hangs = False
+    world.advance(5)
+    job = runner.start()
+    assert job.context() and job.alloc(GiB)
+    world.advance(5)
+    assert job.alloc(3 * GiB - 256 * MiB) and world.card_free_bytes(world.uuid(0)) == 0
+
+
 def test_hung_holder_keeps_an_answer_back_for_ten_seconds(world):
     world.holder_hangs = True
     runner, gone = world.run("8GiB", hold=True), world.run("1GiB", hold=True)
