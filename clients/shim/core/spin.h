@@ -20,9 +20,24 @@ static inline bool spin_try(spin_t *lock) {
     return !atomic_exchange_explicit(lock, true, memory_order_acquire);
 }
 
+/* A microsecond or two away from the lock. Its holder then keeps what it guards in its own cache for many
+ * calls, where taking turns would move that between cores on each. */
+static inline void spin_stand_back(void) {
+    for (int turn = 0; turn < 64; turn++) {
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#else
+        atomic_thread_fence(memory_order_seq_cst);
+#endif
+    }
+}
+
 __attribute__((cold, noinline, unused)) static void spin_wait(spin_t *lock) {
-    for (unsigned round = 0; atomic_load_explicit(lock, memory_order_relaxed) || !spin_try(lock); round++)
-        spin_pause(round);
+    unsigned round = 0;
+    do {
+        spin_stand_back();
+        spin_pause(round += 16);
+    } while (atomic_load_explicit(lock, memory_order_relaxed) || !spin_try(lock));
 }
 
 static inline void spin_lock(spin_t *lock) {
