@@ -1,6 +1,7 @@
 # Every target does its own set-up, in .venv. It needs Python 3.11 or later, a C compiler and make.
 PYTHON ?= python3
 BIN := .venv/bin
+export PATH := $(PATH):/usr/sbin
 PYTEST := $(BIN)/python -m pytest
 NATIVE := CMakeLists.txt quota/wire.py $(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))

@@ -10,19 +10,22 @@ from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
 LIMIT = 4 * GiB
 
 
+def whole_pages(size):
+    return size - size % (2 * MiB)
+
+
 def holder_bytes(box, allocator):
     return box.context_bytes if allocator == "pool" else 0
 
 
 def test_context_counts_and_the_rest_can_be_had_to_the_byte(box, allocator):
     job = box.puppet(limit=LIMIT, allocator=allocator)
-    free_bytes = LIMIT - box.context_bytes
+    free_bytes = whole_pages(LIMIT - box.context_bytes)
     assert job.mem_info() == (free_bytes, LIMIT)
 
-    whole_pages = free_bytes - free_bytes % (2 * MiB)
-    pointer = job.alloc(whole_pages)
+    pointer = job.alloc(free_bytes)
     assert job.try_alloc(2 * MiB)[0] == OUT_OF_MEMORY
-    assert box.job_bytes() == box.context_bytes + whole_pages
+    assert box.job_bytes() == box.context_bytes + free_bytes
     assert box.job()["denials"] == 1
 
     job.free(pointer)
@@ -96,7 +99,7 @@ def test_driver_and_nvml_all_report_the_share(box, allocator):
 
 def test_neighbour_does_not_move_what_a_job_sees_free(box, allocator):
     job, neighbour = (box.puppet(limit=LIMIT, allocator=allocator) for _ in range(2))
-    free_bytes = LIMIT - box.context_bytes
+    free_bytes = whole_pages(LIMIT - box.context_bytes)
     assert job.mem_info()[0] == free_bytes
     neighbour.alloc(3 * GiB)
     assert job.mem_info()[0] == free_bytes
