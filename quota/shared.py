@@ -227,6 +227,7 @@ def _have(ledger: Ledger, member: Member, card: Card, event: on.HaveBuffer) -> N
     buffer = member.uses.get(event.use) or _adopt(ledger, member, card, event)
     if buffer.made_at is None:
         raise errors.Error(f"{_named(buffer)} has not been made yet")
+    buffer.kept |= event.keep  # after a lost store, the process that asked for that need not come first
     if event.published:
         buffer.creator = None
     elif event.abandoned and buffer.creator:

@@ -4,6 +4,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import socket
 
 import psutil
@@ -235,12 +236,18 @@ def test_it_is_counted_once_through_every_death_whomever_nvml_charges(box, serve
     holder.kill()
     wait_until(lambda: "keep their data" in broker.stderr_text)
     check()
-    for lose_store in (False, True):
-        broker.end()
-        if lose_store:
-            shutil.rmtree(box.env()["GPUQUOTA_STATE_DIR"])
-        broker = box.serve()
-        check()
+    broker.end()
+    broker = box.serve()
+    check()
+
+    # With the store lost, the first to come back is the one that never asked for it to be kept.
+    capped.signal(signal.SIGSTOP)
+    broker.end()
+    shutil.rmtree(box.env()["GPUQUOTA_STATE_DIR"])
+    broker = box.serve()
+    wait_for_value(lambda: buffers(box), [("weights", "ready", 1)])
+    capped.signal(signal.SIGCONT)
+    check()
 
     capped.kill()
     plain.kill()
