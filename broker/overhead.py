@@ -56,6 +56,7 @@ class Gauge:
     opening: bool = False  # a context is being made, and the rules have charged an estimate for it
     overhead_bytes: int | None = None  # as the rules last heard it
     estimated: bool = False
+    resumed: bool = False
     was_listed: bool = False  # by NVML, since it last had no context
     _context_bytes: int = 0
     _candidate_bytes: int | None = None
@@ -73,7 +74,7 @@ class Gauge:
 
     def resume(self, context_bytes: int) -> None:
         """A new broker never saw its first context, so it goes by the least that one has cost on the card."""
-        self._context_bytes = self._context_bytes or context_bytes
+        self._context_bytes, self.resumed = self._context_bytes or context_bytes, True
 
     def accept(self, overhead_bytes: int, *, created: bool = False) -> None:
         self.overhead_bytes, self.estimated, self._candidate_bytes = overhead_bytes, False, None

@@ -24,6 +24,8 @@ HUNG_SECONDS = 3.0
 _PROCESSES_PER_SECOND = 250  # on a crowded card the period grows, so that idling stays cheap
 _CROWD = 64
 _MAX_TRIES = 3
+_MAX_WAITS = 50
+_WAIT_SECONDS = 0.01
 _CONFIRM_SECONDS = 0.1
 _PLAUSIBLE_CONTEXT_BYTES = range(32 << 20, 2 << 30)
 
@@ -34,6 +36,7 @@ class _Question:
     ticket: inputs.Ticket | None
     created: bool
     tries: int = 0
+    waits: int = 0
 
 
 class CardWatch:
@@ -217,6 +220,12 @@ class CardWatch:
 
     def _try_to_answer(self, question: _Question, reading: nvml.CardReading, steady: bool) -> None:
         row = question.row
+        if row.gauge.resumed and row.gauge.contexts and not row.cells.changes and question.waits < _MAX_WAITS:
+            # The process has yet to write its slabs and imports into the new page.
+            question.waits += 1
+            self._questions.append(question)
+            asyncio.get_running_loop().call_later(_WAIT_SECONDS, lambda: self.look_soon(survey=False))
+            return
         overhead_bytes = self._overhead(row, reading) if steady and not row.gauge.opening else None
         has_figure = (reading.processes or {}).get(row.member.process.pid) is not None
         question.tries += 1

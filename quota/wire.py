@@ -63,7 +63,8 @@ class Kind(enum.IntEnum):
     that no later broker uses it again."""
     RETURN = 7
     """The process has let go of `slab`. OK comes when the card has the memory back, or at once for a
-    slab that this broker does not know. Only then is it refunded."""
+    slab that this broker does not know. Only then is it refunded. Where a `SLAB` got no answer, `slab`
+    is 0 and `count` repeats that request's, which is a number of the process's choosing."""
     TRIMMED = 8
     """Answers `TRIM`, and gets no reply."""
     ATTACH = 9

@@ -36,6 +36,7 @@ class _Slab:
     job: str
     holder: Child
     owner: Row | None
+    tag: int  # what its owner called the request
     guests: list[Row] = field(default_factory=list)  # once for each attachment
     payer: Row | None = None  # the guest that is charged for it once the owner has let go
 
@@ -66,7 +67,8 @@ class Slabs:
         if holder is None or not request.link.is_open or not self._is_paid(row, size_bytes):
             request.reply(Kind.DENIED)
             return self.contexts_changed()
-        slab = _Slab(int.from_bytes(os.urandom(8)) or 1, size_bytes, vmm, row.member.job, holder, row)
+        tag = int(request.frame.count)
+        slab = _Slab(int.from_bytes(os.urandom(8)) or 1, size_bytes, vmm, row.member.job, holder, row, tag)
         self._slabs[slab.id], self._empty_since = slab, None
         self._of_row.setdefault(row, set()).add(slab)
         row.slab_bytes += size_bytes
@@ -76,6 +78,8 @@ class Slabs:
 
     async def take_back(self, request: Request, row: Row) -> None:
         slab = self._slabs.get(request.frame.slab)
+        if not request.frame.slab and (tag := request.frame.count):
+            slab = next((s for s in self._of_row.get(row, ()) if s.tag == tag and s.owner is row), None)
         if slab and slab.owner is row:
             await self._let_go(slab, row)
         request.reply(Kind.OK)

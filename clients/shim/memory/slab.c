@@ -8,6 +8,7 @@
 #include "core/capture.h"
 #include "core/keeper.h"
 #include "loader/driver.h"
+#include "memory/unanswered.h"
 
 DRIVER_FUNCTION_AS(cuCtxCreate_v2, CUcontext *, unsigned, CUdevice);
 DRIVER_FUNCTION(cuCtxDestroy_v2);
@@ -139,7 +140,9 @@ static void hand_back(struct slab *slab) {
     uint64_t bytes = slab->pages * PAGE_BYTES;
     struct wire_frame frame = {.kind = slab->attached ? KIND_DETACH : KIND_RETURN, .slab = slab->id};
     /* If the broker is gone then so is its holder, and this process was the last to hold the slab. */
-    gpu_ask(slab->gpu, &frame, NULL, NEED_NOT);
+    struct wire_frame reply = frame;
+    if (!gpu_ask(slab->gpu, &reply, NULL, NEED_NOT) && !reply.kind && !slab->attached)
+        unanswered_add(slab->gpu, &frame); /* but it may be only the connection that is gone */
     if (slab->attached) {
         account_note(slab->gpu, imported, -bytes);
     } else {
@@ -188,12 +191,17 @@ static struct slab *adopt(struct slab *slab, const struct wire_frame *reply, int
 
 struct slab *slab_acquire(struct gpu *gpu, unsigned pages, bool *out_of_credit) {
     uint64_t bytes = pages * PAGE_BYTES;
-    struct wire_frame frame = {.kind = KIND_SLAB, .size = bytes};
+    static _Atomic uint64_t last_tag;
+    uint64_t tag = ++last_tag;
+    struct wire_frame frame = {.kind = KIND_SLAB, .size = bytes, .count = tag};
     int fd;
     if ((*out_of_credit = !account_try_charge(gpu, bytes)))
         return NULL;
     struct slab *slab = malloc(sizeof *slab);
+    bool could_arrive = link_is_answering();
     if (!slab || !gpu_ask(gpu, &frame, &fd, NEED_NOT)) {
+        if (!frame.kind && could_arrive)
+            unanswered_add(gpu, &(struct wire_frame){.kind = KIND_RETURN, .count = tag});
         account_refund(gpu, bytes);
         free(slab);
         return NULL;
