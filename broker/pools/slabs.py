@@ -59,6 +59,9 @@ class Slabs:
             return request.refuse(
                 f"the broker was asked for a slab of {size_bytes} bytes, which is no slab size"
             )
+        tag = int(request.frame.count)
+        if earlier := self._tagged(row, tag):  # the request has come again, so its answer was lost
+            await self._let_go(earlier, row)
         if not (row.may_pool and self._is_paid(row, size_bytes)):
             request.reply(Kind.DENIED)
             return
@@ -67,7 +70,6 @@ class Slabs:
         if holder is None or not request.link.is_open or not self._is_paid(row, size_bytes):
             request.reply(Kind.DENIED)
             return self.contexts_changed()
-        tag = int(request.frame.count)
         slab = _Slab(int.from_bytes(os.urandom(8)) or 1, size_bytes, vmm, row.member.job, holder, row, tag)
         self._slabs[slab.id], self._empty_since = slab, None
         self._of_row.setdefault(row, set()).add(slab)
@@ -77,9 +79,7 @@ class Slabs:
             request.reply(Kind.DENIED)
 
     async def take_back(self, request: Request, row: Row) -> None:
-        slab = self._slabs.get(request.frame.slab)
-        if not request.frame.slab and (tag := request.frame.count):
-            slab = next((s for s in self._of_row.get(row, ()) if s.tag == tag and s.owner is row), None)
+        slab = self._slabs.get(request.frame.slab) or self._tagged(row, request.frame.count)
         if slab and slab.owner is row:
             await self._let_go(slab, row)
         request.reply(Kind.OK)
@@ -111,6 +111,9 @@ class Slabs:
         if self._timer is not None:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(_LEAVE_SECONDS, self._consider_leaving)
+
+    def _tagged(self, row: Row, tag: int) -> _Slab | None:
+        return next((s for s in self._of_row.get(row, ()) if tag and s.tag == tag and s.owner is row), None)
 
     def _is_paid(self, row: Row, size_bytes: int) -> bool:
         return not row.member.gone and row.slab_bytes + size_bytes <= min(row.used_bytes, row.granted_bytes)
