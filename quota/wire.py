@@ -30,6 +30,7 @@ MAX_ROWS = 4096
 SLAB_UNIT_BYTES = 32 << 20  # the driver backs a pool in chunks of this size
 MAX_SLAB_BYTES = 4 << 30  # importing more than 128 chunks overruns a buffer in the driver
 FOREVER = 2**64 - 1
+PIN_MARK = 33  # F_SETSIG on each exported descriptor. glibc keeps this signal, so no program's file has it
 
 
 class Kind(enum.IntEnum):

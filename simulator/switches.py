@@ -52,6 +52,9 @@ SWITCHES: dict[str, Switch] = {
     "importer_survives_exporter": Switch(True, "Imported pool memory outlives its exporter"),
     "killed_importer_releases": Switch(True, "If off, a killed importer pins a pool until the exporter ends"),
     "free_under_fork_releases": Switch(True, "If off, an import held at a fork stays until both sides end"),
+    "import_keeps_descriptor": Switch(
+        True, "An imported pool keeps a duplicate of its descriptor, which forks and programs inherit"
+    ),
     "exported_fd_cloexec": Switch(True, "Exported descriptors are closed by exec"),
     "nvml_charges": _choice("Whom NVML charges for shared memory", "owner", "importer", "both", "nobody"),
     "nvml_process_bytes": _choice(

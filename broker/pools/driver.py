@@ -8,6 +8,8 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
+from gpuquota import pins
+
 _FD = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _PINNED = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
 _ON_DEVICE = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -30,6 +32,11 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
         out_of_memory = status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY
         raise DriverError(f"{function.__name__} gave {status.name}", out_of_memory=out_of_memory)
     return values[0] if values else None
+
+
+def _export(function: Callable[..., Any], handle: Any) -> int:
+    """Marked here, so that it is never unmarked in a job that forks."""
+    return pins.mark(int(call(function, handle, _FD, 0)))
 
 
 class Memory:
@@ -68,7 +75,7 @@ class Device:
             pool = call(cuda.cuMemPoolCreate, properties)
             undo.callback(call, cuda.cuMemPoolDestroy, pool)
             # No pointer can be exported before its pool has been.
-            memory.export = lambda: int(call(cuda.cuMemPoolExportToShareableHandle, pool, _FD, 0))
+            memory.export = lambda: _export(cuda.cuMemPoolExportToShareableHandle, pool)
             memory.fd = memory.export()
             on_failure.callback(os.close, memory.fd)
             memory.pointer = int(call(cuda.cuMemAllocFromPoolAsync, size_bytes, pool, self._stream))
@@ -83,7 +90,8 @@ class Device:
     def import_slab(self, fd: int, blob: bytes) -> Memory:
         memory = Memory()
         with contextlib.ExitStack() as undo:
-            pool = call(cuda.cuMemPoolImportFromShareableHandle, fd, _FD, 0)
+            with pins.importing(fd):
+                pool = call(cuda.cuMemPoolImportFromShareableHandle, fd, _FD, 0)
             undo.callback(call, cuda.cuMemPoolDestroy, pool)
             call(cuda.cuMemPoolSetAccess, pool, [self._access()], 1)
             exported = cuda.CUmemPoolPtrExportData()
@@ -108,7 +116,7 @@ class Device:
             if zeroed:
                 self._zero_handle(handle, size_bytes)
             if exported:
-                memory.export = lambda: int(call(cuda.cuMemExportToShareableHandle, handle, _FD, 0))
+                memory.export = lambda: _export(cuda.cuMemExportToShareableHandle, handle)
                 memory.fd = memory.export()
             memory.undo = undo.pop_all()
         return memory

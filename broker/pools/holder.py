@@ -13,6 +13,7 @@ from typing import assert_never
 
 import msgspec
 
+from gpuquota import pins
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.driver import Device, DriverError, Memory
 
@@ -115,6 +116,7 @@ class Holder:
     def _fork(self) -> None:
         reader, _writer = os.pipe()
         if os.fork() == 0:
+            pins.drop_in_child()
             self._channel.close()
             os.close(_writer)
             os.read(reader, 1)

@@ -76,7 +76,7 @@ class Read(msgspec.Struct, tag=True):
 
 
 class Fork(msgspec.Struct, tag=True):
-    """Makes a child that only keeps its inherited descriptors open, until its parent ends."""
+    """Makes a child that keeps what a job's forked worker would, until its parent ends."""
 
 
 Order = (OpenContext | Export | ExportAgain | Destroy | SetBallast | Share | Unshare) | (

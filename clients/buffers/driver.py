@@ -10,6 +10,7 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
+from gpuquota import pins
 from gpuquota.quota.errors import Error, InvalidValue
 
 LEGACY_STREAM = 1
@@ -174,8 +175,9 @@ class Device:
         export = cuda.CUmemPoolPtrExportData()
         ctypes.memmove(export.getPtr(), blob, len(blob))  # not every cuda-python exposes its field
         with _POOL_CALLS, contextlib.ExitStack() as undo:
-            pool = _call(cuda.cuMemPoolImportFromShareableHandle, fd, _by_descriptor(), 0)
-            undo.callback(cuda.cuMemPoolDestroy, pool)
+            with pins.importing(fd):
+                pool = _call(cuda.cuMemPoolImportFromShareableHandle, fd, _by_descriptor(), 0)
+                undo.callback(cuda.cuMemPoolDestroy, pool)
             _call(cuda.cuMemPoolSetAccess, pool, [self._access], 1)
             address = int(_call(cuda.cuMemPoolImportPointer, pool, export))
             undo.pop_all()
@@ -189,7 +191,9 @@ class Device:
 
     def import_virtual(self, fd: int, size_bytes: int) -> tuple[int, Release]:
         """The same for a cuMemCreate handle."""
-        return self._map(_call(cuda.cuMemImportFromShareableHandle, fd, _by_descriptor()), size_bytes)
+        with pins.importing(fd):
+            handle = _call(cuda.cuMemImportFromShareableHandle, fd, _by_descriptor())
+        return self._map(handle, size_bytes)
 
     def create_virtual(self, size_bytes: int) -> tuple[int, Release]:
         """The same for new memory. Unlike that of cuMemAlloc, it does not end with the current context."""

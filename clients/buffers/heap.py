@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from gpuquota import pins
 from gpuquota.clients.buffers.account import Account, NoSlab, Ticket
 from gpuquota.clients.buffers.driver import Device, DriverError, DriverOutOfMemory, Event, Release
 from gpuquota.clients.buffers.link import Link, Session, is_reading_thread
@@ -239,7 +240,7 @@ class Heap:
         pooled_bytes = _round_up(taken_bytes, wire.SLAB_UNIT_BYTES)
         fine_bytes = _round_up(taken_bytes, arena.device.granularity_bytes())
         sources = [] if self._is_direct else [partial(self._import, arena, fine_bytes, virtual=True)]
-        if sources and pooled_bytes <= wire.MAX_SLAB_BYTES:
+        if sources and pooled_bytes <= wire.MAX_SLAB_BYTES and pins.have_room():
             sources.insert(0, partial(self._import, arena, pooled_bytes, virtual=False))
         for source in sources:
             with contextlib.suppress(NoSlab, DriverError):
@@ -310,6 +311,7 @@ def _disown_all() -> None:
     for heap in _HEAPS:
         heap._link.close_in_child()
         heap._uses.close_in_child()
+    pins.drop_in_child()
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -98,7 +98,25 @@ static CUresult import_pool(CUmemoryPool *imported, int descriptor, CUmemAllocat
         (CUmemPoolProps){CU_MEM_ALLOCATION_TYPE_PINNED, type, .location = location_of_card(card)};
     pool.window_bytes =
         SWITCH(IMPORT_WINDOW) == IMPORT_WINDOW_CARD ? pool_uncapped_window(card) : note.span_bytes;
-    return pool_open(imported, pool);
+    pool.descriptor = -1;
+    if (SWITCH(IMPORT_KEEPS_DESCRIPTOR) && (pool.descriptor = dup(descriptor)) < 0) {
+        memory_release(pool.memory);
+        return CUDA_ERROR_OPERATING_SYSTEM;
+    }
+    CUresult result = pool_open(imported, pool);
+    if (result != CUDA_SUCCESS && pool.descriptor >= 0)
+        close(pool.descriptor);
+    return result;
+}
+
+static CUresult destroy_shared(CUmemoryPool pool) {
+    struct pool_note note;
+    /* The program may have closed the duplicate, and used its number again. */
+    if (handle_is(pool, HANDLE_POOL) && pool->is_imported && pool->imports == 1 &&
+        object_of_descriptor(driver.machine, pool->descriptor, OBJECT_POOL, &note, sizeof note) ==
+            pool->memory->object)
+        close(pool->descriptor);
+    return pool_destroy(pool);
 }
 
 static CUresult mark_ready(struct work *work) {
@@ -200,5 +218,5 @@ API_UNLOCKED(cuMemPoolDestroy)(CUmemoryPool pool) {
     bool shared = handle_is(pool, HANDLE_POOL) && pool->memory->object;
     CUresult result = shared ? CUDA_SUCCESS : pool_destroy(pool);
     driver_unlock();
-    return shared ? leave(enter() ?: pool_destroy(pool)) : result;
+    return shared ? leave(enter() ?: destroy_shared(pool)) : result;
 }

@@ -25,6 +25,7 @@ struct CUmemPoolHandle_st {
     uint64_t release_threshold, reserved, reserved_high, used, used_high;
     int reuse_policies[3];
     unsigned imports; /* of this one handle */
+    int descriptor;   /* an imported pool's duplicate, or -1 */
     CUmemoryPool next;
 };
 extern CUmemoryPool all_pools;

@@ -8,6 +8,7 @@
 #include "core/capture.h"
 #include "core/keeper.h"
 #include "loader/driver.h"
+#include "memory/pins.h"
 #include "memory/unanswered.h"
 
 DRIVER_FUNCTION_AS(cuCtxCreate_v2, CUcontext *, unsigned, CUdevice);
@@ -54,7 +55,7 @@ bool slab_can_serve(struct gpu *gpu) {
             (REAL(cuDeviceCanAccessPeer)(&reaches, peer, gpu->device) != CUDA_SUCCESS || !reaches))
             return false;
     }
-    return DRIVER_HAS(cuMemPoolImportPointer) && has_addresses_for_another(gpu);
+    return DRIVER_HAS(cuMemPoolImportPointer) && has_addresses_for_another(gpu) && pins_have_room();
 }
 
 static CUresult set_access(struct slab *slab, CUmemAccess_flags flags) {
@@ -92,11 +93,12 @@ static bool import(struct slab *slab, int fd, const uint8_t *blob) {
     CUdeviceptr base;
     CUmemPoolPtrExportData exported;
     memcpy(&exported, blob, sizeof exported);
-    if (REAL(cuMemPoolImportFromShareableHandle)(&pool, (void *)(intptr_t)fd,
+    if (!pins_mark(fd) ||
+        REAL(cuMemPoolImportFromShareableHandle)(&pool, (void *)(intptr_t)fd,
                                                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0) != CUDA_SUCCESS)
         return false;
     slab->pool = pool;
-    if (set_access(slab, CU_MEM_ACCESS_FLAGS_PROT_READWRITE) != CUDA_SUCCESS ||
+    if (!pins_close_on_exec() || set_access(slab, CU_MEM_ACCESS_FLAGS_PROT_READWRITE) != CUDA_SUCCESS ||
         REAL(cuMemPoolImportPointer)(&base, pool, &exported) != CUDA_SUCCESS)
         return false;
     slab->base = base;
@@ -199,6 +201,7 @@ struct slab *slab_acquire(struct gpu *gpu, unsigned pages, bool *out_of_credit) 
         return NULL;
     struct slab *slab = malloc(sizeof *slab);
     bool could_arrive = link_is_answering();
+    pins_expect();
     if (!slab || !gpu_ask(gpu, &frame, &fd, NEED_NOT)) {
         if (!frame.kind && could_arrive)
             unanswered_add(gpu, &(struct wire_frame){.kind = KIND_RETURN, .count = tag});
@@ -225,6 +228,7 @@ struct slab *slab_attach(struct gpu *gpu, uint64_t id) {
     struct wire_frame frame = {.kind = KIND_ATTACH, .slab = id};
     int fd;
     struct slab *slab = malloc(sizeof *slab);
+    pins_expect();
     if (!slab || !gpu_ask(gpu, &frame, &fd, NEED_NOT)) {
         free(slab);
         return NULL;
