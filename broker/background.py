@@ -2,28 +2,31 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Coroutine
 from typing import TypeVar
 
+from gpuquota.broker import faults
+
 T = TypeVar("T")
 
-_log = logging.getLogger(__name__)
 _tasks: set[asyncio.Task[None]] = set()  # the loop itself keeps only weak references
 
 
-def spawn(work: Coroutine[object, object, None]) -> asyncio.Task[None]:
+def spawn(
+    work: Coroutine[object, object, None], on_fault: Callable[[str], object] = lambda cause: None
+) -> asyncio.Task[None]:
+    """If anyone waits for the work, `on_fault` must answer them."""
+
+    def finished(task: asyncio.Task[None]) -> None:
+        _tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            on_fault(faults.explain(error))
+
     task = asyncio.get_running_loop().create_task(work)
     _tasks.add(task)
-    task.add_done_callback(_finished)
+    task.add_done_callback(finished)
     return task
-
-
-def _finished(task: asyncio.Task[None]) -> None:
-    _tasks.discard(task)
-    if not task.cancelled() and (error := task.exception()):
-        _log.error("internal error", exc_info=error)
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:

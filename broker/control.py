@@ -8,11 +8,12 @@ import socket
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, cast
 
 import zmq
 
-from gpuquota.broker import accounts, processes
+from gpuquota.broker import accounts, faults, processes
 from gpuquota.broker.background import spawn
 from gpuquota.broker.credentials import Credentials, credentials_of
 from gpuquota.broker.engine import Engine
@@ -124,6 +125,15 @@ class Control:
         if isinstance(request, messages.Reply):
             self._send(caller, request.body)
             return
+        try:
+            self._pass_on(caller, request, frame)
+        except Exception as error:
+            self._apologise(caller, faults.explain(error))
+
+    def _apologise(self, caller: _Caller, cause: str) -> None:
+        self._send(caller, messages.Failure("Error", cause))
+
+    def _pass_on(self, caller: _Caller, request: messages.Request, frame: zmq.Frame) -> None:
         # The kernel's credentials, as ZeroMQ noted them when the connection was made.
         _host, uid, _gid, pid = str(frame.get("Peer-Address")).split(":")
         credentials = Credentials(int(pid), int(uid)).or_claimed(request.pid)
@@ -137,7 +147,9 @@ class Control:
             self._send(caller, self._engine.store.history(request.body))
         else:
             self._unread_bytes[credentials.uid] += size_bytes
-            spawn(self._serve(caller, credentials, request.body, size_bytes))
+            spawn(
+                self._serve(caller, credentials, request.body, size_bytes), partial(self._apologise, caller)
+            )
 
     def _refusal(self, who: Credentials, body: messages.RequestBody, size_bytes: int) -> str | None:
         if self._unread_bytes[who.uid] + size_bytes > _MAX_UNREAD_BYTES_PER_USER:

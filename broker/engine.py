@@ -5,12 +5,12 @@ the user database) is done in a thread or a child, and comes back as an event.
 """
 
 import asyncio
-import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from gpuquota.broker import faults
 from gpuquota.broker.store import Store
 from gpuquota.quota import inputs, instructions
 from gpuquota.quota.messages import Failure
@@ -18,9 +18,6 @@ from gpuquota.quota.rules import Rules
 from gpuquota.quota.text import message
 
 T = TypeVar("T", bound=instructions.Instruction)
-
-_log = logging.getLogger(__name__)
-_INTERNAL_ERROR = "the broker met an internal error. Its log has the details"
 
 
 class Engine:
@@ -59,23 +56,29 @@ class Engine:
     def _decide(self, event: inputs.Input) -> list[instructions.Instruction]:
         try:
             return self.rules.handle(event, time.monotonic())
-        except Exception:
+        except Exception as error:
             # Ending the broker would let one bad request, sent again, end each of its successors.
-            _log.exception("internal error in %s", type(event).__name__)
-            if isinstance(event, inputs.Control):
-                return [instructions.Respond(event.ticket, Failure("Error", _INTERNAL_ERROR))]
-            ticket = getattr(event, "ticket", None)
-            return [] if ticket is None else [instructions.Refuse(ticket, message(_INTERNAL_ERROR))]
+            return _apology(event, error)
 
     def _carry_out(self, todo: list[instructions.Instruction]) -> None:
         if changes := [step for step in todo if isinstance(step, instructions.Store | instructions.Archive)]:
-            self.store.save(changes)
+            try:
+                self.store.save(changes)
+            except Exception as error:  # as with a full disk, jobs are served on
+                faults.explain(error)
         for step in todo:
-            for handler in self._handlers[type(step)]:
-                try:
-                    handler(step)
-                except Exception:
-                    _log.exception("internal error in %s", type(step).__name__)
+            for apology in self._obey(step):
+                self._obey(apology)
+
+    def _obey(self, step: instructions.Instruction) -> list[instructions.Instruction]:
+        """Returns the answers that are owed because a handler failed."""
+        owed = []
+        for handler in self._handlers[type(step)]:
+            try:
+                handler(step)
+            except Exception as error:
+                owed += _apology(step, error)
+        return owed
 
     def _set_timer(self) -> None:
         deadline = self.rules.deadline
@@ -87,3 +90,14 @@ class Engine:
     def _tick(self) -> None:
         self._timer = None
         self.feed(inputs.Tick())
+
+
+def _apology(
+    failed: inputs.Input | instructions.Instruction, error: Exception
+) -> list[instructions.Instruction]:
+    cause, ticket = faults.explain(error), getattr(failed, "ticket", None)
+    if ticket is None:
+        return []
+    if isinstance(failed, inputs.Control | instructions.Respond):
+        return [instructions.Respond(ticket, Failure("Error", cause))]
+    return [instructions.Refuse(ticket, message(cause))]

@@ -9,6 +9,7 @@ import os
 import socket
 from collections.abc import Callable
 
+from gpuquota.broker import faults
 from gpuquota.broker.accounts import Connections
 from gpuquota.broker.credentials import Credentials, credentials_of
 from gpuquota.broker.members import Member, Row
@@ -25,7 +26,7 @@ _log = logging.getLogger(__name__)
 class Request:
     """A frame that awaits its one answer. It is the rules' ticket too."""
 
-    __slots__ = ("fd", "frame", "link", "pending_bytes", "row", "text")
+    __slots__ = ("fd", "frame", "is_answered", "link", "pending_bytes", "row", "text")
 
     def __init__(self, link: "Link", frame: wire.Frame, text: bytes) -> None:
         self.link = link
@@ -34,11 +35,15 @@ class Request:
         self.fd = -1  # one that came with it: closed once it has been passed on, unless it is taken
         self.row: Row | None = None
         self.pending_bytes = 0
+        self.is_answered = False
 
     def reply(self, kind: wire.Kind, text: str = "", fd: int = -1, **fields: object) -> bool:
         """Returns whether it was sent. A process that has stopped reading must connect anew."""
+        if self.is_answered:
+            return False
         self.settle()
         sent = self.link.send(kind, text, fd, id=self.frame.id, gpu=self.frame.gpu, **fields)
+        self.is_answered = True
         if not sent:
             self.link.close()
         return sent
@@ -61,12 +66,18 @@ class Link:
         self.member: Member | None = None
         self.greeted = False
         self.is_observer = False
-        self.insists_on_pool = False
+        self.holds_buffers = False
+        self.allocator = "direct"
         self.unanswered: set[Request] = set()
         self.is_open = True
         self._listener = listener
         self._socket = connection
         asyncio.get_running_loop().add_reader(connection.fileno(), self._read)
+
+    @property
+    def pools_everything(self) -> bool:
+        """Whether it has asked for the broker's memory, where `auto` only takes it if it is to be had."""
+        return self.holds_buffers or self.allocator == "pool"
 
     def send(self, kind: wire.Kind, text: str = "", fd: int = -1, **fields: object) -> bool:
         data = bytes(wire.Frame(version=wire.VERSION, kind=kind, **fields))
@@ -102,6 +113,8 @@ class Link:
         request.fd = fds.pop() if fds else -1
         try:
             self._pass_on(request, len(data))
+        except Exception as error:
+            request.refuse(faults.explain(error))
         finally:
             for fd in fds if request.fd < 0 else (*fds, request.fd):
                 os.close(fd)

@@ -14,6 +14,7 @@ class Member:
     key: str
     job: str
     process: Process
+    uid: int
     page: Page
     has_shim: bool = False  # not only an observer, or a holder of buffers
     connections: int = 0
@@ -30,11 +31,12 @@ class Row:
         self.index, self.cells = member.page.add_row(gpu)
         self.cells.used = used_bytes
         self.may_pool = False
+        self.wants_slabs = False  # it has asked for one
         self.granted_bytes = 0
         self.counted_bytes = 0
         self.pending_bytes = 0  # of `used`: asked for, and not answered yet
         self.slab_bytes = 0  # of `used`: slabs that a live holder keeps for it
-        self.pinned_bytes = 0  # siblings' slabs that only its attachment keeps on the card
+        self.pinned_bytes = 0  # others' slabs that only its attachment keeps on the card
         self.gauge = Gauge()
 
     @property
@@ -58,14 +60,14 @@ class Members:
         self._pages: dict[str, Page] = {}
         self._shares: defaultdict[str, dict[str, instructions.ShowShare]] = defaultdict(dict)
 
-    def join(self, key: str, job: str, process: Process) -> Member:
+    def join(self, key: str, job: str, process: Process, uid: int) -> Member:
         """Raises OSError if there is no descriptor or memory for the job's page."""
         if job not in self._pages:
             self._pages[job] = Page()
             for share in self._shares[job].values():
                 self._pages[job].set_share(share)
         if key not in self.by_key:
-            self.by_key[key] = Member(key, job, process, self._pages[job])
+            self.by_key[key] = Member(key, job, process, uid, self._pages[job])
             self.by_process.setdefault(process, []).append(self.by_key[key])
         return self.by_key[key]
 

@@ -4,6 +4,7 @@ What NVML cannot tell is `None`, never zero.
 """
 
 import ctypes
+import os
 import struct
 from dataclasses import dataclass
 from functools import cache
@@ -76,6 +77,12 @@ def find_cards() -> list["Card"]:
     return cards
 
 
+def has_mps_daemon() -> bool:
+    """Whether a process that starts CUDA here would become a client of MPS."""
+    pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps"
+    return os.path.exists(os.path.join(pipes, "control"))
+
+
 def read_cards() -> list[CardReading]:
     """Reads every card once, with no broker."""
     start()
@@ -96,6 +103,7 @@ class Card:
         except pynvml.NVMLError:  # an old driver, which counts its reserve as used
             self.reserved_bytes = 0
         self._others: dict[int, int | None] = {}
+        self.is_exclusive = self.has_mps_clients = False  # as of the last reading of every kind
         self._busy_since_microseconds = 0
         self._capacity = 64  # records; kept, or a long list would be asked for twice each time
 
@@ -110,7 +118,9 @@ class Card:
         before_bytes = self.free_bytes()
         processes = self._list("Compute")
         if every_kind:
-            self._others = (self._list("Graphics") or {}) | (self._list("MPSCompute") or {})
+            clients = self._list("MPSCompute") or {}
+            self._others = (self._list("Graphics") or {}) | clients
+            self.is_exclusive, self.has_mps_clients = self._is_exclusive(), bool(clients)
         if processes is not None:
             processes = self._others | processes
         # The list and the free size are separate calls: never report more free than went with the list.
@@ -171,6 +181,12 @@ class Card:
             pynvml.nvmlDeviceSetMemoryLimits_v1(self._handle, limits)
         except pynvml.NVMLError as error:
             raise self._failure(error) from None
+
+    def _is_exclusive(self) -> bool:
+        try:
+            return bool(pynvml.nvmlDeviceGetComputeMode(self._handle) != pynvml.NVML_COMPUTEMODE_DEFAULT)
+        except pynvml.NVMLError:
+            return False
 
     def _failure(self, error: Any) -> CardError:
         return CardError(f"GPU {self.index}: {error}", lost=error.value == pynvml.NVML_ERROR_GPU_IS_LOST)

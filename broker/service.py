@@ -142,6 +142,7 @@ class Broker:
         watches = self._watches = {card.uuid: CardWatch(card, engine, members) for card in cards}
         pools = {gpu: Pools(engine, watch, verdicts) for gpu, watch in watches.items()}
         slabs = {gpu: Slabs(pools[gpu], watch, members.rows_on[gpu]) for gpu, watch in watches.items()}
+        self._slabs = slabs
         ballasts = {gpu: Ballast(engine, watch) for gpu, watch in watches.items()}
         self._shims = Shims(engine, members, watches, slabs)
         shared.serve(engine, watches)
@@ -175,6 +176,10 @@ class Broker:
         if self._folder.is_open_to_tampering():
             text = f"anyone may write to {self._folder.path}, and so could replace the broker's sockets"
             self._troubles.report("folder", text)
+        # A broker that a job started leaves alone the cards that none of its jobs uses.
+        if self._idle_seconds is None and self._engine.rules.config.default_allocator != "direct":
+            for slabs in self._slabs.values():
+                slabs.test_soon(again_if_in_doubt=True)
         self._listen({CONTROL_SOCKET_NAME, wire.SOCKET_NAME})
         count = len(self._cards)
         _log.info("serving %d GPU%s in %s", count, "s" * (count != 1), self._folder.path)

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import cast
 
-from gpuquota.broker import accounts, processes
+from gpuquota.broker import accounts, faults, processes
 from gpuquota.broker.background import spawn
 from gpuquota.broker.engine import Engine
 from gpuquota.broker.link import Link, Listener, Request
@@ -96,7 +96,7 @@ class Shims:
             return
         if frame.kind == Kind.HELLO and not link.greeted:
             link.greeted = True
-            spawn(self._greet(request))
+            spawn(self._greet(request), request.refuse)
         elif link.member is None:
             request.refuse("the broker was sent a request before it had answered HELLO")
         elif len(link.unanswered) >= MAX_DEMANDS_PER_MEMBER:
@@ -141,13 +141,13 @@ class Shims:
                 held = _has(request, Flag.RESUMED)
                 self._engine.feed(inputs.WantSpill(request, key, row.gpu, place, frame.size, held))
             case Kind.SLAB:
-                spawn(slabs.make(request, row))
+                spawn(slabs.make(request, row), request.refuse)
             case Kind.RETURN:
-                spawn(slabs.take_back(request, row))
+                spawn(slabs.take_back(request, row), request.refuse)
             case Kind.ATTACH:
-                spawn(slabs.attach(request, row))
+                spawn(slabs.attach(request, row), request.refuse)
             case Kind.DETACH:
-                spawn(slabs.detach(request, row))
+                spawn(slabs.detach(request, row), request.refuse)
             case _:
                 request.refuse(f"the broker knows no request of kind {frame.kind}")
 
@@ -163,7 +163,7 @@ class Shims:
         if not link.is_open:
             return
         link.is_observer, buffers = _has(request, Flag.OBSERVER), _has(request, Flag.BUFFERS)
-        link.insists_on_pool = _entry(request.text, b"allocator").strip().lower() == b"pool"
+        link.holds_buffers = buffers
         if not (link.is_observer or buffers or _entry(request.text, b"resume")):
             # One program says this only once, so the process has become another.
             for member in list(self._members.by_process.get(peer.process, ())):
@@ -188,8 +188,8 @@ class Shims:
         except PageFull:
             return request.refuse(f"this job is at its limit of {wire.MAX_ROWS} processes times GPUs")
         event = inputs.Open(request, member.key, gpu, resumed, used_bytes, contexts)
-        if request.link.insists_on_pool and not (resumed or request.link.is_observer):
-            spawn(self._open_when_tested(event))
+        if request.link.allocator == "pool" and not (resumed or request.link.is_observer):
+            spawn(self._open_when_tested(event), request.refuse)
         else:
             self._engine.feed(event)
 
@@ -205,12 +205,15 @@ class Shims:
         request = cast(Request, step.ticket)
         link = request.link
         try:
-            member = self._members.join(step.member, step.job, self._greeting[request])
-        except OSError as error:
-            request.refuse(f"the broker cannot take on another job: {error.strerror}")
+            member = self._members.join(step.member, step.job, self._greeting[request], link.credentials.uid)
+        except Exception as error:
+            if isinstance(error, OSError):
+                request.refuse(f"the broker cannot take on another job: {error.strerror}")
+            else:
+                request.refuse(faults.explain(error))
             return self._engine.feed(inputs.Disconnected(step.member))
-        link.member, member.gone = member, False
-        member.has_shim |= not (link.is_observer or _has(request, Flag.BUFFERS))
+        link.member, link.allocator, member.gone = member, step.allocator, False
+        member.has_shim |= not (link.is_observer or link.holds_buffers)
         member.connections += 1
         self._links.setdefault(member.key, []).append(link)
         for callback in self.on_welcome:
@@ -227,7 +230,9 @@ class Shims:
         if _has(request, Flag.RESUMED):
             row.gauge.resume(self._engine.rules.least_context_bytes(row.gpu))
             self._watches[row.gpu].measure(row, min(request.frame.count, _MAX_CONTEXTS), None)
-        flags = (Flag.POOL if step.pool else 0) | (Flag.SPILL_PEER if step.spills_to_peers else 0)
+        # A shim that cannot tell who its caller is does not know the second flag, and so pools nothing.
+        pool = Flag.POOL if request.link.pools_everything else Flag.POOL_PYTORCH
+        flags = (pool if step.pool else 0) | (Flag.SPILL_PEER if step.spills_to_peers else 0)
         flags |= Flag.SPILL_HOST if step.spills_to_host else 0
         request.reply(Kind.OK, row=row.index, flags=flags)
 
@@ -236,6 +241,10 @@ class Shims:
         if request.frame.kind == Kind.CONTEXT and request.row and request.link.is_open:
             self._watches[request.row.gpu].context_allowed(request.row)
         request.reply(Kind.OK)
+        # Only now: a self-test's contexts could be taken for part of this one.
+        has_context = request.frame.kind == Kind.MEASURE and _has(request, Flag.CREATED)
+        if has_context and request.row and request.row.may_pool:
+            self._slabs[request.row.gpu].test_soon()
 
     def _deny(self, step: instructions.Deny) -> None:
         flags = Flag.CARD_FULL if step.card_full else 0

@@ -11,10 +11,13 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 from gpuquota.broker import nvml
 from gpuquota.broker.background import finishes, in_thread, spawn
 from gpuquota.broker.engine import Engine
+from gpuquota.broker.link import Request
 from gpuquota.broker.members import Member, Members, Row
 from gpuquota.broker.observer import PERIOD_SECONDS, Observer, OwnUse
 from gpuquota.broker.overhead import overhead_of, without_imports
@@ -28,6 +31,8 @@ _MAX_WAITS = 50
 _WAIT_SECONDS = 0.01
 _CONFIRM_SECONDS = 0.1
 _PLAUSIBLE_CONTEXT_BYTES = range(32 << 20, 2 << 30)
+
+_Waiter = asyncio.Future[nvml.CardReading | None]
 
 
 @dataclasses.dataclass(slots=True)
@@ -54,7 +59,7 @@ class CardWatch:
         self._wanted = asyncio.Event()
         self._survey_wanted = False
         self._questions: list[_Question] = []
-        self._waiters: list[asyncio.Future[nvml.CardReading | None]] = []
+        self._waiters: list[_Waiter] = []
         self._hung = False
         self._shared: tuple[nvml.CardReading | None, int] = None, 0
         self._settled: tuple[object, ...] = ()
@@ -111,15 +116,24 @@ class CardWatch:
             survey, self._survey_wanted = self._survey_wanted, False
             if survey and timer:
                 timer.cancel()
-            await asyncio.wait([spawn(self._look_once(survey))])  # a fault in one look must not end them all
+            questions, self._questions = self._questions, []
+            waiters, self._waiters = self._waiters, []
+            # A fault in one look must not end them all.
+            look = self._look_once(survey, questions, waiters)
+            await asyncio.wait([spawn(look, partial(self._abandon, questions, waiters))])
             if survey:
                 seconds = max(PERIOD_SECONDS, len(self._rows) / _PROCESSES_PER_SECOND)
                 timer = asyncio.get_running_loop().call_later(seconds, self.look_soon)
 
-    async def _look_once(self, survey: bool) -> None:
-        questions, self._questions = self._questions, []
-        waiters, self._waiters = self._waiters, []
-        began_at, before, own_changes = time.monotonic(), self._changes(), self.own.changes
+    def _abandon(self, questions: list[_Question], waiters: list[_Waiter], cause: str) -> None:
+        _wake(waiters, None)
+        for question in questions:
+            self._openers.discard(question.row)
+            if question.ticket is not None:
+                cast(Request, question.ticket).refuse(cause)
+
+    async def _look_once(self, survey: bool, questions: list[_Question], waiters: list[_Waiter]) -> None:
+        began_at, before, own_changes = time.monotonic(), self.changes(), self.own.changes
         shims = {row.member.process.pid for row in self._rows.values() if row.member.has_shim}
         with_contexts = {row.member.process.pid for row in self._rows.values() if row.gauge.contexts}
         looking = in_thread(lambda: self._observer.look(shims, with_contexts, survey))
@@ -135,7 +149,7 @@ class CardWatch:
         if error := looking.exception():
             return self._fail(str(error), questions, waiters)
 
-        look, after = looking.result(), self._changes()
+        look, after = looking.result(), self.changes()
         quiet = before == after and own_changes == self.own.changes and not self.own.changing
         steady = {row for row, changes in after.items() if before.get(row) == changes}
         broker_bytes = self.own.holder_bytes + self.own.ballast_bytes
@@ -155,12 +169,11 @@ class CardWatch:
         )
         _wake(waiters, look.reading)
 
-    def _changes(self) -> dict[Row, int]:
+    def changes(self) -> dict[Row, int]:
+        """Differs between two calls if a job took or freed memory meanwhile."""
         return {row: row.cells.changes for row in self._rows.values()}
 
-    def _fail(
-        self, problem: str, questions: list[_Question], waiters: list[asyncio.Future[nvml.CardReading | None]]
-    ) -> None:
+    def _fail(self, problem: str, questions: list[_Question], waiters: list[_Waiter]) -> None:
         for question in questions:
             self._answer(question, None)
         self._engine.feed(inputs.SampleFailed(self.card.uuid, problem))
@@ -331,7 +344,7 @@ class CardWatch:
             self._engine.store.save([instructions.Store(self._guess_key, b"%d" % self.context_bytes)])
 
 
-def _wake(waiters: list[asyncio.Future[nvml.CardReading | None]], reading: nvml.CardReading | None) -> None:
+def _wake(waiters: list[_Waiter], reading: nvml.CardReading | None) -> None:
     for waiter in waiters:
         if not waiter.done():
             waiter.set_result(reading)

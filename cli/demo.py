@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ _GPUQUOTA = [sys.executable, "-P", "-m", "gpuquota"]
 _JOB = [sys.executable, "-P", str(Path(__file__).with_name("demo_job.py"))]
 _SIMULATED_CARD_BYTES = 16 * GIB
 _LEAST_FREE_BYTES = 4 * GIB  # an eighth must hold a context
+_VERDICT_LOOKS = 200
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,9 @@ def _show_sharing(env: dict[str, str], needed_bytes: int, quarter_bytes: int) ->
     with contextlib.ExitStack() as jobs:
         _prompt("gpuquota serve &")
         env = jobs.enter_context(_broker(env))
+        if _pools_work(env):  # by default, only PyTorch gets them
+            _prompt("export GPUQUOTA_ALLOCATOR=pool")
+            env["GPUQUOTA_ALLOCATOR"] = "pool"
 
         def start(name: str, limit_bytes: int, wanted_bytes: int | None) -> _Outcome:
             limit = spell_bytes(limit_bytes)
@@ -145,6 +150,18 @@ def _broker(env: dict[str, str]) -> Iterator[dict[str, str]]:
                     raise Error(f"the demo's broker ended early:\n{log_path.read_text()}")
             finally:
                 broker.terminate()
+
+
+def _pools_work(env: dict[str, str]) -> bool:
+    """Waits for the verdict of the self-test, which `serve` runs as it starts."""
+    for _ in range(_VERDICT_LOOKS):
+        status = subprocess.run([*_GPUQUOTA, "status", "--json"], env=env, capture_output=True, check=False)
+        gpus = json.loads(status.stdout or "{}").get("gpus", [])
+        verdict = next((gpu["self_test"] for gpu in gpus if gpu["uuid"] == env["CUDA_VISIBLE_DEVICES"]), None)
+        if verdict not in (None, "running"):
+            return bool(verdict == "passed")
+        time.sleep(0.1)
+    return False
 
 
 def _start_again_simulated() -> int:

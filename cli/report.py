@@ -90,7 +90,8 @@ def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
         failure = f"allocator direct: the pool self-test failed ({gpu.self_test_detail or 'no detail'})"
         yield from _notes([failure], "  ", "yellow", style)
     else:
-        outcome = "not run yet" if gpu.self_test == "untested" else gpu.self_test
+        not_run = f"not run: {gpu.self_test_detail}" if gpu.self_test_detail else "not run yet"
+        outcome = not_run if gpu.self_test == "untested" else gpu.self_test
         yield from _notes([*notes, f"pool self-test {outcome}"], "  ", "dim", style)
 
 

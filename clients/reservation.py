@@ -29,7 +29,7 @@ def environment_for(request: messages.Reserve, environ: Mapping[str, str], pid: 
         pid=pid,
         limit=request.limit,
         request=request.request,
-        allocator=request.allocator or (None if request.limit else "auto"),
+        allocator=request.allocator,
         wait=None if request.wait_seconds is None else f"{round(request.wait_seconds * 1000)}ms",
         scope=request.scope,
         spill=request.spill,

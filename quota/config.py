@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from gpuquota.quota.errors import ConfigError, InvalidValue
 from gpuquota.quota.limits import MAX_CONFIG_BYTES
+from gpuquota.quota.settings import parse_allocator
 from gpuquota.quota.sizes import Size, parse_bytes, parse_duration, parse_size
 from gpuquota.quota.text import printable, quoted
 
@@ -21,8 +22,8 @@ _KEYS = {
         *("defaults", "users", "groups", "reservations", "idle", "spill"),
     ),
     "spill": ("host",),
-    "defaults": ("limit", "quota"),
-    "users": ("quota",),
+    "defaults": ("limit", "quota", "allocator"),
+    "users": ("quota", "allocator"),
     "groups": ("quota",),
     "reservations": ("user", "device", "request"),
     "idle": ("after", "action", "dry_run", "unmanaged"),
@@ -60,6 +61,11 @@ class Config:
     idle: Idle | None = None
     host_spill_bytes: int | None = None  # for all jobs together. None: half of the machine's memory
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    default_allocator: str = "auto"
+    user_allocators: Mapping[str, str] = field(default_factory=dict)
+
+    def allocator_of(self, user: str) -> str:
+        return self.user_allocators.get(user, self.default_allocator)
 
 
 def parse_config(
@@ -89,8 +95,10 @@ def parse_config(
         driver_limit=bool(top.get("driver_limit", _flag)),
         default_limit=defaults.get("limit", _size),
         default_quota_bytes=defaults.get("quota", _bytes_or_zero),
-        user_quota_bytes=_quotas(users),
-        group_quota_bytes=_quotas(groups),
+        default_allocator=defaults.get("allocator", _allocator) or "auto",
+        user_quota_bytes=_by_name(users, "quota", _bytes_or_zero),
+        user_allocators=_by_name(users, "allocator", _allocator),
+        group_quota_bytes=_by_name(groups, "quota", _bytes_or_zero),
         reservations=tuple(reservations.values()),
         idle=_idle(idle) if idle.values else None,
         host_spill_bytes=file.table(("spill",)).get("host", _bytes_or_zero),
@@ -102,9 +110,8 @@ def parse_config(
     )
 
 
-def _quotas(tables: Mapping[str, "_Table"]) -> dict[str, int]:
-    quotas = {name: table.get("quota", _bytes_or_zero) for name, table in tables.items()}
-    return {name: quota for name, quota in quotas.items() if quota is not None}
+def _by_name(tables: Mapping[str, "_Table"], key: str, read: Callable[[object], T]) -> dict[str, T]:
+    return {name: table.require(key, read) for name, table in tables.items() if key in table.values}
 
 
 def _reservation(table: "_Table") -> Reservation:
@@ -262,6 +269,10 @@ def _device(value: object) -> str:
     if not ((device.isascii() and device.isdigit()) or device.upper().startswith("GPU-")):
         raise InvalidValue('this must be a GPU\'s index, like 0, or its UUID, like "GPU-8f3a..."')
     return device
+
+
+def _allocator(value: object) -> str:
+    return parse_allocator(_text(value))
 
 
 def _action(value: object) -> str:

@@ -77,6 +77,7 @@ class Welcome:
     job: str
     resume: str  # the reply's text
     wait_seconds: float | None  # None: for ever
+    allocator: str = "direct"  # the process's own choice, or else the config's
 
 
 @dataclass(slots=True)

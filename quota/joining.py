@@ -40,8 +40,11 @@ def hello(ledger: Ledger, event: Hello) -> None:
 
     member = member_of(ledger, job, peer.process, role)
     member.connected, member.wait_seconds = True, greeting.wait_seconds
-    member.allocator = "direct" if greeting.allocator == "auto" and not greeting.alone else greeting.allocator
-    ledger.answers.append(do.Welcome(event.ticket, member.key, job.key, job.key, member.wait_seconds))
+    allocator = greeting.allocator or ledger.config.allocator_of(peer.user)
+    member.allocator = "direct" if allocator == "auto" and not greeting.alone else allocator
+    ledger.answers.append(
+        do.Welcome(event.ticket, member.key, job.key, job.key, member.wait_seconds, member.allocator)
+    )
     if unlimited and role == "cuda":
         ledger.answers.append(do.Notice(member.key, _NO_LIMIT))
     if role == "cuda" and greeting.spill not in (NO_SPILL, job.settings.spill):

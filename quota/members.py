@@ -24,8 +24,8 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
             placement.possible(job, job.settings, [card], 1)
         if failed and member.allocator == "pool" and member.role == "cuda":
             raise Error(
-                f"GPUQUOTA_ALLOCATOR=pool cannot work on GPU {card.index}, where the self-test failed "
-                f"({card.self_test_detail}). Use auto or direct"
+                f"the allocator pool cannot work on GPU {card.index}, where the self-test failed "
+                f"({card.self_test_detail}). Set GPUQUOTA_ALLOCATOR to auto or direct"
             )
     account = account_of(member, jobs.share_of(ledger, job, card))
     account.has_row, account.written, account.touched_at = True, None, ledger.now

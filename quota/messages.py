@@ -58,7 +58,7 @@ class GpuStatus(_Report):
     broker_bytes: int  # the holder's context
     unmanaged_bytes: int
     available_bytes: int  # the largest request that would be admitted now
-    allocator: str  # what `auto` means here: "direct" once the self-test has failed, else "pool"
+    allocator: str  # what `auto` gives PyTorch: "direct" once the self-test has failed, else "pool"
     capacity_bytes: int = 0  # what can be promised on the empty card: 100%
     reserved_bytes: int = 0  # kept free for reservations whose jobs are not running
     context_bytes: int | None = None  # what a context was measured to cost

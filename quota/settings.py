@@ -41,7 +41,7 @@ class Greeting:
 
     limit: Size | None
     request: Size | None
-    allocator: str
+    allocator: str | None
     name: str | None
     wait_seconds: float | None
     per_process: bool
@@ -63,7 +63,7 @@ def parse_greeting(text: bytes) -> Greeting:
     return Greeting(
         limit=limit,
         request=_read(values, "request", parse_size),
-        allocator=_read(values, "allocator", parse_allocator) or "auto",
+        allocator=_read(values, "allocator", parse_allocator),
         name=_read(values, "name", parse_name),
         wait_seconds=_read(values, "wait", parse_duration),
         per_process=_read(values, "scope", parse_scope) == "process",

@@ -42,7 +42,8 @@ class Kind(enum.IntEnum):
     text is not a message but the job's key, to be sent as `resume` on any later connection."""
     OPEN = 2
     """Asks for a row for `gpu`, which admits to nothing. OK gives the index in `row`, and `Flag.POOL`
-    if slabs may be asked for. After a reconnection it has `Flag.RESUMED`, the bytes in use in `size`
+    or `Flag.POOL_PYTORCH` if slabs may be asked for.
+    After a reconnection it has `Flag.RESUMED`, the bytes in use in `size`
     and the live contexts in `count`; the broker has filled in `used` and `granted` when it answers.
     With `Flag.QUIET` the process only looks at the GPU, and does not print a refusal.
     A process that closed its descriptors reconnects to the same broker in this way, and keeps its slabs."""
@@ -69,8 +70,8 @@ class Kind(enum.IntEnum):
     TRIMMED = 8
     """Answers `TRIM`, and gets no reply."""
     ATTACH = 9
-    """Asks for a sibling's `slab`, to open a block that it shared through cuIpc. OK is as for `SLAB`,
-    with the slab's `size`, and charges nothing. DENIED, with no text, if it is not this job's. If its
+    """Asks for another process's `slab`, to open a block that it shared through cuIpc. OK is as for `SLAB`,
+    with the slab's `size`, and charges nothing. DENIED, with no text, if it is not this user's. If its
     owner returns it or dies meanwhile, it stays charged in `Share.fixed` until the last `DETACH`."""
     DETACH = 10
     SPILL = 16
@@ -118,6 +119,7 @@ class Flag(enum.IntFlag):
     SPILL_HOST = 2048
     KEEP = 4096  # a shared buffer stays when nobody uses it
     ABANDONED = 8192  # MAPPED: its creator has freed it unpublished, though a tensor still maps it
+    POOL_PYTORCH = 16384  # OK to OPEN: slabs are for PyTorch's caching allocator alone
 
 
 HELLO_VARIABLES = (

@@ -31,7 +31,9 @@ class Ballast:
         self._wanted_bytes[job] = size_bytes
         if not size_bytes:
             del self._wanted_bytes[job]
-        spawn(self._apply(job, size_bytes))
+        spawn(
+            self._apply(job, size_bytes), lambda cause: self._note(job, self._held_bytes.get(job, 0), cause)
+        )
 
     def end_holder(self) -> None:
         if self._child is not None:

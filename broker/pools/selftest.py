@@ -148,7 +148,9 @@ class SelfTest:
         deadline = time.monotonic() + RETURN_SECONDS
         while self._held_bytes() + freed_bytes - self._before_bytes > self._slab_bytes // 2:
             if time.monotonic() > deadline:
-                raise Failed(f"a slab's memory did not return to the card {when}", certain=False)
+                # With no figures for processes, a neighbour's new memory looks the same.
+                failure = f"a slab's memory did not return to the card {when}"
+                raise Failed(failure, certain=self._sides_are_listed)
             time.sleep(0.02)
 
     def _held_bytes(self) -> int:

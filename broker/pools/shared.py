@@ -60,7 +60,10 @@ class _Buffers:
         self._in_holder = watch.own.buffers
 
     def make(self, step: instructions.MakeBuffer) -> None:
-        spawn(self._make(step.buffer, step.size_bytes))
+        spawn(
+            self._make(step.buffer, step.size_bytes),
+            lambda cause: self._engine.feed(inputs.BufferMade(step.buffer, cause)),
+        )
 
     def hold(self, step: instructions.HoldBuffer) -> None:
         request = cast(Request, step.ticket)

@@ -1,6 +1,6 @@
 """The slabs that one card's holder keeps: whose each is, and when it may be destroyed.
 
-A slab is destroyed once its owner and every sibling that attached it have let go. When a holder ends,
+A slab is destroyed once its owner and every process that attached it have let go. When a holder ends,
 its slabs live on in their importers, and go back to the card when those let go.
 """
 
@@ -33,7 +33,7 @@ class _Slab:
     id: int
     size_bytes: int
     vmm: bool
-    job: str
+    uid: int
     holder: Child
     owner: Row | None
     tag: int  # what its owner called the request
@@ -65,12 +65,14 @@ class Slabs:
         if not (row.may_pool and self._is_paid(row, size_bytes)):
             request.reply(Kind.DENIED)
             return
+        row.wants_slabs = True
         # The pool machinery's limit on size does not apply to cuMemCreate memory.
-        holder = await self.pools.holder_for(wire.SLAB_UNIT_BYTES if vmm else size_bytes)
+        tested_bytes = wire.SLAB_UNIT_BYTES if vmm else size_bytes
+        holder = await self.pools.holder_for(tested_bytes, on_demand=request.link.pools_everything)
         if holder is None or not request.link.is_open or not self._is_paid(row, size_bytes):
             request.reply(Kind.DENIED)
             return self.contexts_changed()
-        slab = _Slab(int.from_bytes(os.urandom(8)) or 1, size_bytes, vmm, row.member.job, holder, row, tag)
+        slab = _Slab(int.from_bytes(os.urandom(8)) or 1, size_bytes, vmm, row.member.uid, holder, row, tag)
         self._slabs[slab.id], self._empty_since = slab, None
         self._of_row.setdefault(row, set()).add(slab)
         row.slab_bytes += size_bytes
@@ -86,7 +88,7 @@ class Slabs:
 
     async def attach(self, request: Request, row: Row) -> None:
         slab = self._slabs.get(request.frame.slab)
-        if slab and slab.job == row.member.job and slab.owner is not row and not row.member.gone:
+        if slab and slab.uid == row.member.uid and slab.owner is not row and not row.member.gone:
             slab.guests.append(row)
             self._of_row.setdefault(row, set()).add(slab)
             if await self._hand_over(request, slab, orders.ExportAgain(slab.id)):
@@ -104,6 +106,10 @@ class Slabs:
         for slab in list(self._of_row.get(row, ())):
             slab.guests = [guest for guest in slab.guests if guest is not row]
             spawn(self._let_go(slab, row))
+        self.contexts_changed()
+
+    def test_soon(self, *, again_if_in_doubt: bool = False) -> None:
+        self.pools.test_soon(again_if_in_doubt=again_if_in_doubt)
         self.contexts_changed()
 
     def contexts_changed(self) -> None:
@@ -179,7 +185,7 @@ class Slabs:
             return
         self._empty_since = self._empty_since or loop.time()
         wanted = any(
-            row.may_pool and row.gauge.contexts and not row.member.gone for row in self._rows.values()
+            row.wants_slabs and row.gauge.contexts and not row.member.gone for row in self._rows.values()
         )
         left_seconds = self._empty_since + LINGER_SECONDS - loop.time()
         if self.pools.is_preparing or (wanted and left_seconds > 0):

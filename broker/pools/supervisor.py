@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from gpuquota.broker import nvml
 from gpuquota.broker.background import finishes, spawn
 from gpuquota.broker.engine import Engine
 from gpuquota.broker.overhead import Charging
@@ -43,6 +44,8 @@ class Pools:
         self._claimed_bytes = 0
         self._preparing: asyncio.Task[None] | None = None
         self._preparing_since = 0.0
+        self._is_testing = False
+        self._retest_at = 0.0
         self._faults = 0
         self._rest_until = 0.0
         if verdict := verdicts.load(self._gpu):
@@ -57,17 +60,39 @@ class Pools:
         """The holder, if it can make slabs now."""
         return self._child if self._child and self._child.is_alive and self._has_context else None
 
-    async def await_verdict(self) -> None:
-        if self._verdict is None:
-            await finishes(self._prepare(wire.SLAB_UNIT_BYTES, open_context=False), TEST_SECONDS)
+    def test_soon(self, slab_bytes: int = wire.SLAB_UNIT_BYTES, *, again_if_in_doubt: bool = False) -> None:
+        """Starts the self-test, if one is due and nobody could be harmed by it."""
+        if again_if_in_doubt:
+            self._forget_doubtful_verdict()
+        # Its processes are killed, which MPS's other clients may not survive.
+        is_under_mps = self._watch.card.has_mps_clients or nvml.has_mps_daemon()
+        if self._verdict is None and is_under_mps and not self.is_preparing:
+            self._engine.feed(inputs.SelfTested(self._gpu, "untested", "the card is under MPS"))
+        elif not (self._is_proven(slab_bytes) or self._has_context or is_under_mps):
+            self._prepare(slab_bytes)
 
-    async def holder_for(self, slab_bytes: int) -> Child | None:
-        """A holder that has been tested with a slab of this size, if one can be had soon."""
+    async def await_verdict(self) -> None:
+        self._forget_doubtful_verdict()
+        if self._verdict is None:
+            await finishes(self._prepare(wire.SLAB_UNIT_BYTES), TEST_SECONDS)
+
+    async def holder_for(self, slab_bytes: int, *, on_demand: bool) -> Child | None:
+        """A holder that has been tested with a slab of this size, if one can be had soon.
+
+        Only a job that has asked for the broker's memory, `on_demand`, waits for a self-test.
+        """
         for _ in range(2):  # what is under way may be only a test, or the last holder's end
-            if self.ready is None:
-                preparing = self._prepare(slab_bytes, open_context=True)
-                if not await finishes(preparing, self._preparing_since + WAIT_SECONDS - time.monotonic()):
-                    return None
+            if self.ready is not None:
+                break
+            if on_demand:
+                preparing = self._prepare(self._test_bytes(slab_bytes), slab_bytes)
+            elif self._is_proven(slab_bytes) and not self._is_testing:
+                preparing = self._prepare(0, slab_bytes)
+            else:
+                self.test_soon(slab_bytes)
+                return None
+            if not await finishes(preparing, self._preparing_since + WAIT_SECONDS - time.monotonic()):
+                return None
         return self.ready if self._is_proven(slab_bytes) else None
 
     def end_holder(self) -> None:
@@ -80,62 +105,95 @@ class Pools:
             self._verdict is not None and not self._verdict.failure and slab_bytes <= self._verdict.slab_bytes
         )
 
-    def _prepare(self, slab_bytes: int, *, open_context: bool) -> asyncio.Task[None]:
+    def _test_bytes(self, slab_bytes: int) -> int:
+        """The smallest slab with which a test would tell more than is known, or 0."""
+        if self._verdict is None or not self._is_proven(slab_bytes):
+            return slab_bytes
+        tested_bytes = self._verdict.slab_bytes  # below the largest if the card was crowded then
+        return min(2 * tested_bytes, wire.MAX_SLAB_BYTES) if tested_bytes < wire.MAX_SLAB_BYTES else 0
+
+    def _forget_doubtful_verdict(self) -> None:
+        """For someone who has asked for pools. A busy card may have caused a stored failure."""
+        if self._verdict and not self._verdict.certain and time.monotonic() >= self._retest_at:
+            self._adopt(None)
+
+    def _prepare(self, test_bytes: int, holder_for_bytes: int = 0) -> asyncio.Task[None]:
+        """Tests with a slab of at least the first size, then starts a holder for the second. 0 skips one."""
         if self._preparing is None or self._preparing.done():
-            self._preparing = spawn(self._start(slab_bytes, open_context))
+            self._is_testing = test_bytes > 0
+            self._preparing = spawn(self._start(test_bytes, holder_for_bytes), self._broke)
             self._preparing_since = time.monotonic()
         return self._preparing
 
-    async def _start(self, slab_bytes: int, open_context: bool) -> None:
-        if time.monotonic() < self._rest_until or (self._verdict and self._verdict.failure):
-            return
-        if self._child and not self._child.is_alive and not await finishes(self._child.ended, 1.0):
-            return
+    async def _start(self, test_bytes: int, holder_for_bytes: int) -> None:
         try:
-            if not self._is_proven(slab_bytes):
-                await self._test(slab_bytes)
-            elif (
-                self._verdict and self._verdict.slab_bytes < wire.MAX_SLAB_BYTES
-            ):  # the card was crowded then
-                await self._test(min(2 * self._verdict.slab_bytes, wire.MAX_SLAB_BYTES))
-            if open_context and self._is_proven(slab_bytes):
+            if time.monotonic() < self._rest_until or (self._verdict and self._verdict.failure):
+                return
+            if self._watch.card.is_exclusive:  # our context would take the card from its one job
+                if self._verdict is None:
+                    self._engine.feed(inputs.SelfTested(self._gpu, "untested", "the card is exclusive"))
+                return
+            if self._child and not self._child.is_alive and not await finishes(self._child.ended, 1.0):
+                return
+            if test_bytes:
+                await self._test(test_bytes)
+            self._is_testing = False
+            if holder_for_bytes and self._is_proven(holder_for_bytes):
                 await self._open_context()
         except HolderGone:
             pass
         except OSError as error:
             self._rest(f"cannot be started ({error.strerror})")
+        finally:
+            self._is_testing = False
+
+    def _broke(self, cause: str) -> None:
+        self.end_holder()
+        self._adopt(orders.Verdict(cause, certain=False))
+        self._retest_at = time.monotonic() + _RETEST_SECONDS
 
     async def _test(self, least_bytes: int) -> None:
+        self._engine.feed(inputs.SelfTested(self._gpu, "running"))
+        try:
+            self._verdict = await self._find_verdict(least_bytes) or self._verdict
+        finally:
+            self._adopt(self._verdict)
+        self._watch.look_soon()
+        if self._verdict and self._verdict.failure:
+            _log.warning(
+                "GPU %d failed the pool self-test: %s", self._watch.card.index, self._verdict.failure
+            )
+            self.end_holder()
+        elif self._child and self._child.is_alive:
+            await self._watch.look()
+            self._claim(0)
+
+    async def _find_verdict(self, least_bytes: int) -> orders.Verdict | None:
+        """None if the card has no room for the test, or a job came to need it."""
         await self._watch.look()
         contexts_bytes = 2 * self._context_bytes()
         room_bytes = min(self._engine.rules.spare_bytes(self._gpu) - contexts_bytes, wire.MAX_SLAB_BYTES)
         slab_bytes = room_bytes - room_bytes % wire.SLAB_UNIT_BYTES
         if slab_bytes < least_bytes:
-            return
+            return None
         child = self._spawn(contexts_bytes + slab_bytes)
         self._watch.own.testing_bytes = self._claimed_bytes
-        self._engine.feed(inputs.SelfTested(self._gpu, "running"))
+        changes = self._watch.changes()
         try:
             answer, _ = await child.ask(orders.SelfTest(self._gpu, slab_bytes), TEST_SECONDS)
             verdict = msgspec.json.decode(answer.data, type=orders.Verdict)
         except HolderGone:
-            if child.fault is None:  # a job needed the room
-                return self._adopt(self._verdict)
+            if child.fault is None:
+                return None
             verdict = orders.Verdict(f"the test {child.fault}", certain=False)
         finally:
             self._watch.own.testing_bytes = 0
-        if verdict.certain:
+        self._retest_at = time.monotonic() + _RETEST_SECONDS
+        if verdict.certain or changes == self._watch.changes():
             self._verdicts.save(self._gpu, verdict)
-        else:
-            asyncio.get_running_loop().call_later(_RETEST_SECONDS, self._adopt, None)
-        self._adopt(verdict)
-        self._watch.look_soon()
-        if verdict.failure:
-            _log.warning("GPU %d failed the pool self-test: %s", self._watch.card.index, verdict.failure)
-            child.kill()
-        elif child.is_alive:
-            await self._watch.look()
-            self._claim(0)
+        else:  # jobs took or freed memory meanwhile, which may be all that went wrong
+            asyncio.get_running_loop().call_later(_RETEST_SECONDS, self._forget_doubtful_verdict)
+        return verdict
 
     async def _open_context(self) -> None:
         if self._engine.rules.spare_bytes(self._gpu) < self._context_bytes():
@@ -145,7 +203,8 @@ class Pools:
         if answer.error:
             return child.kill(f"could not make its context ({answer.error})")
         self._watch.own.holder_bytes = self._claimed_bytes
-        reading = await self._watch.look()
+        # The self-test has measured this program's context, so that no block need wait for NVML here.
+        reading = None if self._verdict and self._verdict.context_bytes else await self._watch.look()
         if child.is_alive:
             measured_bytes = (reading.processes or {}).get(child.pid) if reading else None
             self._watch.own.holder_bytes = measured_bytes or self._claimed_bytes

@@ -110,6 +110,7 @@ def test_reload_applies_a_good_config_keeps_the_old_for_a_bad_one_and_tells_syst
 
 @pytest.mark.simulated
 def test_check_reports_the_config_and_the_machine_and_changes_nothing(box):
+    box.is_tested = False
     config = box.folder / "new.toml"
     config.write_text(
         'admins = ["user9"]\n[reservations.chat]\nuser = "root"\ndevice = 3\nrequest = "1GiB"\n'

@@ -1,13 +1,11 @@
-"""The holder, its self-test, and the ballast of --hold."""
+"""The holder, and the ballast of --hold."""
 
-import json
 import signal
-from pathlib import Path
 
 import pytest
 
 from gpuquota.quota.wire import Flag, Kind
-from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
+from harness import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
 from harness.raw import holders, raw_shim, status
 
 LIMIT = 4 * GiB
@@ -21,73 +19,6 @@ def card(box):
 
 def pooled_bytes(box):
     return sum(gpu["pooled_bytes"] for job in status(box)["jobs"] for gpu in job["gpus"])
-
-
-@pytest.mark.slow
-def test_first_block_on_an_untested_card_is_pooled_and_the_verdict_is_kept_for_that_driver(box):
-    imports = box.machine.count("cuMemPoolImportPointer")
-
-    def imports_for_one_slab():
-        broker, before = box.serve(), imports.calls
-        assert not holders(broker.pid)
-        job = box.puppet(limit=LIMIT)
-        job.alloc(GiB)
-        assert (pooled_bytes(box), card(box)["self_test"]) == (GiB, "passed")
-        assert box.used_bytes() == (256 + 256 + 1024) * MiB
-        job.kill()
-        wait_for_value(box.used_bytes, 0)
-        broker.terminate()
-        broker.wait()
-        return imports.calls - before
-
-    assert imports_for_one_slab() == 4
-    assert imports_for_one_slab() == 1
-    (cache,) = Path(box.env()["GPUQUOTA_STATE_DIR"]).glob("self-test-*")
-    cache.write_text(json.dumps(json.loads(cache.read_text()) | {"driver": "1.0"}))
-    assert imports_for_one_slab() == 4
-
-
-@pytest.mark.parametrize(
-    ("switch", "value", "finding"),
-    [
-        ("pool_ipc", "refused", "cuMemPoolCreate"),
-        ("importer_survives_exporter", False, "importer"),
-        ("killed_importer_releases", False, "after its importer was killed"),
-        ("free_under_fork_releases", False, "forked child"),
-    ],
-)
-@pytest.mark.slow
-def test_card_that_fails_the_self_test_serves_auto_direct_and_refuses_pool(box, switch, value, finding):
-    box.machine.set(switch, value)
-    job = box.puppet(limit=LIMIT)
-    job.alloc(GiB)
-    wait_for_value(lambda: card(box)["self_test"], "failed")
-    assert finding in card(box)["self_test_detail"]
-    assert (pooled_bytes(box), card(box)["allocator"]) == (0, "direct")
-    wait_for_value(box.used_bytes, 1280 * MiB)
-
-    insistent = box.puppet(limit=LIMIT, allocator="pool", context=False)
-    assert insistent.try_open() != SUCCESS
-    assert "direct" in insistent.stderr
-
-
-@pytest.mark.machine(switches={"pool_ipc": "refused"})
-def test_job_that_insists_on_pools_is_refused_even_if_it_is_the_first(box):
-    job = box.puppet(limit=LIMIT, allocator="pool", context=False)
-    assert job.try_open() != SUCCESS
-    assert "self-test" in job.stderr
-
-
-@pytest.mark.slow
-def test_self_test_that_hangs_holds_up_one_block_and_gives_way_to_a_job(box):
-    box.serve()
-    job = box.puppet(limit=LIMIT)
-    with box.machine.block("cuMemPoolImportPointer"):
-        job.alloc(GiB)
-        job.alloc(GiB)
-        assert (pooled_bytes(box), card(box)["self_test"]) == (0, "running")
-        box.puppet(limit=12 * GiB, allocator="direct").alloc(12 * GiB - 256 * MiB)
-    assert card(box)["self_test"] == "untested"
 
 
 def test_holder_takes_only_unpromised_memory_and_leaves_for_a_job_that_needs_its_room(box):
@@ -111,7 +42,7 @@ def test_slab_comes_cleared(box):
     assert pooled_bytes(box) > GiB and job.read(pointer + 31 * MiB, 4096) == bytes(4096)
 
 
-def test_slab_needs_credit_stays_charged_whatever_the_page_says_and_is_closed_to_other_jobs(box):
+def test_slab_needs_credit_stays_charged_whatever_the_page_says_and_only_its_owner_returns_it(box):
     box.serve()
     owner = raw_shim(box).join(limit="1GiB", name="owner", allocator="pool")
     assert owner.ask(Kind.SLAB, size=64 * MiB).kind == Kind.DENIED
@@ -129,7 +60,6 @@ def test_slab_needs_credit_stays_charged_whatever_the_page_says_and_is_closed_to
     stranger = raw_shim(box)
     stranger.ask(Kind.HELLO, b"limit=1GiB\0job=other\0name=other\0", flags=Flag.OBSERVER)
     assert stranger.ask(Kind.OPEN).kind == Kind.OK
-    assert stranger.ask(Kind.ATTACH, slab=slab.frame.slab).kind == Kind.DENIED
     stranger.ask(Kind.RETURN, slab=slab.frame.slab)
     assert box.used_bytes() == (256 + 770) * MiB
     assert owner.ask(Kind.RETURN, slab=slab.frame.slab).kind == Kind.OK

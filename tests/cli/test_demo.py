@@ -15,6 +15,7 @@ def test_neighbour_starves_without_gpuquota_and_runs_with_it(box):
     assert f"sees {limit_gib}.0 GiB" in capped
     table = capped.split("$ gpuquota status")[1]
     assert "greedy" in table and "neighbour" in table
+    assert "pooled" in table or "self-test failed" in table
     wait_until(lambda: box.used_bytes() < box.context_bytes // 2, "the card is empty")
 
 
@@ -24,6 +25,7 @@ def test_card_that_is_in_use_is_left_alone_for_a_simulated_one(box):
     printed = box.gpuquota("demo").stdout
     assert "none is idle" in printed and "This GPU is simulated" in printed
     assert "sees 16.0 GiB, and takes 15.8 GiB" in printed and "sees 8.0 GiB, and takes 7.8 GiB" in printed
+    assert printed.count("pooled") == 2
     assert box.machine.peak_bytes() == 256 * MiB
 
 

@@ -37,6 +37,12 @@ def test_same_meaning_however_it_was_saved(how):
     assert parse_config(SAVED[how]) == MEANING
 
 
+def test_users_own_allocator_goes_before_the_default():
+    config = parse_config(b'[defaults]\nallocator = " Direct"\n[users.user1]\nallocator = "pool"')
+    assert [config.allocator_of(user) for user in ("user0", "user1")] == ["direct", "pool"]
+    assert Config().allocator_of("user0") == "auto"
+
+
 def test_empty_file_is_the_defaults():
     assert parse_config(b"") == Config()
 
@@ -49,6 +55,7 @@ def test_empty_file_is_the_defaults():
         ('[defaults]\nheadroom = "1G"', "belongs at the top"),
         ('\n[users.user1]\nquota = "4X"', ':3: users.user1.quota: "4X" is not a valid size'),
         ("[users.user1]\nquota = 40", "no unit"),
+        ('[defaults]\nallocator = "pools"', ':2: defaults.allocator: "pools" is not an allocator'),
         ("[users.user1]\nquota = 40GiB", "sizes in quotes"),
         ("headroom = \u201c1G\u201d", r"the character '\u201c'"),
         ('[users.user1.lab]\nquota = "1G"', 'needs quotes: [users."user1.lab"]'),

@@ -159,7 +159,7 @@ def test_capture_survives_new_slabs_frees_denials_and_returns(box, start, alloca
     job.alloc(2 * MiB)
     early = job.alloc(2 * MiB)
     job.write_later(early, b"old", busy)
-    job.free(job.alloc(GiB))  # its slab goes back during the capture
+    job.free(job.alloc(GiB))  # its slab goes back before the denial
 
     job.must("cuStreamBeginCapture_v2", stream, GLOBAL)
     job.execute("must('cuThreadExchangeStreamCaptureMode', byref(c_int(mode)))", mode=RELAXED)
@@ -226,8 +226,43 @@ def test_sibling_opens_a_shared_block_at_no_cost(box, start, allocator):
     wait_until(lambda: box.used_bytes() <= box.context_bytes, "only the holder is left")
 
 
-def test_another_job_opens_only_a_direct_block_and_is_told_so(start, allocator):
-    owner, stranger = start(limit=GiB, allocator=allocator), start(limit=GiB)
-    result, _ = stranger.open_shared(owner.share(owner.alloc(4 * MiB)))
-    assert (result == SUCCESS) == (allocator == "direct")
-    assert ("GPUQUOTA_ALLOCATOR=direct" in stranger.stderr) == (allocator == "pool")
+def test_another_job_of_the_user_opens_a_block_and_a_pooled_ones_exporter_is_told_who_cannot(
+    box, start, allocator
+):
+    owner, reader = start(limit=LIMIT, allocator=allocator, name="owner"), start(limit=LIMIT, name="reader")
+    block = owner.alloc(64 * MiB)
+    owner.write(block, b"shared")
+    used_bytes = box.job_bytes("reader")
+    result, opened = reader.open_shared(owner.share(block))
+    assert (result, reader.read(opened, 6), reader.stderr) == (SUCCESS, b"shared", "")
+    assert box.job_bytes("reader") == used_bytes
+    assert (start().open_shared(owner.share(block))[0] == SUCCESS) == (allocator == "direct")
+    assert owner.stderr.count("GPUQUOTA_ALLOCATOR=direct") == (allocator == "pool")
+
+
+@pytest.mark.simulated
+def test_by_default_anyone_opens_the_block_of_a_program_that_is_not_pytorch(start):
+    owner = start(limit=LIMIT)
+    handle = owner.share(owner.alloc(64 * MiB))
+    assert [start(limit=limit).open_shared(handle)[0] for limit in (GiB, None)] == [SUCCESS] * 2
+    assert owner.stderr == ""
+
+
+@pytest.mark.simulated
+def test_another_user_cannot_open_a_pooled_block_and_is_told_why(box, start):
+    box.share()
+    box.serve(user="service")
+    owner, stranger = start(limit=GiB, allocator="pool", user="user1"), start(limit=GiB, user="user2")
+    assert stranger.open_shared(owner.share(owner.alloc(64 * MiB)))[0] != SUCCESS
+    assert "same user" in stranger.stderr
+
+
+@pytest.mark.simulated
+def test_job_that_outlives_a_blocks_owner_pays_for_its_slab(box, start):
+    owner, reader = start(limit=LIMIT, allocator="pool"), start(limit=LIMIT, name="reader")
+    _, opened = reader.open_shared(owner.share(owner.alloc(GiB)))
+    owner.kill()
+    wait_for_value(lambda: box.job_bytes("reader"), box.context_bytes + GiB)
+    reader.must("cuIpcCloseMemHandle", opened)
+    wait_for_value(box.used_bytes, box.context_bytes)
+    wait_for_value(box.job_bytes, box.context_bytes)

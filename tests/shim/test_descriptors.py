@@ -53,10 +53,7 @@ def importer(request, box):
     """Starts a process that imports slabs: through the shim, or through the Python API."""
 
     def start(limit):
-        if request.param == "blocks":
-            puppet = box.puppet(limit=limit, allocator="pool")
-        else:
-            puppet = box.puppet()
+        puppet = box.puppet(limit=limit, allocator="pool") if request.param == "blocks" else box.puppet()
         puppet.execute(BLOCKS if request.param == "blocks" else BUFFERS, limit=limit)
         puppet.execute(CHILDREN)
         return puppet

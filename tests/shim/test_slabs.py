@@ -69,17 +69,51 @@ def test_slab_that_cannot_be_imported_is_given_back_and_the_block_goes_direct(bo
     wait_until(lambda: job.alloc(32 * MiB) and pooled_mib(box, job) > 32, "blocks are pooled again", 4)
 
 
-@pytest.mark.machine(gpus=[16 * GiB] * 2)
-def test_auto_pools_only_for_a_lone_process_on_one_gpu(box, start):
-    for variables, expected_mib in [
-        ({"CUDA_VISIBLE_DEVICES": "0"}, 64),
-        ({}, 0),
-        ({"CUDA_VISIBLE_DEVICES": "0", "WORLD_SIZE": "2"}, 0),
-        ({"CUDA_VISIBLE_DEVICES": "0", "LOCAL_RANK": "0"}, 0),
-    ]:
-        job = start(limit="1GiB", **variables)
+@pytest.mark.parametrize(
+    ("config", "variable", "expected_mib"),
+    [
+        ("", None, 0),
+        ('[defaults]\nallocator = "pool"', None, 64),
+        ('[defaults]\nallocator = "pool"', "auto", 0),
+        ('[defaults]\nallocator = "direct"', "pool", 64),
+    ],
+)
+def test_program_that_is_not_pytorch_is_pooled_only_if_its_variable_or_else_the_config_says_so(
+    box, start, config, variable, expected_mib
+):
+    box.configure(config + '\nlimit = "1GiB"' if config else '[defaults]\nlimit = "1GiB"')
+    for way in ({"limit": "1GiB"}, {"run": []}):
+        job = start(allocator=variable, **way)
         job.alloc(64 * MiB)
-        assert pooled_mib(box, job) == expected_mib, variables
+        assert pooled_mib(box, job) == expected_mib, way
+
+
+def test_empty_slabs_stay_until_a_capture_ends_unless_a_block_needs_their_room(box, start):
+    job = start(limit="4GiB", request="1GiB", allocator="pool")
+    stream = job.get("cuStreamCreate", 1)
+    job.execute("""
+        def empty_cache_and_capture(size, stream):
+            free(alloc(size))
+            must("cuStreamBeginCapture_v2", stream, 2)
+    """)
+    box.machine.set("trace", True)
+
+    def destroyed_during_capture():
+        calls = box.machine.calls(job.pid)
+        return "cuMemPoolDestroy" in calls[len(calls) - calls[::-1].index("cuStreamBeginCapture_v2") :]
+
+    # On a busy machine the slab may have gone before the capture begins.
+    while not (job.empty_cache_and_capture(2 * GiB, stream) or pooled_mib(box, job)):
+        job.execute("must('cuStreamEndCapture', stream, byref(c_void_p()))", stream=stream)
+    job.alloc(64 * MiB)  # a new slab would otherwise send the empty ones back first
+    box.gpuquota("reclaim", box.job()["id"], check=False)
+    assert (pooled_mib(box, job), destroyed_during_capture()) == (2048 + 64, False)
+    job.execute("must('cuStreamEndCapture', stream, byref(c_void_p()))", stream=stream)
+    wait_for_value(lambda: pooled_mib(box, job), 64)
+
+    job.empty_cache_and_capture(2 * GiB, stream)
+    assert job.try_alloc(3 * GiB)[0] == SUCCESS
+    job.execute("must('cuStreamEndCapture', stream, byref(c_void_p()))", stream=stream)
 
 
 @pytest.mark.machine(gpus=[1024 * GiB])  # so that 64 slabs could take every address

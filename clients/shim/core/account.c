@@ -8,6 +8,9 @@ enum { MAX_ASKS = 64 };
 /* No card comes near this, and sums of such sizes do not wrap. */
 #define MAX_CHARGE_BYTES (UINT64_C(1) << 56)
 
+/* More than newly loaded kernels usually take. */
+#define AMPLE_BYTES (UINT64_C(512) << 20)
+
 #define LOAD(figure) atomic_load_explicit(&(figure), memory_order_relaxed)
 #define STORE(figure, value) atomic_store_explicit(&(figure), value, memory_order_relaxed)
 
@@ -104,16 +107,34 @@ static bool ask(struct gpu *gpu, uint64_t bytes, uint32_t flags, bool keep) {
     return granted;
 }
 
-bool account_try_charge(struct gpu *gpu, uint64_t bytes) {
-    gpu_settle(gpu);
+void account_settle(struct gpu *gpu, uint64_t bytes) {
+    if (!gpu_is_stale(gpu))
+        return;
+    uint64_t margin_bytes = bytes > AMPLE_BYTES ? bytes : AMPLE_BYTES;
+    if (bytes > MAX_CHARGE_BYTES || !account_has_credit(gpu, bytes + margin_bytes))
+        gpu_measure(gpu);
+    else if (!LOAD(gpu->overtaken))
+        gpu->overtaken = true;
+}
+
+static bool charge_quietly(struct gpu *gpu, uint64_t bytes) {
     /* With no broker, another thread may be asking for hours. */
     return account_spend(gpu, bytes) ||
            (bytes <= MAX_CHARGE_BYTES && link_is_answering() && ask(gpu, bytes, FLAG_QUIET, false));
 }
 
+bool account_try_charge(struct gpu *gpu, uint64_t bytes) {
+    account_settle(gpu, bytes);
+    return charge_quietly(gpu, bytes);
+}
+
 bool account_charge(struct gpu *gpu, uint64_t bytes) {
-    gpu_settle(gpu);
-    if (account_spend(gpu, bytes) || account_try_charge(gpu, bytes))
+    account_settle(gpu, bytes);
+    return account_charge_taken(gpu, bytes);
+}
+
+bool account_charge_taken(struct gpu *gpu, uint64_t bytes) {
+    if (charge_quietly(gpu, bytes))
         return true;
     keepers_refresh(gpu);
     keepers_trim(gpu);

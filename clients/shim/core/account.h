@@ -12,6 +12,12 @@
  * explained to the user. May wait as long as GPUQUOTA_WAIT allows. On false, return out-of-memory. */
 bool account_charge(struct gpu *gpu, uint64_t bytes);
 
+/* The same for memory that is on the card already, which a measurement would count a second time. */
+bool account_charge_taken(struct gpu *gpu, uint64_t bytes);
+
+/* Waits for a measurement that is due, unless the credit would still be ample after these bytes. */
+void account_settle(struct gpu *gpu, uint64_t bytes);
+
 /* While set, this thread's account_charge is denied at once, and neither counted nor explained. */
 void account_hush(bool hushed);
 

@@ -14,8 +14,11 @@ static _Atomic uint64_t to_trim, to_answer, pressed;
 
 static bool trim(void) {
     uint64_t answering = atomic_exchange(&to_answer, 0), trimming = atomic_exchange(&to_trim, 0) | answering;
+    /* Only a sibling that is about to be denied cannot wait for a capture to end. */
+    bool held_off = capture_hold_off();
+    uint64_t postponed = held_off ? 0 : trimming & ~answering;
     for (CUdevice device = 0; device < gpus_count(); device++) {
-        if (!(trimming >> device & 1))
+        if (!((trimming & ~postponed) >> device & 1))
             continue;
         struct gpu *gpu = gpu_if_open(device);
         keepers_refresh(gpu);
@@ -25,7 +28,13 @@ static bool trim(void) {
         if (answering >> device & 1)
             link_tell(&trimmed);
     }
-    return false;
+    if (held_off)
+        capture_allow();
+    if (postponed) {
+        to_trim |= postponed;
+        clock_sleep(CAPTURE_RETRY_MS);
+    }
+    return postponed;
 }
 
 static struct chore trimming = {.step = trim};

@@ -1,6 +1,10 @@
 #include "core/gpu.h"
 
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "core/account.h"
 #include "core/chore.h"
@@ -10,6 +14,7 @@
 #include "loader/driver.h"
 
 DRIVER_FUNCTION_AS(cuDeviceGetUuid, CUuuid *, CUdevice);
+DRIVER_FUNCTION(cuDeviceGetAttribute);
 
 static struct gpu gpus[WIRE_MAX_GPUS];
 static _Atomic int gpu_count;
@@ -43,6 +48,28 @@ bool gpu_ask(struct gpu *gpu, struct wire_frame *frame, int *fd, enum need need)
     return link_ask(frame, fd, need);
 }
 
+static bool has_attribute(CUdevice device, CUdevice_attribute attribute) {
+    int value;
+    return REAL(cuDeviceGetAttribute)(&value, attribute, device) == CUDA_SUCCESS && value;
+}
+
+/* A holder's context would not fit beside ours on an exclusive card, and a holder that is killed can harm
+ * MPS's other clients. A driver before CUDA 12.3 does not say whether it is under MPS, but the pipe does. */
+static bool suits_a_holder(CUdevice device) {
+    const char *pipes = getenv("CUDA_MPS_PIPE_DIRECTORY");
+    char control[PATH_MAX];
+    snprintf(control, sizeof control, "%s/control", pipes && *pipes ? pipes : "/tmp/nvidia-mps");
+    return !has_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) &&
+           !has_attribute(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED) && access(control, F_OK) != 0;
+}
+
+/* `flags` are those of the answer to OPEN. */
+static void set_backing(struct gpu *gpu, uint32_t flags) {
+    if (flags & (FLAG_POOL | FLAG_POOL_PYTORCH))
+        gpu->only_pytorch = flags & FLAG_POOL_PYTORCH;
+    gpu->pools = flags & FLAG_POOL || (flags & FLAG_POOL_PYTORCH && gpu->suits_a_holder);
+}
+
 static CUresult open_gpu(struct gpu *gpu, CUdevice device, uint32_t flags) {
     /* The first version names the card, as NVML does, also where the process sees a MIG slice of it. */
     CUuuid uuid;
@@ -51,6 +78,7 @@ static CUresult open_gpu(struct gpu *gpu, CUdevice device, uint32_t flags) {
         return result;
     gpu->device = device;
     memcpy(gpu->uuid, uuid.bytes, sizeof gpu->uuid);
+    gpu->suits_a_holder = suits_a_holder(device);
     pthread_mutex_init(&gpu->asking, NULL);
     while (!gpu->open) {
         struct wire_page *page = link_page();
@@ -60,7 +88,7 @@ static CUresult open_gpu(struct gpu *gpu, CUdevice device, uint32_t flags) {
         spin_lock(&roll_lock);
         if (!resumed_page || resumed_page == page) { /* else the row may be in another page: ask again */
             account_move(gpu, page, frame.row);
-            gpu->pools = frame.flags & FLAG_POOL;
+            set_backing(gpu, frame.flags);
             gpu->spills = frame.flags & (FLAG_SPILL_PEER | FLAG_SPILL_HOST);
             gpu->open = true;
         }
@@ -100,28 +128,42 @@ void gpu_standing(struct gpu *gpu, uint64_t *total_bytes, uint64_t *free_bytes) 
     *free_bytes = standing.free_bytes;
 }
 
-bool gpu_report_contexts(struct gpu *gpu, uint32_t flags) {
-    gpu->stale = false;
+static bool ask_to_measure(struct gpu *gpu, uint32_t flags) {
     keepers_refresh(gpu);
     struct wire_frame frame = {.kind = KIND_MEASURE, .flags = flags, .count = gpu->contexts};
     /* With no broker nothing is lost: the next one measures every process that resumes. */
     return gpu_ask(gpu, &frame, NULL, NEED_NOT) || frame.kind == 0;
 }
 
+bool gpu_report_contexts(struct gpu *gpu, uint32_t flags) {
+    gpu->overtaken = false;
+    gpu->stale = FRESH;
+    return ask_to_measure(gpu, flags);
+}
+
 void gpu_measure(struct gpu *gpu) {
     gpu_report_contexts(gpu, 0);
+}
+
+/* A block that is charged but not yet on the card makes the figure too low. The GPU then stays stale. */
+static void try_to_settle(struct gpu *gpu) {
+    if (!atomic_compare_exchange_strong(&gpu->stale, &(enum staleness){DUE}, TRIED))
+        return;
+    ask_to_measure(gpu, 0);
+    if (!gpu->overtaken)
+        atomic_compare_exchange_strong(&gpu->stale, &(enum staleness){TRIED}, FRESH);
 }
 
 static bool settle_all(void) {
     for (CUdevice device = 0; device < gpu_count; device++)
         if (gpus[device].open)
-            gpu_settle(&gpus[device]);
+            try_to_settle(&gpus[device]);
     return false;
 }
 
 void gpu_measure_soon(struct gpu *gpu) {
     static struct chore settling = {.step = settle_all, .delay_ms = 100};
-    gpu->stale = true;
+    gpu->stale = DUE;
     chore_start(&settling);
 }
 
@@ -134,7 +176,7 @@ static bool resume(struct gpu *gpu, struct session *session) {
     bool accepted = answered && reply.frame.kind == KIND_OK && reply.frame.row < WIRE_MAX_ROWS;
     account_move(gpu, accepted ? session->page : NULL, accepted ? reply.frame.row : 0);
     if (answered) {
-        gpu->pools = accepted && reply.frame.flags & FLAG_POOL;
+        set_backing(gpu, accepted ? reply.frame.flags : 0);
         log_unless_repeated(reply.text);
         message_discard(&reply);
     }

@@ -8,14 +8,20 @@
 #include "core/spin.h"
 #include "link/link.h"
 
+/* Whether the broker has measured all that the process holds. */
+enum staleness { FRESH, TRIED, DUE };
+
 /* Never freed, so a pointer to one may be kept. */
 struct gpu {
     CUdevice device; /* the ordinal, below WIRE_MAX_GPUS */
     uint8_t uuid[16];
+    bool suits_a_holder;
     _Atomic bool open;
-    _Atomic bool pools;      /* the broker may be asked for slabs */
-    _Atomic uint32_t spills; /* FLAG_SPILL_PEER and FLAG_SPILL_HOST */
-    _Atomic bool stale;      /* a measurement is due */
+    _Atomic bool pools;        /* the broker may be asked for slabs */
+    _Atomic bool only_pytorch; /* other callers get the driver's own memory */
+    _Atomic uint32_t spills;   /* FLAG_SPILL_PEER and FLAG_SPILL_HOST */
+    _Atomic enum staleness stale;
+    _Atomic bool overtaken; /* a charge has gone ahead of the measurement that was due */
     _Atomic unsigned contexts;
 
     pthread_mutex_t asking; /* one thread at a time asks for credit */
@@ -45,12 +51,17 @@ void gpu_standing(struct gpu *gpu, uint64_t *total_bytes, uint64_t *free_bytes);
 /* Memory with no size argument may have changed: has the broker measure it, and waits for that. */
 void gpu_measure(struct gpu *gpu);
 
-/* The same within a moment, for calls that come in bursts. A charge or cuMemGetInfo does it first. */
+/* The same within a moment, for calls that come in bursts. cuMemGetInfo does it first, and so does a charge
+ * that leaves little credit. */
 void gpu_measure_soon(struct gpu *gpu);
+
+static inline bool gpu_is_stale(struct gpu *gpu) {
+    return atomic_load_explicit(&gpu->stale, memory_order_relaxed) != FRESH;
+}
 
 /* Makes the measurement that gpu_measure_soon left for later. */
 static inline void gpu_settle(struct gpu *gpu) {
-    if (atomic_load_explicit(&gpu->stale, memory_order_relaxed))
+    if (gpu_is_stale(gpu))
         gpu_measure(gpu);
 }
 

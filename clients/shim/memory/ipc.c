@@ -1,5 +1,5 @@
 /* cuIpc handles. The driver makes none for pool memory, so a pooled block's handle is the shim's own: it
- * names a slab, which the broker lets another process of the same job import. */
+ * names a slab, which the broker lets another process of the same user import. */
 #include "memory/ipc.h"
 
 #include <stdlib.h>
@@ -45,8 +45,13 @@ HOOK(cuIpcGetMemHandle, CUipcMemHandle *out, CUdeviceptr address) {
         return REAL(cuIpcGetMemHandle)(out, address);
     if (!out || !pool_find(page, address, &block))
         return CUDA_ERROR_INVALID_VALUE;
-    struct handle handle = {MAGIC,       {0},     block.slab->id, block.address - block.slab->base,
-                            block.bytes, block.id};
+    log_once("this job shares pooled GPU memory through cuIpc, which opens only in your own capped jobs.\n"
+             "          To share with an uncapped program or another user, set GPUQUOTA_ALLOCATOR=direct.");
+    struct handle handle = {.slab = block.slab->id,
+                            .offset = block.address - block.slab->base,
+                            .bytes = block.bytes,
+                            .block_id = block.id};
+    memcpy(handle.magic, MAGIC, sizeof handle.magic);
     memcpy(handle.gpu, block.slab->gpu->uuid, sizeof handle.gpu);
     memcpy(out, &handle, sizeof handle);
     return CUDA_SUCCESS;
@@ -109,7 +114,7 @@ static CUresult open_pooled(const struct handle *handle, struct gpu *gpu, struct
     struct slab *slab = attached_slab(handle->slab);
     if (!slab && !(slab = gpu ? slab_attach(gpu, handle->slab) : NULL)) {
         log_once(
-            "a cuIpc handle could not be opened. The block is pooled, so it opens only in the same job,\n"
+            "a cuIpc handle could not be opened. The block is pooled, so it opens only for the same user,\n"
             "          on a GPU that the process sees, and while the broker that made it runs.\n"
             "          Run the job that shares it with GPUQUOTA_ALLOCATOR=direct.");
         return CUDA_ERROR_INVALID_HANDLE;

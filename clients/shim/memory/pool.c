@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "core/account.h"
+#include "core/caller.h"
 #include "core/capture.h"
 #include "core/chore.h"
 #include "core/keeper.h"
@@ -113,15 +114,30 @@ static bool recycle_deferred(struct pool *pool) {
     return result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 }
 
+/* When empty slabs go back. Unmapping one might wait for the GPU and so spoil a stream capture, and
+ * torch.cuda.graph empties the cache just before it begins one. So only a denial does not wait for its end.
+ */
+enum haste { PATIENTLY, SOON, BEFORE_A_DENIAL };
+
+/* Needs `returning`. True if some remain. */
+static bool release_empty(struct pool *pool, enum haste haste) {
+    bool more = true, held_off = capture_hold_off();
+    if (held_off || haste == BEFORE_A_DENIAL)
+        slabs_release(heap_remove_empty(&pool->heap, haste == PATIENTLY, &more));
+    if (held_off)
+        capture_allow();
+    return more;
+}
+
 /* Gives back what is unused. True if there will be more later. */
-static bool tidy(struct pool *pool, bool patiently) {
+static bool tidy(struct pool *pool, enum haste haste) {
     bool more = false, waiting = false;
     pthread_mutex_lock(&pool->returning);
     if (pool->context->handle && !pool->context->ending) {
         bool entered = context_enter(pool->context);
         waiting = recycle_deferred(pool);
         drop_spares(pool);
-        slabs_release(heap_remove_empty(&pool->heap, patiently, &more));
+        more = release_empty(pool, haste);
         context_leave(entered);
     } else {
         more = pool->context->handle != NULL; /* it may not end after all */
@@ -133,7 +149,7 @@ static bool tidy(struct pool *pool, bool patiently) {
 static bool tidy_all(void) {
     bool again = false;
     for (unsigned index = 0; index < pool_count; index++)
-        again |= pools[index] && tidy(pools[index], true);
+        again |= pools[index] && tidy(pools[index], PATIENTLY);
     return again;
 }
 
@@ -171,7 +187,7 @@ static CUdeviceptr place_in_new_slab(struct pool *pool, uint64_t bytes) {
     drop_spares(pool);
     struct page *extent = heap_take(&pool->heap, pages);
     if (!extent) {
-        tidy(pool, false); /* empty slabs that do not suit this block would only raise the peak */
+        tidy(pool, SOON); /* empty slabs that do not suit this block would only raise the peak */
         if (!(extent = heap_take(&pool->heap, pages)) && !(extent = grow(pool, pages)))
             heap_count_direct(&pool->heap, bytes > SMALL_BYTES ? pages : 0);
     }
@@ -183,10 +199,14 @@ bool pool_allocate(struct context *context, uint64_t bytes, CUdeviceptr *address
     struct pool *pool = pools[context->index];
     /* Where no more slabs are to be had, those that the process has still serve. */
     bool may_grow = context->gpu->pools && !context->adopted;
-    if (!pool && (!may_grow || !(pool = make_pool(context))))
+    if (!pool && !may_grow)
+        return false;
+    if (context->gpu->only_pytorch && !(caller_is_pytorch() && pytorch_has_a_cache()))
+        return false;
+    if (!pool && !(pool = make_pool(context)))
         return false;
     if (bytes > WIRE_MAX_SLAB_BYTES) {
-        tidy(pool, false);
+        tidy(pool, SOON);
         return false;
     }
     CUdeviceptr placed = place(pool, bytes, NULL);
@@ -243,7 +263,7 @@ static void trim_pools(struct gpu *gpu) {
     for (unsigned index = 0; index < pool_count; index++) {
         struct pool *pool = pool_on(gpu, index);
         if (pool)
-            tidy(pool, false);
+            tidy(pool, BEFORE_A_DENIAL);
     }
 }
 

@@ -11,7 +11,7 @@ struct slab {
     CUmemoryPool pool;
     CUdeviceptr base;
     unsigned pages;
-    bool attached; /* it is a sibling's, and is charged there */
+    bool attached; /* it is another process's, and is charged there */
     struct slab *next_imported;
 
     /* The rest belongs to heap.c. */
@@ -71,7 +71,7 @@ struct slab *slab_acquire(struct gpu *gpu, unsigned pages, bool *out_of_credit);
 /* Whether this process has acquired the slab with this id. */
 bool slab_is_own(uint64_t id);
 
-/* Imports a sibling's slab. */
+/* Imports another process's slab. */
 struct slab *slab_attach(struct gpu *gpu, uint64_t id);
 
 /* Lets go of a list of slabs, tells the broker, and refunds them. They must be empty. */

@@ -44,7 +44,7 @@ void reserve_follow(struct reserve *reserve) {
 }
 
 void reserve_begin(struct reserve *reserve, struct gpu *gpu) {
-    gpu_settle(gpu); /* now, or it would take growth that is not yet paid for as overhead */
+    account_settle(gpu, 0); /* now, or it would take growth that is not yet paid for as overhead */
     pthread_mutex_lock(&reserve->turn);
     pthread_mutex_lock(&reserve->lock);
     if (!reserve->gpu)
@@ -61,13 +61,17 @@ uint64_t reserve_size(struct reserve *reserve) {
     return bytes;
 }
 
-bool reserve_advance(struct reserve *reserve, uint64_t bytes) {
+static bool pay(struct reserve *reserve, uint64_t bytes, bool (*charge)(struct gpu *, uint64_t)) {
     if (bytes <= reserve->advance_bytes)
         return true;
-    if (!account_charge(reserve->gpu, bytes - reserve->advance_bytes))
+    if (!charge(reserve->gpu, bytes - reserve->advance_bytes))
         return false;
     reserve->advance_bytes = bytes;
     return true;
+}
+
+bool reserve_advance(struct reserve *reserve, uint64_t bytes) {
+    return pay(reserve, bytes, account_charge);
 }
 
 bool reserve_cover(struct reserve *reserve) {
@@ -79,7 +83,7 @@ bool reserve_cover(struct reserve *reserve) {
     if (growth_bytes <= reserve->advance_bytes)
         return true;
     reserve->misjudged = true;
-    return reserve_advance(reserve, growth_bytes);
+    return pay(reserve, growth_bytes, account_charge_taken);
 }
 
 void reserve_end(struct reserve *reserve) {

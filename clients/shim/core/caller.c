@@ -1,0 +1,90 @@
+#include "core/caller.h"
+
+#include <execinfo.h>
+#include <link.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { MAX_FRAMES = 24 }; /* the shim's and the CUDA runtime's come first */
+
+enum owner { OTHER, SHIM, RUNTIME, PYTORCH };
+
+struct stack {
+    int count;
+    void *frames[MAX_FRAMES];
+    enum owner owners[MAX_FRAMES];
+};
+
+/* By prefix, since wheels may add a hash to a name. */
+static bool is_named(const struct dl_phdr_info *library, const char *prefix) {
+    const char *slash = strrchr(library->dlpi_name, '/');
+    return strncmp(slash ? slash + 1 : library->dlpi_name, prefix, strlen(prefix)) == 0;
+}
+
+static int is_pytorch(struct dl_phdr_info *library, size_t size, void *unused) {
+    (void)size, (void)unused;
+    return is_named(library, "libc10_cuda");
+}
+
+/* Other programs look once in a tick of the clock, which is far less than PyTorch takes to load. */
+static bool pytorch_is_loaded(void) {
+    static _Atomic bool loaded;
+    static _Thread_local struct timespec looked_at;
+    struct timespec now;
+    if (loaded)
+        return true;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    if (now.tv_nsec == looked_at.tv_nsec && now.tv_sec == looked_at.tv_sec)
+        return false;
+    looked_at = now;
+    return dl_iterate_phdr(is_pytorch, NULL) && (loaded = true);
+}
+
+static bool holds(const struct dl_phdr_info *library, uintptr_t address) {
+    for (const ElfW(Phdr) *part = library->dlpi_phdr; part < library->dlpi_phdr + library->dlpi_phnum; part++)
+        if (part->p_type == PT_LOAD && address - library->dlpi_addr - part->p_vaddr < part->p_memsz)
+            return true;
+    return false;
+}
+
+static int name_frames(struct dl_phdr_info *library, size_t size, void *argument) {
+    struct stack *stack = argument;
+    enum owner owner = is_pytorch(library, size, NULL)          ? PYTORCH
+                       : is_named(library, "libcudart")         ? RUNTIME
+                       : holds(library, (uintptr_t)name_frames) ? SHIM
+                                                                : OTHER;
+    for (int index = 0; owner != OTHER && index < stack->count; index++)
+        if (holds(library, (uintptr_t)stack->frames[index]))
+            stack->owners[index] = owner;
+    return 0;
+}
+
+static bool finds_pytorch(bool through_others) {
+    if (!pytorch_is_loaded())
+        return false;
+    struct stack stack = {0};
+    stack.count = backtrace(stack.frames, MAX_FRAMES);
+    dl_iterate_phdr(name_frames, &stack);
+    int index = 0;
+    while (index < stack.count && stack.owners[index] != SHIM) /* a sanitizer wraps backtrace */
+        index++;
+    for (; index < stack.count && (through_others || stack.owners[index] != OTHER); index++)
+        if (stack.owners[index] == PYTORCH)
+            return true;
+    return false;
+}
+
+bool caller_is_pytorch(void) {
+    return finds_pytorch(false);
+}
+
+bool caller_is_under_pytorch(void) {
+    return finds_pytorch(true);
+}
+
+bool pytorch_has_a_cache(void) {
+    const char *disabled = getenv("PYTORCH_NO_CUDA_MEMORY_CACHING");
+    return !disabled || strcmp(disabled, "0") == 0;
+}

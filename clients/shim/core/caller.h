@@ -1,0 +1,12 @@
+/* Tells from the stack whether a call comes from PyTorch's caching allocator, which is in libc10_cuda. */
+#pragma once
+#include <stdbool.h>
+
+/* The allocator asks for itself: only the CUDA runtime is between it and the shim. */
+bool caller_is_pytorch(void);
+
+/* Also where it asks through someone else's code, such as the allocator of a torch.cuda.MemPool. */
+bool caller_is_under_pytorch(void);
+
+/* False if the user has turned its cache off. */
+bool pytorch_has_a_cache(void);

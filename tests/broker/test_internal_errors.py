@@ -1,0 +1,82 @@
+"""A fault in the broker's own code answers whoever waits, with its cause, and the broker serves on."""
+
+import sys
+
+import pytest
+
+from harness import OUT_OF_MEMORY, SUCCESS, GiB, wait_until
+
+pytestmark = pytest.mark.simulated
+
+CAUSE = "the broker met an internal error (KeyError: 'planted')"
+
+# One function of a real broker raises for as long as a file exists.
+BROKER = """
+import os, pkgutil, sys
+from gpuquota.cli.main import main
+owner, _, name = sys.argv[1].rpartition(".")
+owner = pkgutil.resolve_name(f"gpuquota.{owner}")
+sound = getattr(owner, name)
+def faulty(*arguments, **keywords):
+    if os.path.exists("broken"):
+        raise KeyError("planted")
+    return sound(*arguments, **keywords)
+setattr(owner, name, faulty)
+main(["serve"])
+"""
+
+
+@pytest.fixture
+def plant(box):
+    def plant(function):
+        broker = box.start(sys.executable, "-c", BROKER, function)
+        wait_until(lambda: "serving" in broker.stderr_text, "the broker serves")
+        return box.folder / "broken", broker
+
+    return plant
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "broker.page.Page.__init__",  # while an answer is carried out
+        "broker.accounts.identify",  # in a task
+        "quota.joining.hello",  # in the rules
+        "broker.members.Members.add_row",  # as a request is read
+        "broker.watch.CardWatch._try_to_answer",  # during a look at the card
+    ],
+)
+def test_job_that_is_starting_hears_the_cause_and_the_next_is_served(box, plant, function):
+    broken, broker = plant(function)
+    broken.touch()
+    job = box.puppet(limit=GiB, context=False)
+    assert job.try_open() != SUCCESS
+    assert CAUSE in job.stderr
+    wait_until(lambda: "Traceback" in broker.stderr_text, "the log has the details")
+    broken.unlink()
+    assert box.puppet(limit=GiB).try_alloc(GiB)[0] == OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize("function", ["broker.pools.slabs.Slabs._is_paid", "broker.pools.child.Child.ask"])
+def test_block_whose_slab_meets_a_fault_goes_direct(box, plant, function):
+    broken, _ = plant(function)
+    job = box.puppet(limit=4 * GiB, allocator="pool")
+    job.alloc(GiB)
+    broken.touch()
+    job.alloc(GiB)
+    assert CAUSE in job.stderr and box.job_bytes(field="pooled_bytes") == GiB
+
+
+@pytest.mark.parametrize(
+    ("function", "command"),
+    [
+        ("broker.accounts.identify", ["run", "--limit", "1GiB", "--", "true"]),
+        ("quota.reserving.reserve", ["run", "--limit", "1GiB", "--", "true"]),
+        ("broker.store.Store.history", ["history"]),
+    ],
+)
+def test_command_fails_with_the_cause(box, plant, function, command):
+    broken, _ = plant(function)
+    broken.touch()
+    done = box.gpuquota(*command, check=False)
+    assert done.returncode and CAUSE in done.stderr
