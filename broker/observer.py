@@ -21,6 +21,7 @@ class OwnUse:
         self.holder_pid: int | None = None
         self.holder_bytes = 0
         self.testing_bytes = 0  # the most that a running self-test takes
+        self.is_listed = False  # NVML has given a figure for one of them
         self.ballast_bytes = 0
         self.buffers: set[str] = set()  # the shared ones whose holder lives
         self.charging = Charging()

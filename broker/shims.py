@@ -1,7 +1,7 @@
 """Serves jobs' processes: turns their frames into events, and the rules' answers into frames."""
 
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import cast
 
 from gpuquota.broker import accounts, faults, processes
@@ -129,6 +129,9 @@ class Shims:
                 row.pending_bytes += frame.count
                 quiet = _has(request, Flag.QUIET)
                 self._engine.feed(inputs.WantCredit(request, key, row.gpu, frame.size, frame.count, quiet))
+            case Kind.CONTEXT if slabs.pools.may_hide_a_context:
+                event = inputs.WantContext(request, key, row.gpu)
+                spawn(self._feed_after(slabs.pools.step_aside(), event), request.refuse)
             case Kind.CONTEXT:
                 self._engine.feed(inputs.WantContext(request, key, row.gpu))
             case Kind.MEASURE:
@@ -189,13 +192,13 @@ class Shims:
             return request.refuse(f"this job is at its limit of {wire.MAX_ROWS} processes times GPUs")
         event = inputs.Open(request, member.key, gpu, resumed, used_bytes, contexts)
         if request.link.allocator == "pool" and not (resumed or request.link.is_observer):
-            spawn(self._open_when_tested(event), request.refuse)
+            # A job that insists on pools is refused where they do not work, so that must be known first.
+            spawn(self._feed_after(self._slabs[gpu].pools.await_verdict(), event), request.refuse)
         else:
             self._engine.feed(event)
 
-    async def _open_when_tested(self, event: inputs.Open) -> None:
-        """A job that insists on pools is refused where they do not work, so that must be known first."""
-        await self._slabs[event.gpu].pools.await_verdict()
+    async def _feed_after(self, wait: Awaitable[None], event: inputs.Open | inputs.WantContext) -> None:
+        await wait
         if cast(Request, event.ticket).link.is_open:
             self._engine.feed(event)
 
@@ -243,8 +246,10 @@ class Shims:
         request.reply(Kind.OK)
         # Only now: a self-test's contexts could be taken for part of this one.
         has_context = request.frame.kind == Kind.MEASURE and _has(request, Flag.CREATED)
-        if has_context and request.row and request.row.may_pool:
-            self._slabs[request.row.gpu].test_soon()
+        if has_context and (row := request.row):
+            slabs = self._slabs[row.gpu]
+            if row.may_pool or slabs.pools.is_owed_a_test:
+                slabs.test_soon()
 
     def _deny(self, step: instructions.Deny) -> None:
         flags = Flag.CARD_FULL if step.card_full else 0

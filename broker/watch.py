@@ -152,6 +152,7 @@ class CardWatch:
         look, after = looking.result(), self.changes()
         quiet = before == after and own_changes == self.own.changes and not self.own.changing
         steady = {row for row, changes in after.items() if before.get(row) == changes}
+        self.own.is_listed |= bool(look.own_bytes)
         broker_bytes = self.own.holder_bytes + self.own.ballast_bytes
         if self.own.testing_bytes:
             broker_bytes += min(self.own.testing_bytes, look.own_bytes or 0)

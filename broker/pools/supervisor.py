@@ -34,6 +34,7 @@ _log = logging.getLogger(__name__)
 class Pools:
     def __init__(self, engine: Engine, watch: CardWatch, verdicts: Verdicts) -> None:
         self.on_holder_ended: Callable[[], None] = lambda: None
+        self.is_owed_a_test = False
         self._engine = engine
         self._watch = watch
         self._gpu = watch.card.uuid
@@ -62,6 +63,7 @@ class Pools:
 
     def test_soon(self, slab_bytes: int = wire.SLAB_UNIT_BYTES, *, again_if_in_doubt: bool = False) -> None:
         """Starts the self-test, if one is due and nobody could be harmed by it."""
+        self.is_owed_a_test = False
         if again_if_in_doubt:
             self._forget_doubtful_verdict()
         # Its processes are killed, which MPS's other clients may not survive.
@@ -70,6 +72,21 @@ class Pools:
             self._engine.feed(inputs.SelfTested(self._gpu, "untested", "the card is under MPS"))
         elif not (self._is_proven(slab_bytes) or self._has_context or is_under_mps):
             self._prepare(slab_bytes)
+
+    @property
+    def may_hide_a_context(self) -> bool:
+        """With no figures for processes, the first context's cost is found only on a card that is quiet."""
+        return self._is_testing and self._watch.context_bytes is None
+
+    async def step_aside(self) -> None:
+        """Ends the self-test, unless NVML tells its processes apart. `is_owed_a_test` then has it run again."""
+        reading, child = await self._watch.look(), self._child
+        has_figures = reading is not None and self._watch.own.is_listed
+        if child and self.may_hide_a_context and not has_figures:
+            self.is_owed_a_test = True
+            child.kill()
+            await finishes(child.ended, 1.0)
+            await self._watch.look()
 
     async def await_verdict(self) -> None:
         self._forget_doubtful_verdict()

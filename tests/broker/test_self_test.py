@@ -129,3 +129,13 @@ def test_nothing_is_tested_unasked_under_mps_or_where_the_default_is_direct(box)
     box.configure('[defaults]\nallocator = "direct"')
     broker = restart(box, broker)
     assert (outcome(box), holders(broker.pid), starts.calls) == ("untested", [], 0)
+
+
+@pytest.mark.machine(context_bytes=414 * MiB, switches={"nvml_process_bytes": "unavailable"})
+def test_with_no_figures_for_processes_the_test_steps_aside_for_the_first_context_and_runs_again(box):
+    with box.machine.block("cuMemPoolImportPointer") as fault:
+        box.serve()
+        wait_until(lambda: fault.hits, "the self-test is on the card")
+        box.puppet(limit=LIMIT, allocator="direct")
+    assert box.job_bytes() == 414 * MiB
+    wait_for_value(lambda: outcome(box), "passed")
