@@ -79,7 +79,7 @@ class Pools:
         return self._is_testing and self._watch.context_bytes is None
 
     async def step_aside(self) -> None:
-        """Ends the self-test, unless NVML tells its processes apart. `is_owed_a_test` then has it run again."""
+        """Ends the self-test for now, unless NVML tells its processes apart."""
         reading, child = await self._watch.look(), self._child
         has_figures = reading is not None and self._watch.own.is_listed
         if child and self.may_hide_a_context and not has_figures:
