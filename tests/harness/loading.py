@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from gpuquota.clients.environment import AUDIT_MODULE, library_path
+from gpuquota.simulator.driver.entries import read_entries
 from harness.box import cuda_include
 
 PROGRAMS = Path(__file__).parents[1] / "loader" / "programs"
@@ -26,6 +27,19 @@ def build(target, source, *flags):
     command = ["cc", "-Wall", "-Wextra", "-Werror", "-isystem", cuda_include(), "-o", target, "-xc", "-"]
     subprocess.run([*command, "-xnone", *flags], input=text, text=True, check=True)
     return target
+
+
+def build_thin_loader(folder):
+    """Builds programs/thin_loader.c as `folder`/libcuda.so.1."""
+    entries = read_entries((cuda_include() / "cudaTypedefs.h").read_text())
+    rows = [
+        f'FUNCTION({entry.exported}, "{entry.name}", {entry.version}, {2 * bool(entry.suffix)})\n'
+        for entry in entries
+        if entry.name not in ("cuInit", "cuGetProcAddress")
+    ]
+    (folder / "functions.h").write_text("".join(rows))
+    flags = ["-shared", "-fPIC", f"-I{folder}", "-Wl,-soname,libcuda.so.1", "-ldl"]
+    return build(folder / "libcuda.so.1", PROGRAMS / "thin_loader.c", *flags)
 
 
 def flags_for(way):

@@ -12,11 +12,16 @@
 #include "link/log.h"
 #include "link/settings.h"
 #include "loader/driver.h"
+#include "loader/proof.h"
 
 DRIVER_FUNCTION(cuDeviceGetCount);
 
 static pthread_mutex_t joining = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool joined;
+
+/* A driver's cuInit may look itself up and call the answer, and a loader may call it from any function. */
+#define MOST_NESTED_INITS 16
+static _Thread_local unsigned init_depth;
 
 static rlim_t fork_mark;
 
@@ -44,13 +49,9 @@ static void forget_parent(void) {
     errno = saved_errno;
 }
 
-static CUresult join(void) {
+static CUresult join(int count) {
     static const struct link_handlers handlers = {.resume = gpus_resume, .demand = demand_arrived};
     static bool has_handlers;
-    int count = 0;
-    CUresult result = REAL(cuDeviceGetCount)(&count);
-    if (result != CUDA_SUCCESS)
-        return result;
     const char *token = settings_find(settings_environment(), "JOB");
     fork_mark = token && *token ? mark_of(token) : 0;
     if (!has_handlers) {
@@ -69,11 +70,19 @@ static CUresult join(void) {
 CUresult process_join(void) {
     if (joined)
         return CUDA_SUCCESS;
-    int saved_errno = errno, cancel_state;
+    int saved_errno = errno, cancel_state, count = 0;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    pthread_mutex_lock(&joining);
-    CUresult result = joined ? CUDA_SUCCESS : join();
-    pthread_mutex_unlock(&joining);
+    init_depth++;
+    CUresult result = REAL(cuDeviceGetCount)(&count);
+    /* Here, so that it also holds for a program that got past the hook of cuInit, or ignored its result. */
+    if (result == CUDA_SUCCESS && !proof_of_every_way())
+        result = CUDA_ERROR_NO_DEVICE;
+    if (result == CUDA_SUCCESS) {
+        pthread_mutex_lock(&joining);
+        result = joined ? CUDA_SUCCESS : join(count);
+        pthread_mutex_unlock(&joining);
+    }
+    init_depth--;
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
     return result;
@@ -84,14 +93,36 @@ static bool gpus_are_hidden_on_purpose(void) {
     return visible && (!*visible || strcmp(visible, "-1") == 0);
 }
 
-/* The driver's cuInit may look itself up and call the answer, so no lock is held around it. */
-HOOK(cuInit, unsigned flags) {
-    static _Thread_local unsigned depth;
-    depth++;
-    CUresult result = REAL(cuInit)(flags);
-    if (--depth)
-        return result;
-    if (result == CUDA_ERROR_NO_DEVICE && !gpus_are_hidden_on_purpose())
+static CUresult start_driver(unsigned flags);
+
+HOOK_OUTER(cuInit, unsigned flags) {
+    if (init_depth)
+        return start_driver(flags);
+    if (!joined && !proof_of_symbols())
+        return CUDA_ERROR_NO_DEVICE;
+    CUresult result = start_driver(flags);
+    /* With no GPU there is nothing to protect, but this lets the proof be tested on NVIDIA's driver. */
+    if (result == CUDA_ERROR_NO_DEVICE && proof_of_every_way() && !gpus_are_hidden_on_purpose())
         log_once("the driver finds no GPU that this job could have a share of. See why with: nvidia-smi");
-    return result == CUDA_SUCCESS ? process_join() : result;
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = process_join();
+    if (result != CUDA_ERROR_NOT_INITIALIZED || !driver_inner_path())
+        return result;
+    proof_fails("it has loaded a second driver, %s. Start it with: gpuquota run --limit SIZE -- COMMAND",
+                driver_inner_path());
+    return CUDA_ERROR_NO_DEVICE;
+}
+
+/* No lock is held around the driver, since it may come back to the hook. */
+static CUresult start_driver(unsigned flags) {
+    if (init_depth == MOST_NESTED_INITS) {
+        proof_fails("the driver's cuInit leads back to the shim without end. If LD_PRELOAD names a library "
+                    "that wraps dlopen or dlsym, take it out");
+        return CUDA_ERROR_NO_DEVICE;
+    }
+    init_depth++;
+    CUresult result = REAL(cuInit)(flags);
+    init_depth--;
+    return result;
 }

@@ -2,7 +2,7 @@
 
 #include <errno.h>
 #include <link.h>
-#include <stdint.h>
+#include <pthread.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,6 +10,7 @@
 struct object {
     uintptr_t inside;
     uintptr_t base;
+    const char *path;
     const ElfW(Phdr) * segments;
     size_t segment_count;
 };
@@ -27,24 +28,48 @@ static int holds_address(struct dl_phdr_info *info, size_t size, void *data) {
     (void)size;
     struct object *object = data;
     object->base = info->dlpi_addr;
+    object->path = info->dlpi_name;
     object->segments = info->dlpi_phdr;
     object->segment_count = info->dlpi_phnum;
     return segment_at(object, object->inside) != NULL;
 }
 
-static void *dynamic_table(const struct object *object, ElfW(Sxword) tag) {
+static const ElfW(Dyn) * dynamic_entry(const struct object *object, ElfW(Sxword) tag) {
     for (size_t i = 0; i < object->segment_count; i++) {
         if (object->segments[i].p_type != PT_DYNAMIC)
             continue;
         const ElfW(Dyn) *entry = (const void *)(object->base + object->segments[i].p_vaddr);
-        for (; entry->d_tag != DT_NULL; entry++) {
-            /* The linker has added the base, unless the section is read-only. */
-            uintptr_t address = entry->d_un.d_ptr;
+        for (; entry->d_tag != DT_NULL; entry++)
             if (entry->d_tag == tag)
-                return (void *)(address < object->base ? address + object->base : address);
-        }
+                return entry;
     }
     return NULL;
+}
+
+static void *dynamic_table(const struct object *object, ElfW(Sxword) tag) {
+    const ElfW(Dyn) *entry = dynamic_entry(object, tag);
+    if (!entry)
+        return NULL;
+    /* The linker has added the base, unless the section is read-only. */
+    uintptr_t address = entry->d_un.d_ptr;
+    return (void *)(address < object->base ? address + object->base : address);
+}
+
+bool symbol_file(const void *inside, struct loaded_file *file) {
+    struct object object = {.inside = (uintptr_t)inside};
+    if (!dl_iterate_phdr(holds_address, &object))
+        return false;
+    const ElfW(Dyn) *soname = dynamic_entry(&object, DT_SONAME);
+    const char *names = dynamic_table(&object, DT_STRTAB);
+    *file = (struct loaded_file){object.path, soname ? names + soname->d_un.d_val : NULL, UINTPTR_MAX, 0};
+    for (size_t i = 0; i < object.segment_count; i++) {
+        if (object.segments[i].p_type != PT_LOAD)
+            continue;
+        uintptr_t start = object.base + object.segments[i].p_vaddr, end = start + object.segments[i].p_memsz;
+        file->start = start < file->start ? start : file->start;
+        file->end = end > file->end ? end : file->end;
+    }
+    return true;
 }
 
 /* Only the hash tables know how long the symbol table is. */
@@ -75,12 +100,17 @@ static int overwrite(const struct object *object, ElfW(Sym) * symbol, ElfW(Sym) 
         PROT_READ | (segment->p_flags & PF_W ? PROT_WRITE : 0) | (segment->p_flags & PF_X ? PROT_EXEC : 0);
     char *page = (char *)((uintptr_t)symbol & -(uintptr_t)sysconf(_SC_PAGESIZE));
     size_t bytes = (size_t)((char *)(symbol + 1) - page);
+    /* Or one thread would make the page read-only again under another. */
+    static pthread_mutex_t writing = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&writing);
     /* Execution stays allowed throughout: a policy that forbids this would forbid giving it back too. */
-    if (mprotect(page, bytes, protection | PROT_WRITE) != 0)
-        return errno;
-    *symbol = value;
-    mprotect(page, bytes, protection);
-    return 0;
+    int error = mprotect(page, bytes, protection | PROT_WRITE) == 0 ? 0 : errno;
+    if (!error) {
+        *symbol = value;
+        mprotect(page, bytes, protection);
+    }
+    pthread_mutex_unlock(&writing);
+    return error;
 }
 
 int symbol_redirect(const void *inside, const char *name, const void *target) {

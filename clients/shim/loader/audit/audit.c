@@ -2,6 +2,9 @@
  * file that is NVIDIA's driver or NVML, under any name, the linker gets a front library (front/front.c)
  * instead, and that file is kept as the front's dependency. Where there is no driver, nothing changes.
  *
+ * That file may be a thin loader, which opens the driver proper under the same SONAME. It gets what it asks
+ * for: a front would lead its calls back to itself.
+ *
  * It binds no symbols and watches no calls. */
 #include <limits.h>
 #include <link.h>
@@ -34,6 +37,12 @@ static struct library {
 static char real_paths[LIBRARY_COUNT][PATH_MAX];
 static char own_folder[PATH_MAX];
 static bool started, stopped;
+
+/* An object's cookie is its link_map, whose address leaves the low bits free. Bit i says that the object
+ * is the real library i, or was loaded by it. */
+#define PARTS ((uintptr_t)(1 << LIBRARY_COUNT) - 1)
+_Static_assert(PARTS < _Alignof(struct link_map), "a cookie has no room for a bit of each library");
+static uintptr_t next_parts; /* of the object that is being searched for */
 
 static char *own_file(const char *name) {
     static char path[PATH_MAX];
@@ -89,6 +98,8 @@ static const char *front_for(const char *path) {
         const struct library *library = &libraries[i];
         if (*file.soname ? !same(file.soname, library->soname) : !after(base_name(path), library->stem))
             continue;
+        if (next_parts & 1u << i)
+            return NULL;
         /* A program may open a front by the path that the linker reported for it. */
         if (!same(path, own_file(library->front)))
             join(real_paths[i], "", 0, path);
@@ -107,8 +118,10 @@ static const char *answer_to_own_name(const char *name) {
     for (size_t i = 0; i < LIBRARY_COUNT; i++) {
         if (same(name, libraries[i].shim))
             return own_file(name);
-        if (same(name, libraries[i].real))
+        if (same(name, libraries[i].real)) {
+            next_parts |= 1u << i;
             return real_paths[i];
+        }
     }
     return NULL;
 }
@@ -119,7 +132,9 @@ EXPORTED unsigned la_version(unsigned version) {
 }
 
 EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t namespace, uintptr_t *cookie) {
-    (void)namespace, (void)cookie;
+    (void)namespace;
+    *cookie |= next_parts;
+    next_parts = 0;
     struct library_file file;
     if (!started && base_name(map->l_name) != map->l_name && read_library_file(map->l_name, &file))
         restart_if_short(file.tls_bytes);
@@ -133,10 +148,13 @@ EXPORTED void la_activity(uintptr_t *cookie, unsigned state) {
 
 EXPORTED char *la_objsearch(const char *name, uintptr_t *cookie, unsigned stage) {
     const char *answer = NULL;
+    const struct link_map *caller = (const void *)(*cookie & ~PARTS);
+    /* At a later stage the cookie may be that of whoever has the search path. */
+    if (stage == LA_SER_ORIG)
+        next_parts = *cookie & PARTS;
     if (stage == LA_SER_ORIG && base_name(name) == name)
         answer = answer_to_own_name(name); /* any other bare name comes back with each folder tried */
     else if (!stopped)
-        answer =
-            front_for(stage == LA_SER_ORIG ? expand_origin(name, (const struct link_map *)*cookie) : name);
+        answer = front_for(stage == LA_SER_ORIG ? expand_origin(name, caller) : name);
     return (char *)(answer ? answer : name);
 }

@@ -8,6 +8,8 @@
 
 #include "../driver.h"
 
+#define SECOND_RESOLVER_SINCE 12000
+
 static char message[2048];
 
 EXPORTED int gpuquota_set_refusal(const char *text) {
@@ -35,21 +37,26 @@ HOOK(cuDriverGetVersion, int *version) {
     return DRIVER_HAS(cuDriverGetVersion) ? REAL(cuDriverGetVersion)(version) : gpuquota_refuse();
 }
 
-static CUresult swap(CUresult result, void **function) {
-    if (result == CUDA_SUCCESS && function)
-        *function = driver_hook_for(*function);
+/* By name too, since a loader's resolver may answer with the functions of its inner driver. */
+static CUresult swap(CUresult result, const char *name, void **function, int version) {
+    if (result != CUDA_SUCCESS || !name || !function || !*function)
+        return result;
+    if (strcmp(name, "cuGetProcAddress") == 0 && version >= SECOND_RESOLVER_SINCE)
+        name = "cuGetProcAddress_v2";
+    void *hook = driver_hook_named(name);
+    *function = hook ? hook : driver_hook_for(*function);
     return result;
 }
 
 HOOK(cuGetProcAddress, const char *name, void **function, int version, cuuint64_t flags) {
     if (!DRIVER_HAS(cuGetProcAddress))
         return gpuquota_refuse();
-    return swap(REAL(cuGetProcAddress)(name, function, version, flags), function);
+    return swap(REAL(cuGetProcAddress)(name, function, version, flags), name, function, version);
 }
 
 HOOK(cuGetProcAddress_v2, const char *name, void **function, int version, cuuint64_t flags,
      CUdriverProcAddressQueryResult *status) {
     if (!DRIVER_HAS(cuGetProcAddress_v2))
         return gpuquota_refuse();
-    return swap(REAL(cuGetProcAddress_v2)(name, function, version, flags, status), function);
+    return swap(REAL(cuGetProcAddress_v2)(name, function, version, flags, status), name, function, version);
 }
