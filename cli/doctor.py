@@ -1,6 +1,7 @@
 """Checks that limits work on this machine, and says how to cure what does not.
 
-It proves a small limit by crossing it, on each GPU that has room for one now. It exits 1 if a check failed.
+It proves a small limit by crossing it, on each GPU that has room for one now, and tries the `python` on PATH.
+It exits 1 if a check failed.
 Attach its --json to a bug report: that holds no job's command line or token.
 """
 
@@ -12,7 +13,7 @@ import sys
 import textwrap
 
 import gpuquota
-from gpuquota.cli.checks import machine, product
+from gpuquota.cli.checks import machine, path_python, product
 from gpuquota.cli.checks.finding import Finding
 from gpuquota.cli.output import plain, print_json
 from gpuquota.cli.table import Style
@@ -48,8 +49,14 @@ def main(options: argparse.Namespace) -> int:
             {"schema": STATUS_SCHEMA, "ok": not failures, "checks": findings, "gpus": gpus, **_setting()}
         )
     else:
-        print(f"\n{failures} of {len(findings)} checks failed." if failures else "\nNo check failed.")
+        print(f"\n{failures} of {len(findings)} checks failed." if failures else f"\n{_verdict(findings)}")
     return int(failures > 0)
+
+
+def _verdict(findings: list[Finding]) -> str:
+    if any(finding.check == path_python.CHECK and finding.status == "warning" for finding in findings):
+        return "Do not count on GPUQUOTA_LIMIT with the python on PATH: see its warning above."
+    return "No check failed."
 
 
 def _show(finding: Finding, style: Style) -> None:

@@ -1,19 +1,19 @@
 """gpuquota itself: the broker, both ways of loading the shim, a limit, and the pools."""
 
-import os
+import sys
 import time
 from collections.abc import Iterator
 
 import gpuquota
+from gpuquota.cli.checks import crossing, path_python
 from gpuquota.cli.checks.finding import Finding, from_error, probe
 from gpuquota.clients import environment
 from gpuquota.clients.client import Client
 from gpuquota.clients.rendezvous import Rendezvous
 from gpuquota.quota.errors import Error, NotPermitted
 from gpuquota.quota.messages import GpuStatus, Status
-from gpuquota.quota.sizes import GIB, MIB, format_bytes, spell_bytes
+from gpuquota.quota.sizes import spell_bytes
 
-_OUT_OF_MEMORY = 2
 _SELF_TEST_SECONDS = 60
 _REINSTALL = "Install gpuquota again in this Python, from a wheel or with pip."
 
@@ -21,6 +21,7 @@ _REINSTALL = "Install gpuquota again in this Python, from a wheel or with pip."
 class Proof:
     def __init__(self) -> None:
         self.status: Status | None = None
+        self._pool_faults: dict[str, Error] = {}  # by the card's UUID
 
     def findings(self, has_gpu: bool) -> Iterator[Finding]:
         if has_gpu:
@@ -29,20 +30,49 @@ class Proof:
             yield from (
                 Finding(check, "skipped", "it needs the driver") for check in ("permissions", "broker")
             )
+        python = path_python.find()
+        is_own = path_python.is_own(python)  # then the check of the limit is the check of that Python
+        roomiest = None
         if self.status is None:
-            yield from (
-                Finding(check, "skipped", "it needs a broker")
-                for check in ("shim", "limit", "pool self-test")
-            )
+            yield from (Finding(check, "skipped", "it needs a broker") for check in ("shim", "limit"))
+        else:
+            roomiest = max(self.status.gpus, key=lambda gpu: gpu.available_bytes)
+            yield _shim(roomiest)
+            for gpu in self.status.gpus:
+                yield self._limit(gpu, "the python on PATH" if is_own else "gpuquota's own Python")
+        if not is_own:
+            yield path_python.finding(python, roomiest)
+        yield from self._self_tests()
+
+    def _self_tests(self) -> Iterator[Finding]:
+        if self.status is None:
+            yield Finding("pool self-test", "skipped", "it needs a broker")
             return
-        cards = sorted(self.status.gpus, key=lambda gpu: -gpu.available_bytes)
-        yield _shim(cards[0])
-        for gpu in self.status.gpus:
-            yield _limit(gpu)
         deadline = time.monotonic() + _SELF_TEST_SECONDS
         while any(gpu.self_test == "running" for gpu in self._look().gpus) and time.monotonic() < deadline:
             time.sleep(0.2)
-        yield from map(_self_test, self.status.gpus)
+        for gpu in self.status.gpus:
+            yield _self_test(gpu, self._pool_faults.get(gpu.uuid))
+
+    def _limit(self, gpu: GpuStatus, python: str) -> Finding:
+        if finding := crossing.no_room("limit", gpu):
+            return finding
+        try:
+            found = self._probe_with_pools(gpu) or probe(crossing.variables(gpu), allocate=True)
+        except Error as error:
+            cure = f"See what holds GPU {gpu.index}, and your quota: gpuquota status"
+            return from_error("limit", error, cure)
+        who = f"GPU {gpu.index}: {python} with GPUQUOTA_LIMIT={spell_bytes(crossing.small_limit_bytes(gpu))}"
+        cure = f"gpuquota.pth must be in its site-packages, which PYTHONPATH does not give. {_REINSTALL}"
+        return crossing.judge("limit", gpu, found, who, cure)
+
+    def _probe_with_pools(self, gpu: GpuStatus) -> dict[str, int] | None:
+        """Asking for pools has the broker run its self-test. Where they fail, a limit can still hold."""
+        try:
+            return probe(crossing.variables(gpu, "pool"), allocate=True)
+        except Error as error:
+            self._pool_faults[gpu.uuid] = error
+            return None
 
     def _look(self) -> Status:
         self.status = Client().status()
@@ -74,65 +104,27 @@ class Proof:
             )
 
 
-def _small_limit_bytes(gpu: GpuStatus) -> int:
-    return min(4 * GIB, max(GIB, (gpu.context_bytes or 0) + 256 * MIB))
-
-
-def _variables(gpu: GpuStatus) -> dict[str, str]:
-    settings = {"LIMIT": f"{_small_limit_bytes(gpu)}B", "NAME": "doctor", "WAIT": "10s"}
-    own = {f"GPUQUOTA_{key}": value for key, value in settings.items()}
-    return environment.without_job(os.environ) | own | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
-
-
-def _no_room(check: str, gpu: GpuStatus) -> Finding | None:
-    if gpu.problem:
-        return Finding(
-            check, "failed", f"GPU {gpu.index} cannot be read: {gpu.problem}", "Check nvidia-smi and dmesg."
-        )
-    if gpu.available_bytes < _small_limit_bytes(gpu):
-        detail = f"GPU {gpu.index} has only {format_bytes(gpu.available_bytes)} available"
-        return Finding(check, "skipped", detail, "Run this again when there is room.")
-    return None
-
-
 def _shim(gpu: GpuStatus) -> Finding:
-    if finding := _no_room("shim", gpu):
+    if finding := crossing.no_room("shim", gpu):
         return finding
     try:
         # -S leaves the start-up hook out, so this is the way in that any other language takes.
-        environ = environment.job_environment(_variables(gpu), token=environment.new_token(), name="doctor")
-        found = probe(environ, allocate=True, flags="-PS")
+        token = environment.new_token()
+        environ = environment.job_environment(crossing.variables(gpu), token=token, name="doctor")
+        found = probe(environ, allocate=True, python=[sys.executable, "-PS"])
     except Error as error:
         return from_error("shim", error, _REINSTALL)
-    if found["total_bytes"] != _small_limit_bytes(gpu):
-        return Finding(
-            "shim", "failed", "a program under `run` sees the whole card", f"It needs glibc. {_REINSTALL}"
-        )
-    return Finding("shim", "ok", "it loads into a program of any language")
+    return crossing.judge("shim", gpu, found, "a program under `run`", f"It needs glibc. {_REINSTALL}")
 
 
-def _limit(gpu: GpuStatus) -> Finding:
-    if finding := _no_room("limit", gpu):
-        return finding
-    try:
-        found = probe(_variables(gpu), allocate=True)
-    except Error as error:
-        return from_error("limit", error, f"See what holds GPU {gpu.index}, and your quota: gpuquota status")
-    what = f"GPU {gpu.index}: a Python with GPUQUOTA_LIMIT={spell_bytes(_small_limit_bytes(gpu))}"
-    if found["total_bytes"] != _small_limit_bytes(gpu):
-        cure = f"gpuquota.pth must be in its site-packages, which PYTHONPATH does not give. {_REINSTALL}"
-        return Finding("limit", "failed", f"{what} sees the whole card", cure)
-    if (result := found["past_the_limit"]) != _OUT_OF_MEMORY:
-        return Finding("limit", "failed", f"{what} got result {result} past it", "Report this, with --json.")
-    return Finding("limit", "ok", f"{what} was refused past it")
-
-
-def _self_test(gpu: GpuStatus) -> Finding:
+def _self_test(gpu: GpuStatus, fault: Error | None) -> Finding:
+    if gpu.self_test == "passed" and fault:
+        detail = f"GPU {gpu.index}: passed, but a job that asked for pools failed: {fault}"
+        return Finding("pool self-test", "warning", detail, "Run this again. If it stays, use `direct`.")
     if gpu.self_test == "passed":
         return Finding("pool self-test", "ok", f"GPU {gpu.index}: passed")
     if gpu.self_test == "failed":
         cure = "Limits hold, with direct memory. Do not force GPUQUOTA_ALLOCATOR=pool."
         return Finding("pool self-test", "warning", f"GPU {gpu.index}: {gpu.self_test_detail}", cure)
-    return Finding(
-        "pool self-test", "skipped", f"GPU {gpu.index}: no verdict yet", "Run this when it has room."
-    )
+    detail = f"GPU {gpu.index}: no verdict yet" + (f": {fault}" if fault else "")
+    return Finding("pool self-test", "skipped", detail, "Run this when it has room.")

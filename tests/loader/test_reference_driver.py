@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.loading import AUDIT, LIB, WAYS_IN, build, compare_look_ups, exports
+from harness.loading import AUDIT, LIB, PROGRAMS, WAYS_IN, build, build_thin_loader, compare_look_ups, exports
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated]
 
@@ -87,6 +87,37 @@ def test_nvidias_own_clients_reach_the_hooks(tmp_path, source, way_in):
         refused = run(GPUQUOTA_LIMIT="1GiB", LD_PRELOAD="libcuda.so.1")
         assert refused.stdout == f"{NO_DEVICE}\n"
         assert refused.stderr.count("CUDA was loaded before") == 1
+
+
+def init(env):
+    source = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+    done = subprocess.run([sys.executable, "-c", source], env=env, capture_output=True, text=True)
+    assert (done.stdout, done.stderr.count("gpuquota:")) == (f"{NO_DEVICE}\n", 1), done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize("way_in", [{}, {"LD_AUDIT": AUDIT}], ids=["hook", "audit"])
+def test_proof_passes_on_the_real_driver_and_fails_on_a_way_round(tmp_path, driver, way_in):
+    """The shim says that there is no GPU only once every way has been proved."""
+    env = environment(driver, tmp_path) | way_in | {"GPUQUOTA_LIMIT": "1GiB"}
+    assert "the driver finds no GPU" in init(env)
+    other = build(tmp_path / "other.so", PROGRAMS / "own_dlsym.c", "-shared", "-fPIC", "-ldl")
+    said = init(env | {"LD_PRELOAD": str(other), "SWAPPED": "cuGetProcAddress_v2"})
+    assert f"gives a cuMemAlloc that is in {other}" in said
+
+
+def test_real_driver_behind_a_thin_loader_is_hooked(tmp_path, driver):
+    env = environment(build_thin_loader(tmp_path), tmp_path) | {"THIN_INNER": str(driver)}
+    runtime = metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/lib/libcudart.so.13")
+    source = "import sys; from ctypes import *; print(CDLL(sys.argv[1]).cudaGetDeviceCount(byref(c_int())))"
+    for way_in in ({}, {"LD_AUDIT": AUDIT}):
+        for words in ("at_load global inner_resolver inner_addresses", "at_first_call inner_addresses"):
+            capped = env | way_in | {"THIN": words, "GPUQUOTA_LIMIT": "1GiB"}
+            assert "the driver finds no GPU" in init(capped)
+            if driver.parent.name == "driver-13":  # the runtime refuses an older driver before cuInit
+                command = [sys.executable, "-c", source, runtime]
+                done = subprocess.run(command, env=capped, capture_output=True, text=True)
+                assert (done.stdout, done.stderr.count("finds no GPU")) == (f"{NO_DEVICE}\n", 1)
 
 
 def test_shim_stands_before_the_real_driver_on_glibc_2_28(tmp_path):
