@@ -9,6 +9,7 @@ import pytest
 from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB
 from harness.box import GPUQUOTA
 from harness.loading import (
+    AUDIT,
     LIB,
     PROGRAMS,
     WAYS_IN,
@@ -204,3 +205,48 @@ def test_allocator_that_is_newer_than_the_shim_is_withheld(box, built):
     newer = box.python(source, "cuMemAlloc", **variables)
     assert newer.stdout == "False 100\n"
     assert newer.stderr.count("cuMemAlloc of CUDA 99.0") == newer.stderr.count("gpuquota:") == 1
+
+
+@pytest.mark.machine(switches={"loader": "at_init", "loader_scope": "global"})
+@pytest.mark.parametrize("way_in", [{}, {"LD_AUDIT": AUDIT}], ids=["hook", "audit"])
+def test_driver_that_the_version_query_made_global_is_capped(box, way_in):
+    source = """
+        from ctypes import *
+        CDLL("libcuda.so.1").cuDriverGetVersion(byref(c_int()))
+        cuda, handle = CDLL(None), c_void_p()
+        assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(byref(handle), 0) == 0
+        cuda.cuCtxSetCurrent(handle)
+        print(*(cuda.cuMemAlloc_v2(byref(handle), c_size_t(size)) for size in (8 << 30, 1 << 29)))
+    """
+    assert box.python(source, limit="1GiB", **way_in).stdout == f"{OUT_OF_MEMORY} {SUCCESS}\n"
+
+
+def test_loader_works_under_a_library_that_wraps_dlopen(box, built):
+    """As a sanitizer's runtime does, so that the linker cannot say who opens the inner driver."""
+    wrapper = build(box.folder / "wrapper.so", PROGRAMS / "own_dlopen.c", "-shared", "-fPIC", "-ldl")
+    box.machine.set("loader", "at_init")
+    commands = [command_for("audit", built["linked"])]
+    assert_capped(box, built, commands, LD_PRELOAD=wrapper)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["dependency", "indirect"])
+def test_loader_that_leaves_the_forwarding_to_the_linker_is_capped(box, built, form):
+    """It depends on the inner driver and exports only cuInit, or all its exports are indirect functions."""
+    inner, folder = real_path(box), box.folder / "thin"
+    folder.mkdir()
+    source = f'''
+        #include <dlfcn.h>
+        static void *find(const char *name) {{ return dlsym(dlopen("{inner}", RTLD_NOW), name); }}
+        int cuInit(unsigned flags) {{ return ((int (*)(unsigned))find("cuInit"))(flags); }}
+    '''
+    flags = ["-shared", "-fPIC", "-ldl"]
+    if form == "dependency":
+        named_by_path = build(folder / "name.so", "int nothing;", *flags, f"-Wl,-soname,{inner}")
+        flags += ["-Wl,--no-as-needed", named_by_path]
+    else:
+        for name in set(exports(inner)) - {"cuInit"}:
+            source += f'static int (*pick_{name}(void))(void) {{ return find("{name}"); }}\n'
+            source += f'int {name}(void) __attribute__((ifunc("pick_{name}")));\n'
+    build(folder / "libcuda.so.1", source, *flags, "-Wl,-soname,libcuda.so.1")
+    assert_capped(box, built, every_way_in(built), LD_LIBRARY_PATH=f"{folder}:{box.machine.library_folder}")

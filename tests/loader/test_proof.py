@@ -73,3 +73,18 @@ def test_tracer_that_calls_on_to_the_shim_raises_no_alarm(box):
     preload = build(box.folder / "tracer.so", tracer, "-shared", "-fPIC", "-ldl")
     done = box.gpuquota("run", "--limit=1GiB", "--", box.compile(source), check=False, LD_PRELOAD=preload)
     assert (done.returncode, done.stderr.count("was refused")) == (2, 1)
+
+
+def test_loader_that_is_handed_itself_as_its_driver_fails_and_does_not_crash(box):
+    """Under a wrapper of dlopen, a driver that is smaller than its loader is taken for a second copy."""
+    source = f'''
+        #include <dlfcn.h>
+        char padding[64 << 20];
+        int cuInit(unsigned flags) {{
+            return ((int (*)(unsigned))dlsym(dlopen("{real_path(box)}", RTLD_NOW), "cuInit"))(flags);
+        }}
+        int cuDevicePrimaryCtxRetain(void) {{ return 0; }}'''
+    build(box.folder / "libcuda.so.1", source, "-shared", "-fPIC", "-ldl", "-Wl,-soname,libcuda.so.1")
+    wrapper = build(box.folder / "wrapper.so", PROGRAMS / "own_dlopen.c", "-shared", "-fPIC", "-ldl")
+    done = box.python(INSIST, limit="1GiB", LD_AUDIT=AUDIT, LD_PRELOAD=wrapper, LD_LIBRARY_PATH=box.folder)
+    assert_closed(box, done, "leads back to the shim")

@@ -137,7 +137,9 @@ void *driver_global(const char *name) {
 }
 
 void driver_follow_global(void) {
+    int saved_errno = errno;
     driver_follow(driver_global(DRIVER_LANDMARK));
+    errno = saved_errno;
 }
 
 static int attach(void *library) {

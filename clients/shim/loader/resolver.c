@@ -83,6 +83,15 @@ static CUresult resolve(const struct look_up *look_up, void **function, CUdriver
     return CUDA_SUCCESS; /* as the driver answers for a function that it lacks */
 }
 
+/* Frameworks ask this before anything else, so a loader may open its driver here. */
+HOOK_OUTER(cuDriverGetVersion, int *version) {
+    static atomic_flag asked = ATOMIC_FLAG_INIT;
+    CUresult result = REAL(cuDriverGetVersion)(version);
+    if (!atomic_flag_test_and_set(&asked))
+        driver_follow_global();
+    return result;
+}
+
 HOOK_OUTER(cuGetProcAddress, const char *name, void **function, int version, cuuint64_t flags) {
     struct look_up look_up = {REAL(cuGetProcAddress), NULL, name, version, flags};
     return resolve(&look_up, function, NULL, __builtin_return_address(0));

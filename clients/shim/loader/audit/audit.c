@@ -10,6 +10,7 @@
 #include <link.h>
 
 #include "bare.h"
+#include "exports.h"
 #include "library_file.h"
 #include "restart.h"
 
@@ -35,6 +36,7 @@ static struct library {
 #define LIBRARY_COUNT (sizeof libraries / sizeof *libraries)
 
 static char real_paths[LIBRARY_COUNT][PATH_MAX];
+static size_t real_bytes[LIBRARY_COUNT];
 static char own_folder[PATH_MAX];
 static bool started, stopped;
 
@@ -90,7 +92,14 @@ static void check_installed(const char *name) {
         bare_say(message);
 }
 
-static const char *front_for(const char *path) {
+/* A sanitizer or a tracer that wraps dlopen hides who asks. Then size tells a loader's driver from a second
+ * copy of the driver. */
+static bool is_inner(size_t index, const struct library_file *file, const struct link_map *caller) {
+    return next_parts & 1u << index ||
+           (real_bytes[index] && file->bytes > real_bytes[index] && object_exports(caller, "dlopen"));
+}
+
+static const char *front_for(const char *path, const struct link_map *caller) {
     struct library_file file;
     if (ends_with(path, REFUSAL) || !read_library_file(path, &file))
         return NULL;
@@ -98,11 +107,13 @@ static const char *front_for(const char *path) {
         const struct library *library = &libraries[i];
         if (*file.soname ? !same(file.soname, library->soname) : !after(base_name(path), library->stem))
             continue;
-        if (next_parts & 1u << i)
+        if (is_inner(i, &file, caller))
             return NULL;
         /* A program may open a front by the path that the linker reported for it. */
-        if (!same(path, own_file(library->front)))
+        if (!same(path, own_file(library->front))) {
             join(real_paths[i], "", 0, path);
+            real_bytes[i] = file.bytes;
+        }
         check_installed(library->front);
         check_installed(library->shim);
         return own_file(library->front);
@@ -155,6 +166,6 @@ EXPORTED char *la_objsearch(const char *name, uintptr_t *cookie, unsigned stage)
     if (stage == LA_SER_ORIG && base_name(name) == name)
         answer = answer_to_own_name(name); /* any other bare name comes back with each folder tried */
     else if (!stopped)
-        answer = front_for(stage == LA_SER_ORIG ? expand_origin(name, caller) : name);
+        answer = front_for(stage == LA_SER_ORIG ? expand_origin(name, caller) : name, caller);
     return (char *)(answer ? answer : name);
 }

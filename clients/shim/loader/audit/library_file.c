@@ -43,10 +43,12 @@ static bool inspect(long file, struct library_file *library) {
     size_t count = header.e_phnum < MAX_SEGMENTS ? header.e_phnum : MAX_SEGMENTS;
     count = read_table(file, segments, sizeof *segments, count, header.e_phoff);
     Elf64_Addr address = 0;
-    library->tls_bytes = 0;
+    library->bytes = library->tls_bytes = 0;
     for (size_t i = 0; i < count; i++) {
         if (segments[i].p_type == PT_DYNAMIC)
             address = soname_address(file, &segments[i]);
+        if (segments[i].p_type == PT_LOAD)
+            library->bytes += segments[i].p_memsz;
         if (segments[i].p_type == PT_TLS)
             library->tls_bytes = segments[i].p_memsz + segments[i].p_align;
     }

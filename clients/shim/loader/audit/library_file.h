@@ -5,6 +5,7 @@
 
 struct library_file {
     char soname[32];  /* cut short to fit; empty where it has none */
+    size_t bytes;     /* of its segments in memory */
     size_t tls_bytes; /* its thread-local storage, with the most that alignment can add */
 };
 

@@ -34,11 +34,16 @@ HOOK(cuInit, unsigned flags) {
 /* The CUDA runtime starts with these, and gives up before cuInit if they fail. */
 
 HOOK(cuDriverGetVersion, int *version) {
-    return DRIVER_HAS(cuDriverGetVersion) ? REAL(cuDriverGetVersion)(version) : gpuquota_refuse();
+    if (!DRIVER_HAS(cuDriverGetVersion))
+        return gpuquota_refuse();
+    CUresult result = REAL(cuDriverGetVersion)(version);
+    driver_follow_global();
+    return result;
 }
 
 /* By name too, since a loader's resolver may answer with the functions of its inner driver. */
 static CUresult swap(CUresult result, const char *name, void **function, int version) {
+    driver_follow_global();
     if (result != CUDA_SUCCESS || !name || !function || !*function)
         return result;
     if (strcmp(name, "cuGetProcAddress") == 0 && version >= SECOND_RESOLVER_SINCE)
