@@ -8,6 +8,8 @@ function(sim_loader inner folder name source)
     DEPENDS stubs.py ${source} ${inner})
   sim_library(${inner}_loader "${folder}/loader" ${name} loader.c ${source} "${stubs}")
   target_compile_definitions(${inner}_loader PRIVATE STUBS="${stubs}" ${ARGN})
+  # Link-time optimisation cannot see what the stubs, which are assembly, refer to.
+  target_compile_options(${inner}_loader PRIVATE -fno-lto)
   set_target_properties(${inner}_loader PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${inner}")
 endfunction()
 

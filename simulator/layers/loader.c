@@ -14,7 +14,8 @@ static int not_open(void) {
 #ifdef __x86_64__
 #define JUMP(slot) "jmp *" slot "(%rip)\n"
 #else
-#define JUMP(slot) "adrp x16, " slot "\nldr x16, [x16, :lo12:" slot "]\nbr x16\n"
+/* The hint marks a target of indirect calls, for a build with branch protection. */
+#define JUMP(slot) "hint #34\nadrp x16, " slot "\nldr x16, [x16, :lo12:" slot "]\nbr x16\n"
 #endif
 #define FUNCTION(label, slot) ".globl " label "\n.type " label ", %function\n" label ":\n" JUMP(slot)
 #define CODE(text) __asm__(".pushsection .text\n.balign 4\n" text ".popsection");

@@ -122,7 +122,7 @@ void driver_follow(const void *function) {
         find_real_functions(library, LAYER_INNER);
         /* If a table cannot be changed, the proof at cuInit finds the way that is left open. */
         for (slot at = __start_driver_entries; at < __stop_driver_entries; at++)
-            if ((*at)->hook && (*at)->layer != LAYER_OUTER)
+            if ((*at)->hook && (*at)->layer != LAYER_OUTER && real_of(*at))
                 symbol_redirect(function, (*at)->name, (*at)->hook);
         inner_path = file.path;
     }

@@ -96,8 +96,8 @@ static void *ask(void *resolver, int since, const char *name, int version, cuuin
     CUdriverProcAddressQueryResult status;
     CUresult (*v1)(const char *, void **, int, cuuint64_t) = resolver;
     CUresult (*v2)(const char *, void **, int, cuuint64_t, CUdriverProcAddressQueryResult *) = resolver;
-    CUresult result =
-        since == V1_SINCE ? v1(name, &function, version, flags) : v2(name, &function, version, flags, &status);
+    CUresult result = since == V1_SINCE ? v1(name, &function, version, flags)
+                                        : v2(name, &function, version, flags, &status);
     return result == CUDA_SUCCESS ? function : NULL;
 }
 

@@ -65,8 +65,8 @@ static void *hook_for_answer(const struct look_up *look_up, void *function) {
     return hook;
 }
 
-static CUresult resolve(const struct look_up *look_up, void **function, CUdriverProcAddressQueryResult *status,
-                        const void *caller) {
+static CUresult resolve(const struct look_up *look_up, void **function,
+                        CUdriverProcAddressQueryResult *status, const void *caller) {
     static atomic_flag asked = ATOMIC_FLAG_INIT;
     CUresult result = ask(look_up, look_up->version, function, status);
     /* A loader that fills its own table this way would call a hook, which would call the loader. */

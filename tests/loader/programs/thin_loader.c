@@ -96,7 +96,8 @@ static int allocate_v3(PARAMETERS) {
     return private_cuMemAlloc_v2(ARGUMENTS);
 }
 
-static int private_resolver(const char *name, void **function, int version, unsigned long flags, int *status) {
+static int private_resolver(const char *name, void **function, int version, unsigned long flags,
+                            int *status) {
     if (has_inner() && is("inner_addresses"))
         return ((resolver *)dlsym(inner, "cuGetProcAddress_v2"))(name, function, version, flags, status);
     *function = NULL;
