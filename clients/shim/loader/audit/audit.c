@@ -6,7 +6,6 @@
  * for: a front would lead its calls back to itself.
  *
  * It binds no symbols and watches no calls. */
-#include <limits.h>
 #include <link.h>
 
 #include "bare.h"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <fcntl.h>
-#include <limits.h>
+#include <linux/limits.h> /* a freestanding limits.h may lack PATH_MAX */
 #include <stdbool.h>
 #include <stddef.h>
 #include <sys/syscall.h>

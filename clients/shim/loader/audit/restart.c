@@ -1,7 +1,6 @@
 #include "restart.h"
 
 #include <elf.h>
-#include <limits.h>
 
 #include "bare.h"
 
