@@ -148,6 +148,7 @@ def test_every_kind_of_loader_is_capped(box, built, opens, when):
             assert_capped(box, built, every_way_in(built), when, **thin(box, built, words))
 
 
+@pytest.mark.slow
 @pytest.mark.machine(switches={"loader": "at_init"})
 @pytest.mark.parametrize("way", WAYS_IN)
 def test_look_ups_match_a_loaders_own(box, way):
