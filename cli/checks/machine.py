@@ -76,10 +76,9 @@ def _mps() -> Finding:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             names.add(process.name())
-    pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps"
-    if os.path.exists(os.path.join(pipes, "control")) or any(n.startswith("nvidia-cuda-mps") for n in names):
+    if nvml.has_mps_daemon() or any(n.startswith("nvidia-cuda-mps") for n in names):
         detail = "in use. NVML may charge a client's memory to the MPS server, so contexts are estimated"
-        return Finding("MPS", "warning", detail, "Limits hold. If pools fail, set GPUQUOTA_ALLOCATOR=direct.")
+        return Finding("MPS", "warning", detail, "Limits hold, with direct memory.")
     return Finding("MPS", "ok", "not in use")
 
 

@@ -126,5 +126,7 @@ def _self_test(gpu: GpuStatus, fault: Error | None) -> Finding:
     if gpu.self_test == "failed":
         cure = "Limits hold, with direct memory. Do not force GPUQUOTA_ALLOCATOR=pool."
         return Finding("pool self-test", "warning", f"GPU {gpu.index}: {gpu.self_test_detail}", cure)
+    if gpu.self_test_detail:
+        return Finding("pool self-test", "skipped", f"GPU {gpu.index}: {gpu.self_test_detail}")
     detail = f"GPU {gpu.index}: no verdict yet" + (f": {fault}" if fault else "")
     return Finding("pool self-test", "skipped", detail, "Run this when it has room.")
