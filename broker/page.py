@@ -11,6 +11,7 @@ import os
 import threading
 from ctypes import sizeof
 
+from gpuquota.broker import linux
 from gpuquota.quota import wire
 from gpuquota.quota.instructions import ShowShare
 
@@ -30,12 +31,12 @@ class PageFull(Exception):
 
 class Page:
     def __init__(self) -> None:
-        self.fd = os.memfd_create("gpuquota-credit", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = linux.memfd_create("gpuquota-credit", linux.MFD_CLOEXEC | linux.MFD_ALLOW_SEALING)
         try:
             os.ftruncate(self.fd, sizeof(wire.Page))
             # A job that could shrink the file could kill the broker with SIGBUS.
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, seals)
+            seals = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL
+            fcntl.fcntl(self.fd, linux.F_ADD_SEALS, seals)
             # The mapping lasts as long as any row refers to it.
             self._page = wire.Page.from_buffer(mmap.mmap(self.fd, sizeof(wire.Page)))
         except OSError:

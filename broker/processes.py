@@ -8,10 +8,10 @@ import asyncio
 import contextlib
 import os
 import select
-import signal
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from gpuquota.broker import linux
 from gpuquota.quota import forks
 from gpuquota.quota.inputs import Process
 
@@ -156,8 +156,8 @@ def tree(roots: Iterable[Process], uid: int, token: str | None) -> set[Process]:
 
 def _open_pidfd(pid: int) -> int | None:
     try:
-        return os.pidfd_open(pid)
-    except (OSError, AttributeError):
+        return linux.pidfd_open(pid)
+    except OSError:
         return None
 
 
@@ -170,7 +170,7 @@ def send_signal(process: Process, number: int) -> bool:
         if pidfd is None:
             os.kill(process.pid, number)
         else:
-            signal.pidfd_send_signal(pidfd, number)
+            linux.pidfd_send_signal(pidfd, number)
     except ProcessLookupError:
         return False
     finally:

@@ -1,0 +1,39 @@
+"""Linux calls that Python's own modules may lack.
+
+A Python has only what the C library that it was built against had. The builds of conda-forge and uv are
+made against glibc 2.17, so they have no memfd, seals or pidfd, on any machine.
+"""
+
+import ctypes
+import os
+
+# From the kernel's headers. They are the same on x86-64 and Arm.
+F_ADD_SEALS = 1033
+F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW = 1, 2, 4
+MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # by number: glibc names them only from 2.36 on
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def memfd_create(name: str, flags: int) -> int:
+    return _checked(_libc.memfd_create(name.encode(), flags))
+
+
+def pidfd_open(pid: int) -> int:
+    return _syscall(_SYS_PIDFD_OPEN, pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def _syscall(*words: int) -> int:
+    return _checked(_libc.syscall(*map(ctypes.c_long, words)))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
