@@ -13,7 +13,12 @@ include(cmake/headers.cmake)
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Werror)
+add_compile_options(-Wall -Wextra)
+# Not by default: each new compiler has new warnings, and none may stop a user's install.
+option(GPUQUOTA_WERROR "Treat warnings as errors, for development" OFF)
+if(GPUQUOTA_WERROR)
+  add_compile_options(-Werror)
+endif()
 include_directories(SYSTEM "${GPUQUOTA_CUDA_INCLUDE}")
 
 add_subdirectory(simulator)

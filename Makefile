@@ -50,7 +50,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --config-settings cmake.define.GPUQUOTA_WERROR=ON --editable .
 	touch $@
 
 # Only an extra's requirements are installed here, which saves building the C again.
