@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(gpuquota LANGUAGES C)
+project(gpuquota LANGUAGES NONE)
 
 # Where git wrote the links as plain files, the wheel would build and hold no code.
 if(NOT IS_DIRECTORY "${PROJECT_SOURCE_DIR}/src/gpuquota/quota")
@@ -8,6 +8,7 @@ if(NOT IS_DIRECTORY "${PROJECT_SOURCE_DIR}/src/gpuquota/quota")
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
+include(cmake/compiler.cmake)
 include(cmake/headers.cmake)
 
 set(CMAKE_C_STANDARD 11)
@@ -21,6 +22,9 @@ if(GPUQUOTA_WERROR)
 endif()
 include_directories(SYSTEM "${GPUQUOTA_CUDA_INCLUDE}")
 
-add_subdirectory(simulator)
+include(cmake/glibc_baseline.cmake)
 add_subdirectory(clients/shim)
+# Only from here on, since the shim's audit module must link nothing.
+link_libraries(old_glibc)
+add_subdirectory(simulator)
 add_subdirectory(clients/dlpack)

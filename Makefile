@@ -6,10 +6,25 @@ PYTEST := $(BIN)/python -m pytest
 NATIVE := CMakeLists.txt quota/wire.py $(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))
 
-.PHONY: demo test test-frameworks test-slow test-rules sanitize soak bench lint clean
+# A warning stops a developer's build, but not the targets that a user runs: their compiler may be newer.
+demo test wheel: WERROR ?= OFF
+BUILD_FLAGS = --config-settings cmake.define.GPUQUOTA_WERROR=$(or $(WERROR),ON)
+
+# As the first line of a recipe, each ends make with one line that says what to do.
+works = $(shell { $(1); } >/dev/null 2>&1 && echo yes)
+NEED_PYTHON = $(if $(call works,$(PYTHON) -c "import sys; sys.exit(sys.hexversion < 0x030b0000)"),,$(error \
+	gpuquota needs Python 3.11 or later, which $(PYTHON) is not. Name one: make $(MAKECMDGOALS) PYTHON=python3.12))
+NEED_COMPILER = $(if $(call works,echo 'int main(void) {}' | $(CC) -include stdio.h -xc -o /dev/null -),,$(error \
+	gpuquota needs a C compiler to build. Install one (sudo apt install build-essential), or name one in CC))
+
+.PHONY: demo wheel test test-frameworks test-slow test-rules sanitize soak bench lint clean
 
 demo: .venv/installed
 	$(BIN)/gpuquota demo
+
+wheel: .venv/wheel
+	$(NEED_COMPILER)
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/wheel $(BUILD_FLAGS)
 
 test: .venv/test
 	$(PYTEST) -n auto -m "not frameworks and not slow and not soak"
@@ -18,7 +33,7 @@ test-frameworks: .venv/frameworks
 	scripts/test-programs
 	$(PYTEST) -n 2 -m "frameworks and not slow"
 
-test-slow: .venv/test
+test-slow: .venv/frameworks
 	scripts/reference-driver build/reference
 	$(PYTEST) -n 2 -m slow
 
@@ -46,18 +61,21 @@ lint: .venv/lint
 clean:
 	rm -rf .venv build dist
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+$(BIN)/pip:
+	$(NEED_PYTHON)$(NEED_COMPILER)
+	scripts/environment $(PYTHON) .venv
 
-.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --config-settings cmake.define.GPUQUOTA_WERROR=ON --editable .
+.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(NEED_COMPILER)
+	$(BIN)/python -m pip install --quiet $(BUILD_FLAGS) --editable .
 	touch $@
 
 # Only an extra's requirements are installed here, which saves building the C again.
-.venv/test .venv/lint .venv/frameworks .venv/bench: pyproject.toml | .venv/installed
+.venv/test .venv/lint .venv/frameworks .venv/bench .venv/wheel: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))\
 	['project']['optional-dependencies']['$(@F)'], sep='\n')" > $@.txt
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@
 
+.venv/test .venv/lint: | .venv/installed
 .venv/frameworks .venv/bench: | .venv/test

@@ -2,19 +2,6 @@
 set(GPUQUOTA_LOADER "${CMAKE_CURRENT_LIST_DIR}")
 set(GPUQUOTA_ATTACH_SOURCES "${GPUQUOTA_LOADER}/driver.c" "${GPUQUOTA_LOADER}/symbols.c")
 
-# Whatever links `old_glibc` also loads on glibc 2.28, wherever it was built.
-set(baseline_h "${CMAKE_CURRENT_BINARY_DIR}/generated/glibc_baseline.h")
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/cmake/glibc_baseline.py"
-          "${CMAKE_C_COMPILER}" "${CMAKE_OBJDUMP}" "${baseline_h}"
-  RESULT_VARIABLE baseline_failed)
-if(baseline_failed)
-  message(FATAL_ERROR "The symbol versions of glibc could not be read. gpuquota needs glibc and objdump.")
-endif()
-add_library(old_glibc STATIC "${GPUQUOTA_LOADER}/baseline/stat.c")
-target_compile_options(old_glibc PUBLIC "SHELL:-include \"${baseline_h}\"")
-# These were merged into libc in 2.34, where the linker would drop them as unused.
-target_link_libraries(old_glibc INTERFACE "-Wl,--push-state,--no-as-needed,-l:libdl.so.2,-l:libpthread.so.0,--pop-state")
 target_link_libraries(shim_link PUBLIC old_glibc)
 
 # Gives `target` its file name and SONAME, and installs it in gpuquota/lib/<folder>.
