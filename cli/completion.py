@@ -26,6 +26,8 @@ def main(options: argparse.Namespace) -> int:
         parser = commands.add_parser(name, help=summary, description=summary)
         importlib.import_module(f"gpuquota.cli.{name}").configure(parser)
         for action in parser._actions:
+            if isinstance(action.choices, dict):  # shtab up to 1.14.0 takes a dict for subcommands
+                action.choices = list(action.choices)
             if action.dest in ("config", "command"):
                 action.complete = shtab.FILE  # type: ignore[attr-defined]
     print(shtab.complete(whole, options.shell))
