@@ -1,60 +1,16 @@
 """However it is installed, gpuquota works with no checkout in sight. These tests need a package index."""
 
-import os
 import shutil
-import subprocess
 import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 
+from install.installed import assert_works
+from install.machines import commit, copy_checkout, new_environment, pip, run
+
 pytestmark = [pytest.mark.slow, pytest.mark.simulated, pytest.mark.timeout(900)]
-
-ROOT = Path(__file__).parents[2]
-TOTAL = (
-    "from cuda.bindings import driver as cu; cu.cuInit(0); "
-    "cu.cuCtxSetCurrent(cu.cuDevicePrimaryCtxRetain(0)[1]); print(cu.cuMemGetInfo()[2])"
-)
-
-
-def run(*command, cwd, check=True, **variables):
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("GPUQUOTA_", "PYTHON"))}
-    done = subprocess.run(command, cwd=cwd, env=env | variables, capture_output=True, text=True)
-    assert not (check and done.returncode), f"{command}:\n{done.stdout}\n{done.stderr}"
-    return done
-
-
-def copy_checkout(folder):
-    """A git repository of the files as they are now, committed or not."""
-    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout
-    for name in filter(None, listed.split("\0")):
-        if os.path.lexists(ROOT / name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
-    author = ["-c", "user.name=user0", "-c", "user.email=user0@localhost", "-c", "commit.gpgsign=false"]
-    for arguments in (["init"], ["add", "."], [*author, "commit", "--message", "copy"]):
-        run("git", *arguments, cwd=folder)
-    return folder
-
-
-def new_environment(folder):
-    run(sys.executable, "-m", "venv", folder / "an environment", cwd=folder)  # the space is on purpose
-    return folder / "an environment" / "bin"
-
-
-def assert_works(programs, cwd):
-    demo = run(programs / "gpuquota", "demo", "--simulated", cwd=cwd).stdout
-    assert "This GPU is simulated" in demo and "fails: out of memory" in demo and "and runs" in demo
-
-    job = [programs / "python", "-c", TOTAL]
-    sim = [programs / "gpuquota", "sim", "--"]
-    assert run(*sim, *job, cwd=cwd, GPUQUOTA_LIMIT="2GiB").stdout == f"{2 << 30}\n"
-    assert (
-        run(*sim, programs / "gpuquota", "run", "--limit", "3GiB", "--", *job, cwd=cwd).stdout
-        == f"{3 << 30}\n"
-    )
 
 
 def test_wheel_built_from_the_sdist_works_and_pip_still_does(tmp_path):
@@ -83,9 +39,15 @@ def test_wheel_built_from_the_sdist_works_and_pip_still_does(tmp_path):
     assert not list(programs.parent.rglob("*gpuquota*"))
 
 
-def test_install_from_a_git_url_works(tmp_path):
+def test_install_from_a_git_url_works_though_a_warning_would_stop_a_developer(tmp_path):
     source = copy_checkout(tmp_path / "source")
+    with open(source / "clients/shim/loader/baseline/stat.c", "a") as file:
+        file.write("#warning as a later compiler may\n")
+    commit(source)
     programs = new_environment(tmp_path)
+    done = pip(programs, "install", "--config-settings=cmake.define.GPUQUOTA_WERROR=ON", source, check=False)
+    assert done.returncode and "as a later compiler may" in done.stdout + done.stderr
+
     run(programs / "python", "-m", "pip", "install", f"git+{source.as_uri()}", cwd=tmp_path)
     shutil.rmtree(source)
     assert_works(programs, tmp_path)
