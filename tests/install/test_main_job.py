@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
@@ -38,7 +37,7 @@ def programs(once, conda, wheel):
         folder.mkdir()
         pip(new_environment(folder, python), "install", wheel, PATH=path_without(folder, *COMPILERS))
         (packages,) = folder.glob("*/lib/*/site-packages")
-        (packages / "borrowed.pth").write_text(sysconfig.get_path("platlib") + "\n")
+        (packages / "borrowed.pth").write_text("\n".join(p for p in sys.path if p.endswith("-packages")))
 
     return next(once("main-job", install).glob("*/bin"))
 
