@@ -17,6 +17,7 @@ if(NOT DEFINED CMAKE_C_COMPILER)
   if(NOT compiler AND position EQUAL 0)
     unset(ENV{CC})
     find_compiler(compiler)
+    set(ENV{CC} "${compiler}")  # or CMake would search again, and beyond PATH
   endif()
   if(NOT compiler)
     # The first space keeps CMake from wrapping the line.
