@@ -21,6 +21,7 @@ TOTAL = (
 
 def assert_demo_worked(output):
     assert "This GPU is simulated" in output and "fails: out of memory" in output and "and runs" in output
+    assert "2 running" in output
 
 
 def assert_works(programs, cwd):
