@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -219,8 +220,9 @@ def test_process_that_becomes_another_program_gives_back_its_share(box, allocato
 @pytest.mark.simulated
 @pytest.mark.slow
 def test_deaths_are_noticed_and_trees_stopped_where_there_is_no_pidfd(box):
-    (box.folder / "sitecustomize.py").write_text("import os; del os.pidfd_open")
-    broker = box.serve(PYTHONPATH=box.folder)
+    broker = box.serve(
+        LD_PRELOAD=box.compile(Path(__file__).parent / "programs/no_pidfd.c", "-shared", "-fPIC")
+    )
     killed, stopped = (
         box.puppet(limit=LIMIT, name=name, allocator="direct") for name in ("killed", "stopped")
     )

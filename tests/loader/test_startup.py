@@ -41,7 +41,8 @@ def copy_of_package(box):
 
 
 def test_hook_imports_nothing_unless_asked_and_little_then(box):
-    plain = set(box.python(MODULES).stdout.split())
+    # The hook cannot do without ctypes, which from Python 3.13 on may import threading.
+    plain = set(box.python(f"import ctypes\n{MODULES}").stdout.split())
     assert "gpuquota" not in plain
     added = {name.partition(".")[0] for name in set(box.python(MODULES, limit="1GiB").stdout.split()) - plain}
     assert "gpuquota" in added
