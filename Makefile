@@ -49,7 +49,7 @@ soak: .venv/test
 	$(PYTEST) -m soak -s
 
 # For example: make bench ARGS="--peer-preload /path/to/libvgpu.so"
-bench: .venv/bench
+bench: .venv/bench .venv/frameworks
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/lint

@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 
+from setproctitle import setproctitle
+
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.holder import Holder, end_with_parent
 
@@ -15,6 +17,7 @@ def _self_test(gpu: str, slab_bytes: int) -> orders.Verdict:
 
 
 if __name__ == "__main__":
+    setproctitle("gpuquota-holder")  # nvidia-smi would show one more "python"
     end_with_parent()
     Holder(socket.socket(fileno=sys.stdin.fileno()), _self_test).serve()
     os._exit(0)  # freeing a slab that is still imported is undefined; leaving it to the importer is not

@@ -42,7 +42,8 @@ class Child:
                 [sys.executable, "-P", "-m", "gpuquota.broker.pools"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu},
+                # The second keeps setproctitle from overwriting /proc/PID/environ.
+                env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu, "SPT_NOENV": "1"},
                 start_new_session=True,  # Ctrl-C is for the broker, and the self-test's children go with it
             )
             undo.pop_all()

@@ -13,6 +13,7 @@ import time
 import traceback
 
 import msgspec
+from setproctitle import setproctitle
 
 from gpuquota.broker import nvml
 from gpuquota.broker.pools import orders
@@ -40,6 +41,7 @@ class Side:
         if self.pid == 0:
             try:
                 self._channel.close()
+                setproctitle("gpuquota-self-test")
                 end_with_parent()
                 Holder(theirs, run).serve()
             except Exception:

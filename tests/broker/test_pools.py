@@ -27,6 +27,8 @@ def test_holder_takes_only_unpromised_memory_and_leaves_for_a_job_that_needs_its
     kept = job.alloc(GiB)
     job.write(kept, b"kept")
     assert card(box)["broker_bytes"] == 256 * MiB
+    (holder,) = holders(broker.pid)
+    assert (holder.name(), holder.cmdline()[0]) == ("gpuquota-holder",) * 2  # nvidia-smi shows the second
 
     box.puppet(limit=12 * GiB, allocator="direct").alloc(12 * GiB - 256 * MiB)
     job.alloc(2816 * MiB)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gpuquota.quota.wire import Flag, Kind
@@ -102,6 +103,9 @@ def test_self_test_that_hangs_holds_up_no_slab_request_under_auto_and_gives_way_
     with box.machine.block("cuMemPoolImportPointer") as fault:
         box.serve()
         wait_until(lambda: fault.hits, "the self-test hangs")
+        assert {psutil.Process(pid).cmdline()[0] for pid in box.machine.process_bytes()} == {
+            "gpuquota-self-test"
+        }
         job = raw_shim(box).join(limit="1GiB")
         job.charge(64 * MiB)
         job.send(Kind.SLAB, size=64 * MiB, id=1)
