@@ -172,23 +172,23 @@ static bool allocates(const struct step *step) {
     return step->parameters.type == CU_GRAPH_NODE_TYPE_MEM_ALLOC;
 }
 
-/* Reserves, on each card, the most that the launch will have allocated at once. */
-static CUresult reserve_for(const struct plan *plan) {
-    int64_t growth[MAX_GPUS] = {0}, peak[MAX_GPUS] = {0};
+/* Reserves, on each card, the most that the launch will have allocated at once. `growths` starts as zeros. */
+static CUresult reserve_for(const struct plan *plan, CUstream stream, struct growth growths[MAX_GPUS]) {
     for (const struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
         if (allocates(step) && step->allocation->region) /* left from the last launch, and so to be freed */
-            growth[step->allocation->card] -= allocation_cost(step->allocation);
+            growths[step->allocation->card].final_bytes -= allocation_cost(step->allocation);
     for (const struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         if (!step->allocation)
             continue;
-        int card = step->allocation->card;
-        growth[card] +=
+        struct growth *growth = &growths[step->allocation->card];
+        growth->uses_card = true;
+        growth->final_bytes +=
             allocates(step) ? allocation_cost(step->allocation) : -allocation_cost(step->allocation);
-        peak[card] = MAX(peak[card], growth[card]);
+        growth->peak_bytes = MAX(growth->peak_bytes, growth->final_bytes);
     }
     for (int card = 0; card < MAX_GPUS; card++)
-        if (peak[card])
-            TRY(graph_memory_reserve(card, peak[card]));
+        if (growths[card].peak_bytes)
+            TRY(graph_memory_reserve(card, stream, growths[card]));
     return CUDA_SUCCESS;
 }
 
@@ -199,13 +199,13 @@ static CUresult check_launchable(CUgraphExec executable, CUstream *stream) {
 }
 
 API(cuGraphUpload)(CUgraphExec executable, CUstream stream) {
-    return check_launchable(executable, &stream) ?: reserve_for(&executable->plan);
+    struct growth growths[MAX_GPUS] = {0};
+    return check_launchable(executable, &stream) ?: reserve_for(&executable->plan, stream, growths);
 }
 
 static CUresult perform(CUstream stream, const struct step *step) {
     if (!step->allocation)
         return node_perform(stream, &step->parameters);
-    graph_memory_busy_until(step->allocation->card, stream_queue(stream, (struct work){0}));
     if (allocates(step)) {
         allocation_begin(step->allocation);
     } else {
@@ -221,13 +221,17 @@ API(cuGraphLaunch)(CUgraphExec executable, CUstream stream) {
     bool frees_leftovers = executable->flags & CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     for (const struct step *step = first; step < end; step++)
         REQUIRE(!allocates(step) || !step->allocation->region || frees_leftovers);
-    TRY(reserve_for(&executable->plan));
+    struct growth growths[MAX_GPUS] = {0};
+    TRY(reserve_for(&executable->plan, stream, growths));
     for (const struct step *step = first; step < end; step++)
         if (allocates(step) && step->allocation->region)
             graph_region_free(step->allocation->region);
     stream_await(stream, executable->last_launch);
     for (const struct step *step = first; step < end; step++)
         TRY(perform(stream, step));
+    for (int card = 0; card < MAX_GPUS; card++)
+        if (growths[card].uses_card)
+            graph_memory_claim(card, stream_queue(stream, (struct work){0}), growths[card]);
     executable->last_launch = stream_mark(stream);
     return CUDA_SUCCESS;
 }

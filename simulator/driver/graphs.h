@@ -48,7 +48,12 @@ void allocation_begin(struct allocation *allocation);
 static inline int64_t allocation_cost(const struct allocation *allocation) {
     return round_up(allocation->size, PAGE_BYTES);
 }
-/* Has the card keep `bytes` more for graphs than they now use. */
-CUresult graph_memory_reserve(int card, size_t bytes);
-/* Keeps it from being trimmed until then. */
-void graph_memory_busy_until(int card, struct mark mark);
+/* How much more a launch has allocated on a card than there was before it: at the most, and at its end. */
+struct growth {
+    bool uses_card;
+    int64_t peak_bytes, final_bytes;
+};
+/* Has the card keep enough for a launch in that stream. */
+CUresult graph_memory_reserve(int card, CUstream stream, struct growth growth);
+/* Keeps a launch's memory from other streams, and from a trim, until then. */
+void graph_memory_claim(int card, struct mark until, struct growth growth);

@@ -56,6 +56,15 @@ def test_graphs_that_reuse_memory_run_again_and_again_at_the_limit(box):
     assert box.job()["denials"] == 0
 
 
+def test_a_graph_waits_for_the_memory_of_one_that_is_unfinished_in_another_stream(box):
+    job = start_job(box, allocator="direct")
+    launches = [(job.instantiate(job.graph(3 * GiB, -1)[0]), job.stream()) for _ in range(2)]
+    for executable, stream in launches * 2:
+        job.must("cuGraphLaunch", executable, stream)  # and nothing waits for it
+        assert box.machine.peak_bytes(0) == CONTEXT + 3 * GiB
+    assert box.job()["denials"] == 0
+
+
 @pytest.mark.slow
 def test_a_relaunch_is_refused_once_another_graph_has_its_memory(box):
     job = start_job(box, allocator="direct")
