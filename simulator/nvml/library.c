@@ -69,6 +69,20 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned size) {
     return INITIALISED(copy_text(version, size, driver_release()));
 }
 
+static nvmlReturn_t driver_branch(nvmlSystemDriverBranchInfo_t *info, unsigned size) {
+    if (!info)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    if (info->version != nvmlSystemDriverBranchInfo_v1)
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    char text[16];
+    snprintf(text, sizeof text, "r%.3s_00", driver_release());
+    return copy_text(info->branch, size, text);
+}
+
+nvmlReturn_t nvmlSystemGetDriverBranch(nvmlSystemDriverBranchInfo_t *info, unsigned size) {
+    return INITIALISED(driver_branch(info, size));
+}
+
 nvmlReturn_t nvmlSystemGetNVMLVersion(char *version, unsigned size) {
     char text[32];
     snprintf(text, sizeof text, "%d.%s", NVML_API_VERSION, machine ? driver_release() : "0");
