@@ -15,7 +15,9 @@ enum use { READ, WRITE, FILL };
 static bool may_touch(const struct region *region, CUcontext context, int card, enum use use) {
     if (region->kind == REGION_BLOCK || region->kind == REGION_IPC)
         return use != FILL || region->card == card || context->peers & access_bit(region->card);
-    if (region->kind >= REGION_MANAGED)
+    if (region->kind >= REGION_MANAGED || region_is_managed(region))
+        return true;
+    if (region_reaches_host(region) && use != FILL) /* a host pool's, which is copied like any host memory */
         return true;
     struct access access = region->kind == REGION_POOLED ? pool_access(region->owner) : region->access;
     return (use == READ ? access.read : access.write) & access_bit(card);
@@ -31,14 +33,14 @@ static CUresult find_span(struct span *span, CUcontext context, CUmemorytype typ
     }
     size_t offset = address - region->start, left = region->size - offset;
     REQUIRE(bytes <= left || region->kind == REGION_MAPPING); /* only mappings join up */
-    REQUIRE(type != CU_MEMORYTYPE_HOST || region->card == HOST || region->kind == REGION_MANAGED);
+    REQUIRE(type != CU_MEMORYTYPE_HOST || region->card == HOST || region_is_managed(region));
     bool from_own_side = own_card && region->card != HOST;
     REQUIRE(may_touch(region, context, from_own_side ? region->card : context->card, use));
     if (region->kind == REGION_POOLED)
         TRY(pool_check_touch(region));
     *span = (struct span){{region->place.memory, region->place.offset + offset},
                           MIN(bytes, left),
-                          .on_host = region->kind >= REGION_MANAGED};
+                          .on_host = region_reaches_host(region)};
     return CUDA_SUCCESS;
 }
 

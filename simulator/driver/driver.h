@@ -172,7 +172,8 @@ struct memory {
     struct holder *holder;
     unsigned forks; /* of this process when it was imported */
     bool is_import, written, released;
-    uint8_t blank; /* what an unwritten byte reads as */
+    bool is_managed; /* so NVML leaves it out of the process's figure */
+    uint8_t blank;   /* what an unwritten byte reads as */
     int references;
 };
 CUresult memory_create(struct memory **memory, int card, size_t bytes);
@@ -183,6 +184,8 @@ void memory_count_import(struct memory *memory, size_t bytes);
 /* Gives it back to the card at once. Queued work that still refers to it will fault. */
 void memory_release(struct memory *memory);
 void memory_unreference(struct memory *memory);
+/* Lets the host touch the first `bytes`, at the address returned, until munmap. Returns 0 if it cannot. */
+CUdeviceptr memory_map(struct memory *memory, size_t bytes);
 /* The file of its bytes, or -1. */
 int memory_open(struct memory *memory, bool writing);
 void memory_discard(struct memory *memory, size_t offset, size_t bytes);
@@ -219,6 +222,9 @@ struct region {
     struct access access; /* of mappings and graph allocations */
     void *owner;          /* the pool, physical handle or graph allocation */
 };
+bool region_is_managed(const struct region *region);
+/* Whether the host can touch it at its device address. */
+bool region_reaches_host(const struct region *region);
 struct region *region_add(struct region region);
 void region_remove(struct region *region);
 /* The region that holds the address, or NULL. A block's lasts until the next call. */
@@ -292,6 +298,8 @@ void streams_finish(CUcontext context);
 void streams_end(CUcontext context);
 /* Queues what a graph node would do, or adds the node if the stream is being captured. */
 CUresult stream_submit(CUstream stream, CUgraphNodeParams *node);
+
+/* host_functions.c */
 CUresult queue_host_function(CUstream stream, CUhostFn function, void *argument);
 
 /* events.c */
@@ -347,5 +355,25 @@ void capture_leave(CUstream stream);
 CUresult node_perform(CUstream stream, const CUgraphNodeParams *node);
 void graph_region_free(struct region *region);
 
-/* modules.c */
+/* modules.c and functions.c */
+struct attributes {
+    uint32_t changed; /* a bit for each value that the program has set */
+    int values[CU_FUNC_ATTRIBUTE_MAX];
+};
+struct CUfunc_st {
+    CUmodule module;
+    char *name;
+    bool loaded;
+    struct attributes attributes;
+    const struct attributes *inherited; /* its kernel's, if it has one */
+    CUfunction next;
+};
+struct CUkern_st {
+    CUlibrary library;
+    char *name;
+    CUkernel next;
+    struct attributes attributes[MAX_GPUS]; /* by ordinal */
+};
+/* Loads a function, or turns a library's kernel into its function in the context. */
+CUresult function_find(CUcontext context, CUfunction *function);
 CUresult kernel_launch(CUstream stream, CUfunction function);

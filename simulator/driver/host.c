@@ -18,14 +18,9 @@ static CUresult map_region(void **address, struct region region) {
     return ANSWER(address, bytes);
 }
 
-static void release_managed(struct memory *charge) {
-    own_account(charge->card)->managed -= charge->charged;
-    memory_release(charge);
-}
-
 void host_region_free(struct region *region) {
     if (region->kind == REGION_MANAGED)
-        release_managed(region->owner);
+        memory_release(region->owner);
     if (region->kind != REGION_REGISTERED)
         munmap((void *)region->start, region->size);
     region_remove(region);
@@ -97,23 +92,24 @@ API(cuMemAllocManaged)(CUdeviceptr *address, size_t size, unsigned flags) {
     REQUIRE(address && size && (flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST));
     TRY(size > MAX_BYTES ? CUDA_ERROR_OUT_OF_MEMORY : capture_check_unsafe());
     struct memory *charge;
-    TRY(memory_create(&charge, context->card, size));
-    own_account(context->card)->managed += size;
+    TRY(memory_create(&charge, context->card, 0));
+    charge->is_managed = true;
+    struct region region = {.size = size,
+                            .kind = REGION_MANAGED,
+                            .card = context->card,
+                            .context = context->owner,
+                            .owner = charge};
     void *bytes = NULL;
-    CUresult result = map_region(&bytes, (struct region){.size = size,
-                                                         .kind = REGION_MANAGED,
-                                                         .card = context->card,
-                                                         .context = context->owner,
-                                                         .owner = charge});
+    CUresult result = memory_resize(charge, size) ?: map_region(&bytes, region);
     if (result)
-        release_managed(charge);
+        memory_release(charge);
     return result ?: ANSWER(address, (CUdeviceptr)bytes);
 }
 
 /* Managed memory never moves here, so hints are only checked. */
 static CUresult check_managed(CUdeviceptr address, size_t size) {
     struct region *region = region_at(address);
-    REQUIRE(region && region->kind == REGION_MANAGED && size <= region->start + region->size - address);
+    REQUIRE(region && region_is_managed(region) && size <= region->start + region->size - address);
     return CUDA_SUCCESS;
 }
 

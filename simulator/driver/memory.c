@@ -10,6 +10,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { STEP_BYTES = 256 << 10 };
@@ -42,6 +43,8 @@ CUresult memory_resize(struct memory *memory, size_t bytes) {
     } else if (counter) {
         *counter += growth;
     }
+    if (memory->is_managed && card != HOST)
+        own_account(card)->managed += growth;
     memory->charged = bytes;
     return CUDA_SUCCESS;
 }
@@ -140,6 +143,17 @@ int memory_open(struct memory *memory, bool writing) {
     path_of(memory, path);
     memory->written |= writing;
     return writing ? open_for_all(path) : open(path, O_RDONLY | O_CLOEXEC);
+}
+
+CUdeviceptr memory_map(struct memory *memory, size_t bytes) {
+    int file = memory_open(memory, true);
+    if (file < 0)
+        return 0;
+    void *start = ftruncate(file, bytes) == 0
+                      ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file, 0)
+                      : MAP_FAILED;
+    close(file);
+    return start == MAP_FAILED ? 0 : (CUdeviceptr)start;
 }
 
 static bool punch(int file, size_t offset, size_t bytes) {

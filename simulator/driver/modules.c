@@ -5,13 +5,6 @@
 
 enum { GLOBAL_BYTES = 256 };
 
-struct CUfunc_st {
-    CUmodule module;
-    char *name;
-    bool loaded;
-    CUfunction next;
-};
-
 struct CUmod_st {
     CUcontext context;
     struct memory *memory;
@@ -19,12 +12,6 @@ struct CUmod_st {
     struct region *global; /* every name stands for this one variable */
     CUlibrary library;
     CUmodule next; /* of the library */
-};
-
-struct CUkern_st {
-    CUlibrary library;
-    char *name;
-    CUkernel next;
 };
 
 /* It costs nothing until a context uses it. */
@@ -215,15 +202,17 @@ API(cuLibraryGetKernel)(CUkernel *found, CUlibrary library, const char *name) {
         if (strcmp(kernel->name, name) == 0)
             return ANSWER(found, kernel);
     CUkernel kernel = *found = zeroed(sizeof *kernel);
-    *kernel = (struct CUkern_st){library, copy_of(name), library->kernels};
+    *kernel = (struct CUkern_st){library, copy_of(name), .next = library->kernels};
     handle_add(library->kernels = kernel, HANDLE_KERNEL);
     return CUDA_SUCCESS;
 }
 
 static CUresult function_in(CUcontext context, CUkernel kernel, CUfunction *function) {
     CUmodule module;
-    return module_in(context, kernel->library, &module)
-               ?: sim_cuModuleGetFunction(function, module, kernel->name);
+    TRY(module_in(context, kernel->library, &module));
+    TRY(sim_cuModuleGetFunction(function, module, kernel->name));
+    (*function)->inherited = &kernel->attributes[context->device];
+    return CUDA_SUCCESS;
 }
 
 API(cuKernelGetFunction)(CUfunction *function, CUkernel kernel) {
@@ -246,12 +235,16 @@ static CUresult check_kernels_may_be_skipped(void) {
     return CUDA_ERROR_NO_BINARY_FOR_GPU;
 }
 
+CUresult function_find(CUcontext context, CUfunction *function) {
+    if (handle_is(*function, HANDLE_KERNEL))
+        TRY(context_check(context) ?: function_in(context, (CUkernel)*function, function));
+    return sim_cuFuncLoad(*function);
+}
+
 /* What a launch does to memory happens, whether or not the launch then fails. */
 CUresult kernel_launch(CUstream stream, CUfunction function) {
     CUcontext context = stream->context->owner;
-    if (handle_is(function, HANDLE_KERNEL))
-        TRY(function_in(context, (CUkernel)function, &function));
-    TRY(sim_cuFuncLoad(function));
+    TRY(function_find(context, &function));
     if ((size_t)SWITCH(LAUNCH_STACK_BYTES) > context->limits[CU_LIMIT_STACK_SIZE])
         TRY(context_set_limit(context, CU_LIMIT_STACK_SIZE, SWITCH(LAUNCH_STACK_BYTES)));
     TRY(check_kernels_may_be_skipped());

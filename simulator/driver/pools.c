@@ -2,10 +2,15 @@
  * them back when trimmed, and above its threshold at a synchronisation. One that can never does. */
 #include "pools.h"
 
+#include <sys/mman.h>
+
 #define WINDOW_STEP_BYTES ((size_t)1024 * MIB)
 
 CUmemoryPool all_pools;
-static CUmemoryPool default_pools[MAX_GPUS + 1], current_pools[MAX_GPUS + 1]; /* by card + 1 */
+/* The pools of one location and type. */
+static struct home {
+    CUmemoryPool default_pool, current_pool;
+} pinned_homes[MAX_GPUS + 1], managed_homes[MAX_GPUS + 1], managed_nowhere; /* by card + 1 */
 static size_t address_space_used;
 
 size_t pool_uncapped_window(int card) {
@@ -22,9 +27,14 @@ CUresult pools_take_graph_window(int card) {
     return CUDA_SUCCESS;
 }
 
+static bool reaches_host(const struct memory *memory) {
+    return memory->card == HOST || memory->is_managed;
+}
+
 CUresult pool_open(CUmemoryPool *opened, struct CUmemPoolHandle_st wanted) {
     if (address_space_used + wanted.window_bytes > (size_t)SWITCH(ADDRESS_SPACE_BYTES) ||
-        !(wanted.start = range_take(wanted.span_bytes, PAGE_BYTES, 0))) {
+        !(wanted.start = reaches_host(wanted.memory) ? memory_map(wanted.memory, wanted.span_bytes)
+                                                     : range_take(wanted.span_bytes, PAGE_BYTES, 0))) {
         memory_release(wanted.memory);
         return CUDA_ERROR_OUT_OF_MEMORY;
     }
@@ -44,22 +54,43 @@ static void close_pool(CUmemoryPool pool) {
     *link = pool->next;
     driver.unsettled -= pool->unsettled;
     address_space_used -= pool->window_bytes;
-    range_return(pool->start);
+    if (reaches_host(pool->memory))
+        munmap((void *)pool->start, pool->span_bytes);
+    else
+        range_return(pool->start);
     memory_release(pool->memory);
     free(pool->extents);
     free(pool);
 }
 
+/* Managed memory may have no location, and then its card is HOST too. */
+static CUresult find_home(const CUmemPoolProps *properties, struct home **home, int *card) {
+    bool managed = properties->allocType == CU_MEM_ALLOCATION_TYPE_MANAGED;
+    REQUIRE(managed || properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
+    *card = HOST;
+    *home = &managed_nowhere;
+    if (managed && properties->location.type == CU_MEM_LOCATION_TYPE_NONE)
+        return CUDA_SUCCESS;
+    TRY(card_of_location(&properties->location, card));
+    *home = &(managed ? managed_homes : pinned_homes)[*card + 1];
+    return CUDA_SUCCESS;
+}
+
+static struct home *home_of(CUmemoryPool pool) {
+    struct home *home = NULL;
+    int card;
+    find_home(&pool->properties, &home, &card);
+    return home;
+}
+
 API(cuMemPoolCreate)(CUmemoryPool *created, const CUmemPoolProps *properties) {
     REQUIRE(created && properties && properties->maxSize <= MAX_BYTES);
     TRY(capture_check_unsafe());
-    if (properties->allocType == CU_MEM_ALLOCATION_TYPE_MANAGED) {
-        say("pools of managed memory are not simulated");
-        return CUDA_ERROR_NOT_SUPPORTED;
-    }
+    struct home *home;
     int card;
-    REQUIRE(properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
-    TRY(card_of_location(&properties->location, &card));
+    TRY(find_home(properties, &home, &card));
+    bool managed = properties->allocType == CU_MEM_ALLOCATION_TYPE_MANAGED;
+    REQUIRE(!managed || !(properties->handleTypes || properties->maxSize));
     if (properties->handleTypes) {
         if (properties->handleTypes != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ||
             SWITCH(POOL_IPC) == POOL_IPC_ABSENT)
@@ -71,6 +102,10 @@ API(cuMemPoolCreate)(CUmemoryPool *created, const CUmemPoolProps *properties) {
     pool.span_bytes = pool.window_bytes =
         properties->maxSize ? round_up(pool.max_bytes, WINDOW_STEP_BYTES) : pool.max_bytes;
     TRY(memory_create(&pool.memory, card, 0));
+    if (managed) {
+        pool.memory->is_managed = true;
+        pool.memory->blank = 0; /* the host reads the file as it is */
+    }
     return pool_open(created, pool);
 }
 
@@ -226,6 +261,8 @@ static CUresult allocate(CUdeviceptr *address, size_t size, CUmemoryPool pool, C
     }
     if (size > MAX_BYTES)
         return CUDA_ERROR_OUT_OF_MEMORY;
+    if (pool->memory->is_managed && pool->memory->card == HOST) /* like all managed memory, it costs a card */
+        pool->memory->card = stream->context->card;
     retire_frees(pool);
     struct extent extent = {.size = size};
     if (grow_for(pool, &extent, stream, false))
@@ -250,28 +287,40 @@ void pool_free(struct region *region, CUstream stream) {
         close_pool(pool);
 }
 
-static CUresult default_pool(CUmemoryPool *pool, int card) {
-    if (!default_pools[card + 1]) {
-        CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                     .location = location_of_card(card)};
+static CUresult default_pool(CUmemoryPool *pool, CUmemPoolProps properties) {
+    struct home *home;
+    int card;
+    TRY(find_home(&properties, &home, &card));
+    if (!home->default_pool) {
         CUstreamCaptureMode mode = thread.capture_mode;
         thread.capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-        CUresult result = sim_cuMemPoolCreate(&default_pools[card + 1], &properties);
+        CUresult result = sim_cuMemPoolCreate(&home->default_pool, &properties);
         thread.capture_mode = mode;
         TRY(result);
-        default_pools[card + 1]->is_default = true;
+        home->default_pool->is_default = true;
     }
-    return ANSWER(pool, default_pools[card + 1]);
+    return ANSWER(pool, home->default_pool);
 }
 
-static CUresult current_pool(CUmemoryPool *pool, int card) {
-    return current_pools[card + 1] ? ANSWER(pool, current_pools[card + 1]) : default_pool(pool, card);
+static CUresult current_pool(CUmemoryPool *pool, CUmemPoolProps properties) {
+    struct home *home;
+    int card;
+    TRY(find_home(&properties, &home, &card));
+    return home->current_pool ? ANSWER(pool, home->current_pool) : default_pool(pool, properties);
 }
 
-static CUresult make_current(CUmemoryPool pool, int card) {
-    REQUIRE(handle_is(pool, HANDLE_POOL) && !pool->is_imported && pool->memory->card == card);
-    current_pools[card + 1] = pool;
+static CUresult make_current(CUmemoryPool pool, CUmemPoolProps properties) {
+    struct home *home;
+    int card;
+    TRY(find_home(&properties, &home, &card));
+    REQUIRE(handle_is(pool, HANDLE_POOL) && !pool->is_imported && home_of(pool) == home);
+    home->current_pool = pool;
     return CUDA_SUCCESS;
+}
+
+static CUmemPoolProps of_device(CUdevice device) {
+    return (CUmemPoolProps){.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+                            .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device}};
 }
 
 API(cuMemAllocFromPoolAsync)(CUdeviceptr *address, size_t size, CUmemoryPool pool, CUstream stream) {
@@ -282,39 +331,34 @@ API(cuMemAllocFromPoolAsync)(CUdeviceptr *address, size_t size, CUmemoryPool poo
 
 API(cuMemAllocAsync)(CUdeviceptr *address, size_t size, CUstream stream) {
     CUmemoryPool pool;
-    return stream_use(&stream) ?: current_pool(&pool, stream->context->card) ?: allocate(address, size, pool, stream);
+    return stream_use(&stream) ?: current_pool(&pool, of_device(stream->context->device)) ?: allocate(address, size, pool, stream);
 }
 
 API(cuDeviceGetDefaultMemPool)(CUmemoryPool *pool, CUdevice device) {
-    return device_check(device) ?: default_pool(pool, driver.cards[device]);
+    return default_pool(pool, of_device(device));
 }
 
 API(cuDeviceGetMemPool)(CUmemoryPool *pool, CUdevice device) {
-    return device_check(device) ?: current_pool(pool, driver.cards[device]);
+    return current_pool(pool, of_device(device));
 }
 
 API(cuDeviceSetMemPool)(CUdevice device, CUmemoryPool pool) {
-    return device_check(device) ?: make_current(pool, driver.cards[device]);
-}
-
-static CUresult card_of_pinned(const CUmemLocation *location, CUmemAllocationType type, int *card) {
-    return type == CU_MEM_ALLOCATION_TYPE_PINNED ? card_of_location(location, card)
-                                                 : CUDA_ERROR_NOT_SUPPORTED;
+    return make_current(pool, of_device(device));
 }
 
 API(cuMemGetDefaultMemPool)(CUmemoryPool *pool, CUmemLocation *location, CUmemAllocationType type) {
-    int card;
-    return card_of_pinned(location, type, &card) ?: default_pool(pool, card);
+    REQUIRE(location);
+    return default_pool(pool, (CUmemPoolProps){.allocType = type, .location = *location});
 }
 
 API(cuMemGetMemPool)(CUmemoryPool *pool, CUmemLocation *location, CUmemAllocationType type) {
-    int card;
-    return card_of_pinned(location, type, &card) ?: current_pool(pool, card);
+    REQUIRE(location);
+    return current_pool(pool, (CUmemPoolProps){.allocType = type, .location = *location});
 }
 
 API(cuMemSetMemPool)(CUmemLocation *location, CUmemAllocationType type, CUmemoryPool pool) {
-    int card;
-    return card_of_pinned(location, type, &card) ?: make_current(pool, card);
+    REQUIRE(location);
+    return make_current(pool, (CUmemPoolProps){.allocType = type, .location = *location});
 }
 
 static CUresult check_pool(CUmemoryPool pool) {
@@ -328,8 +372,8 @@ CUresult pool_destroy(CUmemoryPool pool) {
     REQUIRE(!pool->is_default);
     if (pool->is_imported && --pool->imports)
         return CUDA_SUCCESS;
-    if (current_pools[pool->memory->card + 1] == pool)
-        current_pools[pool->memory->card + 1] = NULL;
+    if (home_of(pool)->current_pool == pool)
+        home_of(pool)->current_pool = NULL;
     handle_remove(pool);
     pool->destroyed = true;
     retire_frees(pool);

@@ -11,6 +11,16 @@ static int compare(const void *one, const void *other) {
     return a->start + a->size <= b->start ? -1 : b->start + b->size <= a->start;
 }
 
+bool region_is_managed(const struct region *region) {
+    return region->kind == REGION_MANAGED ||
+           (region->kind == REGION_POOLED && region->place.memory->is_managed);
+}
+
+bool region_reaches_host(const struct region *region) {
+    return region->kind >= REGION_MANAGED || region_is_managed(region) ||
+           (region->kind == REGION_POOLED && region->card == HOST);
+}
+
 struct region *region_add(struct region wanted) {
     struct region *region = zeroed(sizeof *region);
     *region = wanted;
@@ -100,7 +110,7 @@ API(cuMemGetAddressRange_v2)(CUdeviceptr *start, size_t *size, CUdeviceptr addre
 
 static CUresult read_attribute(const struct region *region, CUdeviceptr address,
                                CUpointer_attribute attribute, void *value) {
-    bool on_host = region->kind >= REGION_MANAGED;
+    bool on_host = region_reaches_host(region);
     switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:
         return ANSWER((CUcontext *)value, region->context);
@@ -132,11 +142,11 @@ static CUresult read_attribute(const struct region *region, CUdeviceptr address,
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
         return ANSWER((CUmemoryPool *)value, region->kind == REGION_POOLED ? region->owner : NULL);
     case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
-        return ANSWER((unsigned *)value, on_host ? 0 : region->flags);
+        return ANSWER((unsigned *)value, region->kind >= REGION_MANAGED ? 0 : region->flags);
     case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
         return ANSWER((unsigned *)value, address ? CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE : 0);
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
-        return ANSWER((unsigned *)value, region->kind == REGION_MANAGED);
+        return ANSWER((unsigned *)value, region_is_managed(region));
     /* The header calls these booleans, and callers pass anything from a bool to an int. */
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
         return ANSWER((bool *)value, address && region->kind == REGION_BLOCK);
@@ -153,7 +163,7 @@ static CUresult read_attribute(const struct region *region, CUdeviceptr address,
 
 API(cuPointerGetAttribute)(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
     struct region *region = region_at(address);
-    REQUIRE(region && (attribute != CU_POINTER_ATTRIBUTE_HOST_POINTER || region->kind >= REGION_MANAGED));
+    REQUIRE(region && (attribute != CU_POINTER_ATTRIBUTE_HOST_POINTER || region_reaches_host(region)));
     return read_attribute(region, address, attribute, value);
 }
 
