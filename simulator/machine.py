@@ -19,6 +19,8 @@ from gpuquota.simulator.switches import MIB, SWITCHES, Value
 _MAX_CARD_BYTES = 1 << 40
 _OUT_OF_MEMORY = 2
 _NVML_UNKNOWN = 999
+# PyTorch's RPATH beats the search path, so the stand-in runtimes have to be preloaded.
+_PRELOADS = ("libcudart.so.13", "libcudart.so.12", "libdevice-files.so")
 
 
 class Machine:
@@ -166,6 +168,10 @@ class Machine:
         for name, text, mode in [("config.toml", 'headroom = "0"\n', 0o644), ("cards/trace", "", 0o666)]:
             (self.folder / name).write_text(text)
             (self.folder / name).chmod(mode)
+        (self.folder / "dev").mkdir()
+        (self.folder / "dev").chmod(0o755)
+        for suffix in ["ctl", *range(len(self.gpus))] if self.gpus else []:
+            (self.folder / "dev" / f"nvidia{suffix}").symlink_to(os.devnull)
         self._handle = library().control_create(
             os.fsencode(self.folder / "cards"),
             len(self.gpus),
@@ -191,14 +197,14 @@ class Machine:
             "GPUQUOTA_STATE_DIR": str(self.folder / "state"),
             "GPUQUOTA_CONFIG": str(self.folder / "config.toml"),
         }
-        first = {"LD_LIBRARY_PATH": self.library_folder, "LIBRARY_PATH": self.library_folder}
-        # PyTorch's RPATH beats the search path, so the stand-in runtime has to be preloaded. The link
-        # keeps spaces in the install path out of LD_PRELOAD, which would split at them.
-        if (runtime := library_path("libcudart.so.13")).exists():
-            first["LD_PRELOAD"] = self.library_folder / runtime.name
-            first["LD_PRELOAD"].symlink_to(runtime)
-        for name, path in first.items():
-            env[name] = f"{path}:{env[name]}" if env.get(name) else str(path)
+        # The links keep spaces in the install path out of LD_PRELOAD, which would split at them.
+        preloads = [self.library_folder / name for name in _PRELOADS]
+        for link in preloads:
+            link.symlink_to(library_path(link.name))
+        first = dict.fromkeys(["LD_LIBRARY_PATH", "LIBRARY_PATH"], str(self.library_folder))
+        first["LD_PRELOAD"] = ":".join(map(str, preloads))
+        for name, paths in first.items():
+            env[name] = f"{paths}:{env[name]}" if env.get(name) else paths
         return env
 
     def _processes(self, index: int, imported: bool) -> dict[int, int]:

@@ -4,11 +4,21 @@ list(TRANSFORM lines REPLACE "^ *([A-Za-z0-9]+).*" "NAME(\\1)")
 list(JOIN lines "\n" names)
 file(CONFIGURE OUTPUT error_names.h CONTENT "${names}\n")
 
-add_library(sim_runtime SHARED
-  devices.c errors.c graphs.c kernels.c loading.c memory.c per_thread.c streams.c)
-target_include_directories(sim_runtime PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
-target_link_libraries(sim_runtime PRIVATE ${CMAKE_DL_LIBS} pthread)
-target_link_options(sim_runtime PRIVATE
-  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" LINKER:-Bsymbolic LINKER:--no-undefined)
-set_target_properties(sim_runtime PROPERTIES OUTPUT_NAME cudart SUFFIX ".so.13")
-install(TARGETS sim_runtime LIBRARY DESTINATION gpuquota/lib/sim)
+# Builds libcudart.so.<major>, with any further sources.
+function(sim_runtime major version)
+  set(target sim_runtime${major})
+  configure_file(exports.map.in exports${major}.map @ONLY)
+  add_library(${target} SHARED
+    devices.c errors.c graphs.c kernels.c loading.c memory.c per_thread.c properties.c streams.c ${ARGN})
+  target_compile_definitions(${target} PRIVATE RUNTIME_VERSION=${version})
+  target_include_directories(${target} PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
+  target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS} pthread)
+  target_link_options(${target} PRIVATE
+    "LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports${major}.map"
+    LINKER:-Bsymbolic LINKER:--no-undefined)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME cudart SUFFIX ".so.${major}")
+  install(TARGETS ${target} LIBRARY DESTINATION gpuquota/lib/sim)
+endfunction()
+
+sim_runtime(13 13000)
+sim_runtime(12 12090 cuda12.c)

@@ -1,9 +1,8 @@
-/* Devices, their properties, and the primary context that the runtime keeps on each. */
+/* Devices, and the primary context that the runtime keeps on each. */
 #include "runtime.h"
 
 #include <pthread.h>
 #include <stdbool.h>
-#include <string.h>
 
 #define MAX_DEVICES 64
 
@@ -14,7 +13,7 @@ static struct {
 static pthread_mutex_t primaries_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local int chosen_device;
 
-static cudaError_t check_device(int device) {
+cudaError_t check_device(int device) {
     CUdevice handle;
     return device < 0 || device >= MAX_DEVICES ? cudaErrorInvalidDevice
                                                : DRIVER(cuDeviceGet, 2000, &handle, device);
@@ -160,62 +159,25 @@ cudaError_t cudaMemcpyPeer(void *to, int to_device, const void *from, int from_d
                primaries[from_device].context, size));
 }
 
-/* 0 for an attribute that the driver does not know. */
-static int attribute_of(int device, CUdevice_attribute attribute) {
-    int value;
-    return DRIVER(cuDeviceGetAttribute, 2000, &value, attribute, device) == cudaSuccess ? value : 0;
+static char *first_byte(struct cudaPitchedPtr block, struct cudaPos at, size_t layer) {
+    return (char *)block.ptr + ((at.z + layer) * block.ysize + at.y) * block.pitch + at.x;
 }
 
-static cudaError_t read_properties(struct cudaDeviceProp *properties, int device) {
-    memset(properties, 0, sizeof *properties);
-#define READ(field, attribute) properties->field = attribute_of(device, CU_DEVICE_ATTRIBUTE_##attribute)
-    READ(major, COMPUTE_CAPABILITY_MAJOR);
-    READ(minor, COMPUTE_CAPABILITY_MINOR);
-    READ(multiProcessorCount, MULTIPROCESSOR_COUNT);
-    READ(warpSize, WARP_SIZE);
-    READ(maxThreadsPerBlock, MAX_THREADS_PER_BLOCK);
-    READ(maxThreadsPerMultiProcessor, MAX_THREADS_PER_MULTIPROCESSOR);
-    READ(maxBlocksPerMultiProcessor, MAX_BLOCKS_PER_MULTIPROCESSOR);
-    READ(maxThreadsDim[0], MAX_BLOCK_DIM_X);
-    READ(maxThreadsDim[1], MAX_BLOCK_DIM_Y);
-    READ(maxThreadsDim[2], MAX_BLOCK_DIM_Z);
-    READ(maxGridSize[0], MAX_GRID_DIM_X);
-    READ(maxGridSize[1], MAX_GRID_DIM_Y);
-    READ(maxGridSize[2], MAX_GRID_DIM_Z);
-    READ(regsPerBlock, MAX_REGISTERS_PER_BLOCK);
-    READ(regsPerMultiprocessor, MAX_REGISTERS_PER_MULTIPROCESSOR);
-    READ(sharedMemPerBlock, MAX_SHARED_MEMORY_PER_BLOCK);
-    READ(sharedMemPerBlockOptin, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-    READ(sharedMemPerMultiprocessor, MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
-    READ(totalConstMem, TOTAL_CONSTANT_MEMORY);
-    READ(l2CacheSize, L2_CACHE_SIZE);
-    READ(memoryBusWidth, GLOBAL_MEMORY_BUS_WIDTH);
-    READ(memPitch, MAX_PITCH);
-    READ(textureAlignment, TEXTURE_ALIGNMENT);
-    READ(texturePitchAlignment, TEXTURE_PITCH_ALIGNMENT);
-    READ(pciDomainID, PCI_DOMAIN_ID);
-    READ(pciBusID, PCI_BUS_ID);
-    READ(pciDeviceID, PCI_DEVICE_ID);
-    READ(integrated, INTEGRATED);
-    READ(isMultiGpuBoard, MULTI_GPU_BOARD);
-    READ(ECCEnabled, ECC_ENABLED);
-    READ(concurrentKernels, CONCURRENT_KERNELS);
-    READ(asyncEngineCount, ASYNC_ENGINE_COUNT);
-    READ(streamPrioritiesSupported, STREAM_PRIORITIES_SUPPORTED);
-    READ(unifiedAddressing, UNIFIED_ADDRESSING);
-    READ(canMapHostMemory, CAN_MAP_HOST_MEMORY);
-    READ(hostRegisterSupported, HOST_REGISTER_SUPPORTED);
-    READ(managedMemory, MANAGED_MEMORY);
-    READ(concurrentManagedAccess, CONCURRENT_MANAGED_ACCESS);
-    READ(memoryPoolsSupported, MEMORY_POOLS_SUPPORTED);
-    READ(memoryPoolSupportedHandleTypes, MEMPOOL_SUPPORTED_HANDLE_TYPES);
-    READ(ipcEventSupported, IPC_EVENT_SUPPORTED);
-    return DRIVER(cuDeviceGetName, 2000, properties->name, sizeof properties->name, device) ?:
-        DRIVER(cuDeviceGetUuid, 11040, &properties->uuid, device) ?:
-        DRIVER(cuDeviceTotalMem, 3020, &properties->totalGlobalMem, device);
-}
-
-cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
-    return WITH_DRIVER(properties ? check_device(device) ?: read_properties(properties, device)
-                                  : cudaErrorInvalidValue);
+/* A row at a time, and not of arrays. */
+cudaError_t cudaMemcpy3DPeerAsync(const struct cudaMemcpy3DPeerParms *copy, cudaStream_t stream) {
+    if (!copy)
+        return remember(cudaErrorInvalidValue);
+    if (copy->srcArray || copy->dstArray)
+        return remember(cudaErrorNotSupported);
+    struct cudaExtent extent = copy->extent;
+    if (extent.width > copy->srcPtr.pitch || extent.width > copy->dstPtr.pitch)
+        return remember(cudaErrorInvalidPitchValue);
+    cudaError_t error = cudaSuccess;
+    for (size_t layer = 0; layer < extent.depth; layer++)
+        for (size_t row = 0; !error && row < extent.height; row++)
+            error = cudaMemcpyPeerAsync(
+                first_byte(copy->dstPtr, copy->dstPos, layer) + row * copy->dstPtr.pitch, copy->dstDevice,
+                first_byte(copy->srcPtr, copy->srcPos, layer) + row * copy->srcPtr.pitch, copy->srcDevice,
+                extent.width, stream);
+    return error;
 }

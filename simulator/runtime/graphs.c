@@ -3,6 +3,8 @@
 
 _Static_assert(sizeof(struct cudaMemAllocNodeParams) == sizeof(CUDA_MEM_ALLOC_NODE_PARAMS),
                "one layout in both APIs");
+_Static_assert(sizeof(cudaGraphExecUpdateResultInfo) == sizeof(CUgraphExecUpdateResultInfo),
+               "one layout in both APIs");
 _Static_assert(sizeof(cudaGraphEdgeData) == sizeof(CUgraphEdgeData), "one layout in both APIs");
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
@@ -117,6 +119,12 @@ cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     return WITH_CONTEXT(DRIVER(cuGraphLaunch, 10000, executable, stream));
+}
+
+cudaError_t cudaGraphExecUpdate(cudaGraphExec_t executable, cudaGraph_t graph,
+                                cudaGraphExecUpdateResultInfo *outcome) {
+    return WITH_CONTEXT(
+        DRIVER(cuGraphExecUpdate, 12000, executable, graph, (CUgraphExecUpdateResultInfo *)outcome));
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {

@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <sys/param.h>
 
 /* Said on stderr too, since `kernel<<<…>>>()` returns nothing and many programs never ask. */
 static cudaError_t refuse(void) {
@@ -15,7 +16,7 @@ static cudaError_t refuse(void) {
     return remember(cudaErrorNoKernelImageForDevice);
 }
 
-static cudaError_t launch(void) {
+static cudaError_t skip_or_refuse(void) {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
     bool (*skips_kernels)(void) = driver ? dlsym(driver, "sim_skips_kernels") : NULL;
     bool skipped = skips_kernels && skips_kernels();
@@ -30,7 +31,8 @@ static cudaError_t launch(void) {
     cudaError_t answered_##name(void) {                                                                      \
         return answer();                                                                                     \
     }
-#define LAUNCH(name) ANSWERED(name, launch)
+#define LAUNCH(name) ANSWERED(name, skip_or_refuse)
+#define TUNING(name) ANSWERED(name, skip_or_refuse)
 #define REFUSED(name) ANSWERED(name, refuse)
 #define IGNORED(name)                                                                                        \
     void name(void) {}
@@ -43,9 +45,9 @@ LAUNCH(cudaLaunchKernelExC)
 LAUNCH(cudaLaunchKernelExC_ptsz)
 LAUNCH(cudaLaunchCooperativeKernel)
 LAUNCH(cudaLaunchCooperativeKernel_ptsz)
+TUNING(cudaFuncSetAttribute)
+TUNING(cudaFuncSetCacheConfig)
 REFUSED(cudaFuncGetAttributes)
-REFUSED(cudaFuncSetAttribute)
-REFUSED(cudaFuncSetCacheConfig)
 REFUSED(cudaGetFuncBySymbol)
 REFUSED(cudaGetKernel)
 REFUSED(cudaGetSymbolAddress)
@@ -62,10 +64,34 @@ REFUSED(cudaMemcpyFromSymbolAsync)
 REFUSED(cudaMemcpyToSymbol)
 REFUSED(cudaMemcpyToSymbolAsync)
 REFUSED(cudaOccupancyAvailableDynamicSMemPerBlock)
-REFUSED(cudaOccupancyMaxActiveBlocksPerMultiprocessor)
-REFUSED(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags)
 REFUSED(cudaOccupancyMaxActiveClusters)
 REFUSED(cudaOccupancyMaxPotentialClusterSize)
+
+/* Of a kernel that needs nothing but its threads and that much shared memory. */
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *kernel, int threads,
+                                                          size_t shared_bytes) {
+    if (!blocks || !kernel || threads <= 0)
+        return remember(cudaErrorInvalidValue);
+    int device, most_threads, most_bytes;
+    cudaError_t error =
+        cudaGetDevice(&device) ?: skip_or_refuse() ?:
+        cudaDeviceGetAttribute(&most_threads, cudaDevAttrMaxThreadsPerMultiProcessor, device) ?:
+        cudaDeviceGetAttribute(&most_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device) ?:
+        cudaDeviceGetAttribute(blocks, cudaDevAttrMaxBlocksPerMultiprocessor, device);
+    if (error)
+        return error;
+    *blocks = MIN(*blocks, most_threads / threads);
+    *blocks = (int)MIN((size_t)*blocks, most_bytes / MAX(shared_bytes, 1));
+    return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, const void *kernel,
+                                                                   int threads, size_t shared_bytes,
+                                                                   unsigned flags) {
+    return flags > cudaOccupancyDisableCachingOverride
+               ? remember(cudaErrorInvalidValue)
+               : cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, kernel, threads, shared_bytes);
+}
 
 /* What nvcc's generated code calls as a library is loaded and unloaded. */
 IGNORED(__cudaRegisterFatBinaryEnd)

@@ -1,4 +1,4 @@
-/* A stand-in for libcudart.so.13, which forwards to the public driver API.
+/* A stand-in for libcudart.so.13 and libcudart.so.12, which forwards to the public driver API.
  *
  * NVIDIA's runtime needs undocumented tables from the driver, so it cannot run on a simulated one.
  * This one reaches the driver the same way: it opens libcuda.so.1 at the first call and asks
@@ -8,18 +8,28 @@
  */
 #pragma once
 
+/* The headers are CUDA 13's. In CUDA 12 these forms have a suffix, and cuda12.c has the older ones. */
+#if RUNTIME_VERSION < 13000
+#define cudaEventElapsedTime cudaEventElapsedTime_v2
+#define cudaGraphAddNode cudaGraphAddNode_v2
+#define cudaGraphNodeGetDependencies cudaGraphNodeGetDependencies_v2
+#define cudaMemAdvise cudaMemAdvise_v2
+#define cudaMemPrefetchAsync cudaMemPrefetchAsync_v2
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
+#endif
+
 #include <cuda.h>
 #include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 #include <stdatomic.h>
 #include <stdint.h>
 
-#define RUNTIME_VERSION 13000
-
 /* Loads and initialises the driver, once. */
 cudaError_t need_driver(void);
 /* Also makes a context current: the primary one of this thread's device, unless there is one. */
 cudaError_t need_context(void);
+cudaError_t check_device(int device);
 /* Keeps a failure for cudaGetLastError, and returns its argument. */
 cudaError_t remember(cudaError_t error);
 /* The driver's function, kept in `slot`. NULL if there is no driver or it lacks the function. */
