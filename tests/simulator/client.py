@@ -7,7 +7,8 @@ import socket
 from cuda.bindings import driver as api
 
 FD = api.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-DEVICE, HOST, HOST_NUMA = 1, 2, 3
+NOWHERE, DEVICE, HOST, HOST_NUMA = 0, 1, 2, 3
+MANAGED = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_MANAGED
 
 
 def plain(value):
@@ -88,12 +89,19 @@ def pool_properties(kind=DEVICE):
     return properties
 
 
-def make_pool(max_bytes=0, shared=True, kind=DEVICE):
+def make_pool(max_bytes=0, shared=True, kind=DEVICE, managed=False):
     properties = pool_properties(kind)
+    if managed:
+        properties.allocType = MANAGED
     properties.maxSize = max_bytes
     if shared:
         properties.handleTypes = FD
     return cu("cuMemPoolCreate", properties)
+
+
+def managed_pool_call(name, kind, *pool):
+    properties = pool_properties(kind)
+    return cu(name, properties.location, MANAGED, *pool)
 
 
 def pool_figure(pool, name):
@@ -206,6 +214,44 @@ def launch(function):
     cu("cuLaunchKernel", function, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0)
 
 
+def function_attribute(function, name, *value):
+    attribute = getattr(api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+    if value:
+        return result("cuFuncSetAttribute", function, attribute, *value)
+    return cu("cuFuncGetAttribute", attribute, function)
+
+
+def set_kernel_attribute(kernel, name, value):
+    cu(
+        "cuKernelSetAttribute",
+        getattr(api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"),
+        value,
+        kernel,
+        0,
+    )
+
+
+def queue_copy_on_host(stream, target, source):
+    """A host function that copies a byte."""
+    global _copy
+    _copy = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: ctypes.memmove(target, source, 1) and None)
+    assert ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(ctypes.c_void_p(stream), _copy, None) == 0
+
+
+def graph_figure(name):
+    return cu(
+        "cuDeviceGetGraphMemAttribute", 0, getattr(api.CUgraphMem_attribute, f"CU_GRAPH_MEM_ATTR_{name}")
+    )
+
+
+def scratch_graph(size):
+    """An executable that allocates that much and frees it."""
+    stream = cu("cuStreamCreate", 1)
+    begin_capture(stream)
+    cu("cuMemFreeAsync", cu("cuMemAllocAsync", size, stream), stream)
+    return cu("cuGraphInstantiate", cu("cuStreamEndCapture", stream), 0)
+
+
 def add_allocation(graph, size):
     parameters = api.CUDA_MEM_ALLOC_NODE_PARAMS()
     parameters.poolProps = pool_properties()
@@ -251,6 +297,13 @@ def nvml(name, *arguments, card=0):
         )
     except pynvml.NVMLError as error:
         return type(error).__name__.removeprefix("NVMLError_")
+
+
+def nvml_branch():
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml.nvmlSystemGetDriverBranch().branch
 
 
 def nvml_processes():

@@ -206,3 +206,36 @@ def test_over_a_thousand_processes_share_a_card(box):
     assert len(box.machine.process_bytes()) == 1100
     crowd.end()
     wait_for_value(box.used_bytes, 0)
+
+
+def test_function_has_attributes_and_an_occupancy(client):
+    job = client()
+    function = job.cu("cuModuleGetFunction", job.cu("cuModuleLoadData", b"any image"), b"any")
+    shared = "MAX_DYNAMIC_SHARED_SIZE_BYTES"
+    assert job.function_attribute(function, shared) == 48 << 10
+    assert job.function_attribute(function, shared, 164 << 10) == "INVALID_VALUE"
+    assert job.function_attribute(function, shared, 100 << 10) == "SUCCESS"
+    assert job.function_attribute(function, shared) == 100 << 10
+    assert job.function_attribute(function, "NUM_REGS", 8) == "INVALID_VALUE"
+    kernel = job.cu(
+        "cuLibraryGetKernel", job.cu("cuLibraryLoadData", b"any", None, None, 0, None, None, 0), b"any"
+    )
+    job.set_kernel_attribute(kernel, shared, 64 << 10)
+    assert job.function_attribute(job.cu("cuKernelGetFunction", kernel), shared) == 64 << 10
+    # A multiprocessor has 2,048 threads, 164 KiB and 32 blocks.
+    for threads, shared_bytes, blocks in [(256, 0, 8), (256, 40 << 10, 4), (1, 0, 32), (2048, 0, 0)]:
+        assert (
+            job.cu("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared_bytes) == blocks
+        )
+
+
+@pytest.mark.machine(gpus=[GiB, GiB])
+def test_each_card_has_a_device_file_that_only_the_machine_sees(box):
+    source = """
+        import os
+        names = ["nvidiactl", "nvidia1", "nvidia2", "null", "nul"]
+        print(*(os.path.exists(f"/dev/{name}") for name in names))
+    """
+    before = sorted(Path("/dev").glob("nvidia*"))
+    assert box.python(source).stdout == "True True False True False\n"
+    assert sorted(Path("/dev").glob("nvidia*")) == before

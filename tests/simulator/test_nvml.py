@@ -28,6 +28,16 @@ def test_cards_and_their_memory(box, client):
     assert client(context=False).nvml("GetName") == "LibraryNotFound"
 
 
+def test_architecture_and_branch_agree_with_the_card_and_the_driver(box, client):
+    job = client(context=False)
+    ampere = 7
+    assert (job.nvml("GetCudaComputeCapability"), job.nvml("GetArchitecture")) == ((8, 0), ampere)
+    assert job.nvml_branch() == "r595_00"
+    box.machine.set("cgroup_limits", True)
+    assert job.nvml_branch() == "r615_00"
+    assert job.nvml("GetBAR1MemoryInfo") == job.nvml("GetCurrPcieLinkWidth") == "NotSupported"
+
+
 def test_process_figures_follow_the_switches(box, client):
     owner, guest, watcher = client(), client(), client(context=False)
     watcher.cu("cuInit", 0)

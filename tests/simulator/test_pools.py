@@ -9,6 +9,7 @@ from harness.puppet import PuppetError
 
 pytestmark = pytest.mark.simulated
 CONTEXT = 256 * MiB
+NOWHERE, DEVICE, HOST, HOST_NUMA = range(4)
 
 
 class Shared:
@@ -152,6 +153,7 @@ def test_killed_importer_pins_the_pool_only_if_switched_to(box, shared, releases
 
 
 @pytest.mark.parametrize("releases", [True, False])
+@pytest.mark.machine(switches={"import_keeps_descriptor": False})  # or the child's copy would keep the pool
 def test_import_freed_under_a_forked_child_stays_only_if_switched_to(box, shared, releases):
     box.machine.set("free_under_fork_releases", releases)
     shared.importer.close(shared.descriptor)
@@ -221,3 +223,44 @@ def test_threads_that_share_pools_at_once_are_refused(client):
     """)
     assert job.race(job.make_pool(MiB)) == {0, 401}
     assert "two threads shared pools at once" in job.stderr
+
+
+@pytest.mark.parametrize("kind", [HOST, HOST_NUMA])
+def test_host_pool_is_touched_by_the_host_and_by_copies_but_filled_only_with_access(box, client, kind):
+    job = client()
+    pool, block = job.make_pool(shared=False, kind=kind), job.cu("cuMemAlloc", 2 * MiB)
+    pointer = job.cu("cuMemAllocFromPoolAsync", MiB, pool, 0)
+    job.poke(pointer, b"there")
+    job.cu("cuMemcpy", block, pointer, 5)
+    assert job.fetch(block, 5) == b"there"
+    job.put(block, b"back")
+    job.cu("cuMemcpy", pointer, block, 4)
+    assert job.peek(pointer, 5) == b"backe"
+    assert job.result("cuMemsetD8", pointer, 0, 1) == "INVALID_VALUE"
+    job.allow_pool(pool, 0)
+    job.cu("cuMemsetD8", pointer, ord("r"), 1)
+    assert (job.peek(pointer, 4), box.used_bytes()) == (b"rack", CONTEXT + 2 * MiB)
+
+
+@pytest.mark.parametrize("kind", [NOWHERE, DEVICE, HOST])
+@pytest.mark.machine(switches={"fresh_memory": "garbage"})
+def test_managed_pool_counts_on_the_card_and_not_in_nvml(box, client, kind):
+    job = client()
+    assert job.attempt("make_pool", kind=kind, managed=True) == "INVALID_VALUE", "it cannot be shared"
+    assert job.attempt("make_pool", GiB, False, kind, managed=True) == "INVALID_VALUE", "nor capped"
+    pool, default = job.make_pool(0, False, kind, True), job.managed_pool_call("cuMemGetMemPool", kind)
+    assert job.result("cuDeviceSetMemPool", 0, pool) == "INVALID_VALUE"
+    job.managed_pool_call("cuMemSetMemPool", kind, pool)
+    assert job.managed_pool_call("cuMemGetMemPool", kind) == pool != default
+
+    pointer = job.cu("cuMemAllocFromPoolAsync", 40 * MiB, pool, 0)
+    job.poke(pointer, b"both")
+    job.cu("cuMemsetD8", pointer, ord("m"), 1)
+    assert job.fetch(pointer, 4) == job.peek(pointer, 4) == b"moth"
+    assert job.pointer_attribute("IS_MANAGED", pointer)
+    assert (box.used_bytes(), job.nvml_processes()) == (CONTEXT + 64 * MiB, {job.pid: CONTEXT})
+
+    job.cu("cuMemFree", pointer)
+    job.cu("cuMemPoolDestroy", pool)
+    assert (box.used_bytes(), job.nvml_processes()) == (CONTEXT, {job.pid: CONTEXT})
+    assert job.managed_pool_call("cuMemGetMemPool", kind) == default

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import GiB, MiB
+from harness import GiB, MiB, wait_for_value
 
 pytestmark = pytest.mark.simulated
 CONTEXT = 256 * MiB
@@ -29,6 +29,26 @@ def test_work_happens_only_when_something_waits_for_it(client):
 
     job.cu("cuMemsetD16Async", block, 0x0304, 2, job.cu("cuStreamCreate", 0))
     assert job.fetch(block, 4) == b"\4\3\4\3", "the legacy stream waits for blocking streams"
+
+
+def test_prompt_host_function_runs_by_itself_after_the_work_before_it(box, client):
+    job = client()
+    stream, pinned = job.cu("cuStreamCreate", NON_BLOCKING), job.cu("cuMemHostAlloc", 4096, 0)
+
+    def queue_fill_and_copy(value):
+        job.cu("cuMemsetD8Async", pinned, value, 1, stream)
+        job.queue_copy_on_host(stream, pinned + 1, pinned)
+
+    queue_fill_and_copy(1)
+    assert (job.result("cuStreamQuery", stream), job.peek(pinned, 2)) == ("NOT_READY", b"\0\0")
+    job.cu("cuStreamSynchronize", stream)
+    assert job.peek(pinned, 2) == b"\1\1"
+
+    box.machine.set("host_functions", "prompt")
+    queue_fill_and_copy(2)
+    job.cu("cuMemsetD8Async", pinned, 3, 1, stream)
+    wait_for_value(lambda: job.peek(pinned, 2), b"\2\2")
+    assert job.result("cuStreamQuery", stream) == "NOT_READY", "later work still waits"
 
 
 def test_free_waits_for_work_on_a_block_but_not_on_pool_memory(client):
@@ -131,10 +151,23 @@ def test_allocation_node_holds_memory_from_launch_until_freed_and_trimmed(box, c
     job.cu("cuGraphDestroy", graph)
     job.put(pointer, b"alive")
     job.cu("cuMemFree", pointer)
-    assert box.used_bytes() == CONTEXT + 512 * MiB
+    assert (box.used_bytes(), job.graph_figure("USED_MEM_CURRENT")) == (CONTEXT + 512 * MiB, 512 * MiB)
     job.cu("cuDeviceGraphMemTrim", 0)
-    assert box.used_bytes() == CONTEXT
+    assert (box.used_bytes(), job.graph_figure("USED_MEM_CURRENT")) == (CONTEXT, 0)
 
     graph = job.cu("cuGraphCreate", 0)
     job.add_allocation(graph, 16 * GiB)
     assert job.result("cuGraphUpload", job.cu("cuGraphInstantiate", graph, 0), 0) == "OUT_OF_MEMORY"
+
+
+def test_unfinished_graphs_share_memory_only_within_a_stream(box, client):
+    job = client()
+    one, other, third = (job.cu("cuStreamCreate", NON_BLOCKING) for _ in range(3))
+    for size, stream in [(GiB, one), (512 * MiB, one)]:
+        job.cu("cuGraphLaunch", job.scratch_graph(size), stream)
+    assert box.used_bytes() == CONTEXT + GiB
+    job.cu("cuGraphLaunch", job.scratch_graph(256 * MiB), other)
+    assert box.used_bytes() == CONTEXT + 1280 * MiB
+    job.cu("cuStreamSynchronize", one)
+    job.cu("cuGraphLaunch", job.scratch_graph(GiB), third)
+    assert box.used_bytes() == CONTEXT + 1280 * MiB
