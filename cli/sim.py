@@ -28,6 +28,7 @@ EXAMPLES = """\
   gpuquota sim --gpus 2x24GiB --context 414MiB -- gpuquota status
 """
 
+_DEFAULTS = ["host_functions=prompt"]  # a program may wait for one outside the driver
 _CANNOT_EXECUTE = 126
 _NOT_FOUND = 127
 
@@ -67,7 +68,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     command = command_of(options)
     try:
-        machine = Machine(options.gpus, options.context, options.reserved, parse_settings(options.set))
+        settings = [*_DEFAULTS, *os.environ.get("GPUQUOTA_SIM_SET", "").split(","), *options.set]
+        machine = Machine(options.gpus, options.context, options.reserved, parse_settings(settings))
     except ValueError as error:
         raise argparse.ArgumentError(None, str(error)) from None
     return run_on(machine, command)

@@ -38,6 +38,10 @@ SWITCHES: dict[str, Switch] = {
     "graph_exec_bytes": Switch(0, "The cost of an instantiated graph"),
     "launch_stack_bytes": Switch(0, "The stack per thread that a launch grows its context to"),
     "kernels": _choice("A launch fails with a message, or succeeds and computes nothing", "fail", "skip"),
+    "host_functions": _choice(
+        "A host function runs once a driver call waits for it, or by itself, as JAX and TensorFlow need",
+        *("waited", "prompt"),
+    ),
     "fresh_memory": _choice("What new device memory holds: zeros, or 0xA5 in every byte", "zero", "garbage"),
     "pool_ipc": _choice(
         "Pools can be shared; or the card claims so but refuses to make one, as on WSL; or it says no",

@@ -58,7 +58,14 @@ static CUresult run_in_turn(graph_call *call, CUgraphExec executable, CUstream s
                             const struct graph_needs *needs, bool first) {
     bool tight = false;
     EACH_DEVICE(device, needs) {
-        tight |= !has_room_for(reserves[device].gpu, needs->on[device].most_bytes);
+        struct gpu *gpu = reserves[device].gpu;
+        if (!has_room_for(gpu, needs->on[device].most_bytes)) {
+            tight = true;
+            /* The driver would rather grow than wait for a graph in another stream, as it knows of no limit.
+             */
+            if (frees_elsewhere(gpu, stream))
+                frees_wait(gpu);
+        }
         if (!reserve_advance(&reserves[device], expected_growth(device, needs, first)))
             return CUDA_ERROR_OUT_OF_MEMORY;
     }
