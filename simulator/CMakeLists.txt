@@ -49,3 +49,5 @@ foreach(release ${releases})
   target_link_libraries(sim_driver_${release} PRIVATE sim_driver)
   target_link_options(sim_driver_${release} PRIVATE "LINKER:--version-script=${generated}/${release}.map")
 endforeach()
+
+add_subdirectory(layers)

@@ -99,11 +99,8 @@ class Machine:
         number = switch_table.encode(switch, value)
         library().control_set(self._open, list(SWITCHES).index(switch), number)
         self.switches[switch] = value
-        if switch == "driver":
-            name = {"current": "libcuda.so.1", "none": None}.get(str(value), f"{value}/libcuda.so.1")
-            self._link("libcuda.so", name)
-        elif switch == "nvml":
-            self._link("libnvidia-ml.so", "libnvidia-ml.so.1" if number else None)
+        if switch in ("driver", "nvml", "loader"):
+            self._link_libraries()
 
     def set_busy(self, pid: int, busy: bool = True) -> None:
         """Have NVML report the process as computing, as it does for a moment after each copy."""
@@ -180,6 +177,14 @@ class Machine:
         )
         if self._handle is None:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(self.folder))
+
+    def _link_libraries(self) -> None:
+        driver, nvml = self.switches.get("driver", "none"), self.switches.get("nvml", False)
+        layer = "" if self.switches.get("loader", "none") == "none" else "loader/"
+        release = "" if driver == "current" else f"{driver}/"
+        self._link("libcuda.so", None if driver == "none" else f"{release}{layer}libcuda.so.1")
+        has_nvml = switch_table.encode("nvml", nvml)
+        self._link("libnvidia-ml.so", f"{layer}libnvidia-ml.so.1" if has_nvml else None)
 
     def _link(self, name: str, target: str | None) -> None:
         # A wheel cannot hold links, and a copy under the second name would be a second driver.

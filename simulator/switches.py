@@ -25,6 +25,15 @@ SWITCHES: dict[str, Switch] = {
         *("current", "no_async", "cuda11", "none"),
     ),
     "nvml": Switch(True, "New processes find libnvidia-ml"),
+    "loader": _choice(
+        "New processes find thin loaders, as on WSL, which open libcuda and NVML as they load or at init",
+        *("none", "at_load", "at_init"),
+    ),
+    "loader_resolver": _choice(
+        "What a loader's resolver hands out: its exports, the inner driver's, or stubs that have no name",
+        *("loader", "inner", "unnamed"),
+    ),
+    "loader_scope": _choice("The scope in which a loader opens its inner library", "local", "global"),
     "lost_gpu": Switch(-1, "The index of a card that has fallen off the bus"),
     "cuda_order": _choice("CUDA's order of the cards, against NVML's", "same", "reversed"),
     "peer_access": Switch(True, "The cards can reach each other"),

@@ -48,7 +48,7 @@ API(cuEventRecordWithFlags)(CUevent event, CUstream stream, unsigned flags) {
     if (stream->capture && !(flags & CU_EVENT_RECORD_EXTERNAL))
         return capture_record(event, stream);
     return stream_submit(
-        stream, &(CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_EVENT_RECORD, .eventRecord = {event}});
+        stream, &(CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_EVENT_RECORD, .eventRecord.event = event});
 }
 
 API(cuEventRecord)(CUevent event, CUstream stream) {

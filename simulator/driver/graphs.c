@@ -182,7 +182,7 @@ API(cuGraphAddChildGraphNode)(PLACE, CUgraph child) {
 }
 
 API(cuGraphAddEventRecordNode)(PLACE, CUevent event) {
-    return ADD(EVENT_RECORD, .eventRecord = {event});
+    return ADD(EVENT_RECORD, .eventRecord.event = event);
 }
 
 API(cuGraphAddEventWaitNode)(PLACE, CUevent event) {
