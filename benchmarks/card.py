@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.figures import Figure, ratios
-from benchmarks.rig import Options, Rig, Worker
+from benchmarks.rig import BACKINGS, Options, Rig, Worker
 from harness import GiB, MiB
 from harness.box import Box
 
@@ -20,6 +20,8 @@ def pooled_pair(rig: Rig) -> Iterator[Figure]:
     times: dict[str, list[float]] = {side: [] for side in workers}
     for worker in workers.values():
         worker.must("hold", 1, 2 * MiB)
+    if not rig.box.job_bytes("pool", "pooled_bytes"):
+        raise RuntimeError("the side 'pool' got no slab, so it cannot be timed")
     for _ in range(rig.options.rounds):
         for side, worker in workers.items():
             took_ns = [worker.must("alloc", 1, 2 * MiB)[0] + worker.must("free", 1)[0] for _ in range(200)]
@@ -30,14 +32,24 @@ def pooled_pair(rig: Rig) -> Iterator[Figure]:
     yield Figure("… over a pooled pair, its wait included", ratios(times["bare"], times["pool"]), at_least=10)
 
 
-def training_step(rig: Rig) -> Iterator[Figure]:
-    command = (sys.executable, Path(__file__).with_name("training.py"))
+def training_step(rig: Rig, allocator: str) -> Iterator[Figure]:
+    # A simulated card has neither cuDNN nor cuBLAS, so a rehearsal trains a network that needs neither.
+    is_rehearsal = "GPUQUOTA_SIM" in rig.box.env()
+    command = [sys.executable, Path(__file__).with_name("training.py"), *["--no-libraries"] * is_rehearsal]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    uncapped, capped = (Worker(rig.box.start(*command, options=pipes, limit=n)) for n in (None, LIMIT_BYTES))
+    uncapped = Worker(rig.box.start(*command, options=pipes))
+    capped = Worker(
+        rig.box.start(*command, options=pipes, limit=LIMIT_BYTES, allocator=allocator, name="step")
+    )
     if capped.receive()[0] != LIMIT_BYTES or uncapped.receive()[0] == LIMIT_BYTES:
         raise RuntimeError("the limit is not in force in just one of the two runs")
+    if bool(rig.box.job_bytes("step", "pooled_bytes")) != (allocator == "pool"):
+        raise RuntimeError(f"the capped run's memory is not {allocator}, so it cannot be timed as that")
     rounds = [(capped.ask(20)[0], uncapped.ask(20)[0]) for _ in range(rig.options.rounds)]
-    yield Figure("A training step, capped over uncapped", [a / b for a, b in rounds], at_most=1.01)
+    capped.end()
+    uncapped.end()
+    what = f"A training step, capped over uncapped, `{allocator}`" + " (simulated)" * is_rehearsal
+    yield Figure(what, [a / b for a, b in rounds], at_most=1.01)
 
 
 def on_a_real_card(options: Options) -> Iterator[Figure]:
@@ -51,5 +63,6 @@ def on_a_real_card(options: Options) -> Iterator[Figure]:
         raise RuntimeError(f"--gpu needs an NVIDIA card, and NVML says: {error}") from None
     with contextlib.closing(Box(machine, machine.context_bytes, machine.card_bytes)) as box:
         rig = Rig(box, options)
+        for allocator in BACKINGS:
+            yield from training_step(rig, allocator)
         yield from pooled_pair(rig)
-        yield from training_step(rig)

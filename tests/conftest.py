@@ -12,7 +12,8 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the first real GPU, which must be idle")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cardless: a real card would show nothing more, so --gpu skips it")
     # Under nohup or in a script's background these are ignored, and children would inherit that.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -22,7 +23,8 @@ def pytest_configure():
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         if config.getoption("--gpu"):
-            return not (item.get_closest_marker("simulated") or item.get_closest_marker("machine"))
+            is_marked = any(map(item.get_closest_marker, ("simulated", "machine", "cardless")))
+            return "box" in item.fixturenames and not is_marked
         return not item.get_closest_marker("real")
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
@@ -34,12 +36,14 @@ def box(request):
     """One 16 GiB card whose context costs 256 MiB. `@pytest.mark.machine(...)` takes `Machine`'s arguments.
 
     A test with neither that mark nor `simulated` also runs on a real card, so it takes its sizes from
-    `box.context_bytes` and `box.card_bytes`.
+    `box.context_bytes` and `box.card_bytes`, and compares NVML's figures by `box.about`.
     """
     if request.config.getoption("--gpu"):
-        from harness.real_machine import RealMachine
+        from harness.real_machine import RealMachine, describe_card
+        from real.verdict import known_pass
 
-        machine = RealMachine()
+        request.node.user_properties.append(("card", describe_card()))
+        machine = RealMachine(known_pass())
         box = Box(machine, machine.context_bytes, machine.card_bytes)
     else:
         from gpuquota.simulator.machine import Machine

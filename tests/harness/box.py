@@ -62,6 +62,7 @@ class Box:
         self.machine = machine  # the witness; when simulated, also the switches and faults
         self.context_bytes = context_bytes
         self.card_bytes = card_bytes  # of the first card
+        self.slack_bytes = getattr(machine, "slack_bytes", 0)  # a simulated card's figures are exact
         self.folder = Path(tempfile.mkdtemp(prefix="box-"))  # short, for sockets
         self.folder.chmod(0o755)
         self._shared = False
@@ -210,6 +211,10 @@ class Box:
     def job_bytes(self, name=None, field="used_bytes"):
         """That job's figure, summed over its GPUs: what our ledger says."""
         return sum(gpu[field] for gpu in self.job(name)["gpus"])
+
+    def about(self, size_bytes):
+        """For comparing with a figure that rests on NVML, as each that includes a context does."""
+        return pytest.approx(size_bytes, abs=self.slack_bytes) if self.slack_bytes else size_bytes
 
     def used_bytes(self, index=0):
         """What the card itself says is in use, the holder's context included."""

@@ -74,9 +74,9 @@ class Puppet:
     def send(self, name, /, *args, **names):
         self._link.sendall(pickle.dumps((name, args, names)))
 
-    def answered(self):
+    def answered(self, within_seconds=0):
         """Whether `receive` would return at once."""
-        return bool(select.select([self._link], [], [], 0)[0])
+        return bool(select.select([self._link], [], [], within_seconds)[0])
 
     def receive(self):
         try:

@@ -1,22 +1,28 @@
 """The first real card, behind the part of the simulated machine's interface that any test may use."""
 
 import contextlib
-import fcntl
 import functools
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import msgspec
+import psutil
 import pynvml
 
-from harness import wait_until
+from gpuquota.broker.pools.orders import Verdict
+from gpuquota.broker.pools.verdicts import Verdicts
+from gpuquota.quota.wire import MAX_SLAB_BYTES
+from harness import MiB, wait_until
 from harness.puppet import PROGRAM
 
 KEPT = ("GPUQUOTA_SIM",)  # so that --gpu can be rehearsed under `gpuquota sim`
+MARK = "REAL_CARD_BOX"  # in the environment of every process of one machine
+IDLE_SECONDS = 10
 
 
 @functools.cache
@@ -48,10 +54,23 @@ def _context_bytes():
     return int(subprocess.check_output([sys.executable, "-c", code], cwd=Path(PROGRAM).parent, env=env))
 
 
-class RealMachine:
-    """Counts from what the card held when the tests began, so nothing else may use it meanwhile."""
+def describe_card():
+    """What must be the same for a finding from another machine to hold on this one."""
+    return f"{pynvml.nvmlDeviceGetName(_card())}, driver {pynvml.nvmlSystemGetDriverVersion()}"
 
-    def __init__(self):
+
+class RealMachine:
+    """Counts from what the card held when the tests began, so nothing else may use it meanwhile.
+
+    Its brokers find a stored pass of the self-test, so none runs it, and pools are tried even on a driver
+    that would fail it. `passed` is a true pass, which also says whom NVML charges.
+    """
+
+    # NVML counts a little more for the card than for its processes. And a context has no one size: it
+    # grows as the driver loads its own kernels.
+    slack_bytes = 32 * MiB
+
+    def __init__(self, passed=None):
         self.context_bytes = _context_bytes()
         self.card_bytes = _idle_free_bytes()
         self.folder = Path(tempfile.mkdtemp(prefix="gpuquota-"))
@@ -66,20 +85,39 @@ class RealMachine:
             "GPUQUOTA_DIR": str(self.folder / "run"),
             "GPUQUOTA_CONFIG": str(self.folder / "config.toml"),
             "GPUQUOTA_STATE_DIR": str(self.folder / "state"),
+            MARK: str(self.folder),
         }
+        (self.folder / "state").mkdir(0o700)
+        self.verdicts = Verdicts(str(self.folder / "state"), pynvml.nvmlSystemGetDriverVersion())
+        verdict = msgspec.structs.replace(passed or Verdict(None, True), slab_bytes=MAX_SLAB_BYTES)
+        self.verdicts.save(self.uuid(0), verdict)
 
     def __enter__(self):
-        wait_until(lambda: self.used_bytes(0) < self.context_bytes // 2, "the card is idle")
+        self._wait_until_idle("before this test")
         return self
 
     def __exit__(self, *error):
-        with contextlib.suppress(FileNotFoundError), open(self.folder / "run" / "broker.lock") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.kill(int(lock.read().split()[0]), signal.SIGTERM)
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        wait_until(lambda: not self._kill_processes(), "the test's processes have ended", IDLE_SECONDS)
         shutil.rmtree(self.folder)
+        self._wait_until_idle("after this test's processes had ended")
+
+    def _kill_processes(self):
+        """The broker, and whatever has outlived its parent. Returns whether there was any."""
+        found = False
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(MARK) == str(self.folder):
+                    found = True
+                    process.kill()
+        return found
+
+    def _wait_until_idle(self, when):
+        deadline = time.monotonic() + IDLE_SECONDS
+        while (held_bytes := self.used_bytes(0)) > self.slack_bytes:
+            if time.monotonic() > deadline:
+                _idle_free_bytes.cache_clear()  # so that one leak fails one test, and not all that follow
+                raise AssertionError(f"the card still held {held_bytes // MiB} MiB {when}")
+            time.sleep(0.02)
 
     def uuid(self, index):
         assert index == 0

@@ -3,8 +3,11 @@
 cuda-python builds the structures, so that no layout is spelled out by hand.
 """
 
+import contextlib
 import ctypes
+import fcntl
 import os
+import signal
 import socket
 import threading
 import time
@@ -17,8 +20,10 @@ BY_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCR
 ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
 READ_WRITE = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
 EMPTY_KERNEL = b".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry nothing() { ret; }\n\0"
+MARK = signal.SIGRTMAX - 7  # any signal: none is sent without O_ASYNC
 
 _mailboxes = {}
+_children = {}
 
 
 class DriverError(Exception):
@@ -232,6 +237,63 @@ def import_while_capturing(descriptor, blob, relaxed):
         "import": imported,
         "capture_survives": cu.cuStreamEndCapture(stream)[0] == cu.CUresult.CUDA_SUCCESS,
     }
+
+
+def mark(descriptor):
+    """The mark belongs to the open file, so a duplicate has it and a file opened anew does not."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, MARK)
+    except OSError as error:
+        return error.strerror
+    return "ok"
+
+
+def _is_marked(descriptor):
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_GETSIG) == MARK
+    except OSError:
+        return False
+
+
+def open_descriptors():
+    found = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the listing's own has been closed
+            found[descriptor] = {
+                "file": os.readlink(f"/proc/self/fd/{descriptor}"),
+                "closes_on_exec": closes_on_exec(descriptor),
+                "same_open_file": _is_marked(descriptor),
+            }
+    return found
+
+
+def start_idle_child(how):
+    """Returns its pid once it has settled. It makes no CUDA call, as a loader's worker makes none."""
+    ours, theirs = socket.socketpair()
+    if (pid := os.fork()) == 0:
+        try:
+            ours.close()
+            if how == "executed":
+                os.dup2(theirs.fileno(), 0)
+                os.dup2(theirs.fileno(), 1)
+                os.execvp("cat", ["cat"])
+            if how == "forked_and_closed":
+                for descriptor in filter(_is_marked, open_descriptors()):
+                    os.close(descriptor)
+            while data := theirs.recv(1):
+                theirs.send(data)
+        finally:
+            os._exit(0)
+    theirs.close()
+    ours.send(b".")
+    assert ours.recv(1) == b".", "the child did not start"
+    _children[pid] = ours
+    return pid
+
+
+def end_child(pid):
+    _children.pop(pid).close()
+    os.waitpid(pid, 0)
 
 
 def enter_namespaces():

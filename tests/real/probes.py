@@ -115,6 +115,44 @@ def card(box):
 
 
 @probe
+def kept_descriptor(box):
+    """Does importing a pool keep a descriptor, and does a forked or executed child then pin the slab?"""
+    exporter, importer = client(box), client(box)
+    warm = Slab.offer(box, exporter, importer, CHUNK_BYTES).accept()  # it opens what is opened only once
+    warm.drop()
+    warm.destroy()
+
+    def opened_since(before):
+        return [about for number, about in importer.open_descriptors().items() if before.get(number) != about]
+
+    answers = {}
+    # The last child closes every duplicate that the mark shows, to learn whether that is a cure.
+    for how in ("no_child", "forked", "executed", "forked_and_closed"):
+        before_bytes = box.used_bytes()
+        before = importer.open_descriptors()
+        slab = Slab.offer(box, exporter, importer)
+        marking = importer.mark(slab.descriptor)
+        slab.accept()
+        kept = opened_since(before)
+        child = importer.start_idle_child(how) if how != "no_child" else None
+        answers[how] = {"drop": slab.drop()}
+        slab.destroy()
+        answers[how] |= watch_return(box, before_bytes)
+        if child:
+            importer.end_child(child)
+            answers[how]["returned_after_its_end"] = watch_return(box, before_bytes)["returned"]
+        else:
+            answers |= {"marking": marking, "kept": kept, "kept_after_destroy": opened_since(before)}
+
+    before = importer.open_descriptors()
+    descriptor = hand_over(box, exporter, importer, exporter.export_handle(SLAB_BYTES))
+    importer.mark(descriptor)
+    importer.import_handle(descriptor, SLAB_BYTES)
+    importer.close_descriptor(descriptor)
+    return answers | {"kept_by_a_vmm_import": opened_since(before)}
+
+
+@probe
 def exporter_death(box):
     """After the exporter is killed, can the importer use and free its slab, and does the memory return?"""
     importer = client(box)

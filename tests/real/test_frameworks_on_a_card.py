@@ -1,133 +1,142 @@
-"""NVIDIA's own runtime and libraries work through the shim, and their memory is caught.
-
-Starting a framework is slow, so each runs all its workloads once for each backing and once with no
-limit, and the tests read what those runs saw.
-"""
+"""NVIDIA's own runtime and libraries work through the shim, and their memory is caught."""
 
 import importlib.util
-import time
-from pathlib import Path
 
 import pytest
 
-from harness import GiB, MiB
-from harness.puppet import PuppetError
-from real.findings import record
-from real.workloads import BLOCK_BYTES
+from harness.real_machine import describe_card
+from real import findings
+from real.framework_runs import FILE, WORKLOADS, Run, slack_bytes, start
 
-WORKLOADS = {
-    "torch": ["training", "graphs", "triton_kernel", "compiled", "collective"],
-    "cupy": ["cupy_arithmetic"],
-    "jax": ["jax_arithmetic"],
-}
-# The card's count of a context is a little above NVML's figure for its process.
-SLACK_BYTES = 64 * MiB
+FIRST_SECONDS = 90  # for a workload with no limit, which meets cold disks and empty compiler caches
+LEAST_SECONDS = 30
+SLOWDOWN = 2
 
-_runs = {}
-
-
-def start(box, **variables):
-    puppet = box.puppet(context=False, **variables)
-    puppet.execute("sys.path.insert(0, folder); from workloads import *", folder=str(Path(__file__).parent))
-    return puppet
+# PyTorch comes first under each allocator, and `auto` is what a user gets.
+RUNS = [
+    *((framework, allocator) for framework in WORKLOADS for allocator in ("uncapped", "direct")),
+    *((framework, allocator) for framework in WORKLOADS for allocator in ("auto", "pool")),
+]
 
 
-def outcome(call, *arguments):
-    try:
-        return {"value": call(*arguments)}
-    except PuppetError as error:
-        return {"error": str(error)[-4000:]}
+def uncapped_results(box, framework):
+    """Found once for each kind of card: another may round differently."""
+    found = findings.recall(FILE).get(f"{framework}/uncapped", {})
+    if found.get("card") == describe_card() and found.get("is_complete"):
+        return found["results"]
+    return run_uncapped(box, framework)
 
 
 def run_uncapped(box, framework):
-    puppet = start(box)
-    results = {name: outcome(getattr(puppet, name), "cuda") for name in WORKLOADS[framework]}
-    puppet.kill()
-    return {"results": results}
+    run = Run(box, framework, "uncapped", describe_card())
+    run.work(dict.fromkeys(WORKLOADS[framework], FIRST_SECONDS))
+    run.end()
+    run.note(is_complete=True)
+    return run.found["results"]
 
 
-def run_capped(box, framework, allocator, workloads):
-    limit_bytes = min(6 * GiB, box.card_bytes // 2)
-    puppet = start(box, limit=limit_bytes, allocator=allocator)
-    run = {"limit_bytes": limit_bytes}
-    run["results"] = {name: outcome(getattr(puppet, name), "cuda") for name in workloads}
-
-    def job_bytes_on_the_card():
-        """Less the context of the broker's holder, which is there if the job has a slab."""
-        return box.used_bytes() - (box.context_bytes if box.job_bytes(field="pooled_bytes") else 0)
-
-    # What a library took by a path that is not hooked is charged only once it has been measured.
-    deadline = time.monotonic() + 10
-    run["uncharged_bytes_at_first"] = job_bytes_on_the_card() - box.job_bytes()
-    while (gap := job_bytes_on_the_card() - box.job_bytes()) > SLACK_BYTES and time.monotonic() < deadline:
-        time.sleep(0.1)
-    run["uncharged_bytes"] = gap
-    run["status"] = box.job()
-
-    run["refused"] = outcome(getattr(puppet, f"fill_{framework}"), limit_bytes // BLOCK_BYTES + 1)
-    run["card_bytes_when_full"] = job_bytes_on_the_card()
-    run["pooled_bytes_when_full"] = box.job_bytes(field="pooled_bytes")
-    run["stderr"] = puppet.stderr[-4000:]
-    puppet.kill()
-    return run
+def assert_caught(box, found, is_pooled):
+    assert found["refused"].get("value") is True, found["refused"]
+    assert max(found.get("uncharged_bytes", 0), found["uncharged_bytes_when_full"]) <= slack_bytes(box)
+    assert (
+        found["limit_bytes"] // 2 < found["card_bytes_when_full"] <= found["limit_bytes"] + slack_bytes(box)
+    )
+    assert is_pooled in (None, bool(found["pooled_bytes_when_full"]))
 
 
-def once(framework, name, run):
+def check_uncapped(box, framework):
+    failed = {name: result for name, result in run_uncapped(box, framework).items() if "value" not in result}
+    if failed and "GPUQUOTA_SIM" in box.env() and "copies" not in failed:
+        pytest.skip(f"a simulated card runs no kernels, which these need: {', '.join(failed)}")
+    assert not failed, f"these fail without gpuquota, so they can show nothing: {', '.join(failed)}"
+
+
+def check_capped(box, framework, allocator):
+    expected = {
+        name: result for name, result in uncapped_results(box, framework).items() if "value" in result
+    }
+    if not expected:
+        pytest.skip("it fails without gpuquota too")
+    patience = {name: max(LEAST_SECONDS, SLOWDOWN * result["seconds"]) for name, result in expected.items()}
+    run = Run(box, framework, allocator, describe_card())
+    if run.work(patience):
+        run.fill(max(patience.values()))
+
+    results = run.found["results"]
+    wrong = [name for name in expected if results.get(name, {}).get("value") != expected[name]["value"]]
+    assert not wrong, f"not as without gpuquota: {', '.join(wrong)}. See {FILE}: {results}"
+    # JAX takes its memory by cuMemCreate, which is never pooled, or by cuMemAlloc in older releases.
+    is_pooled = {"direct": False, "auto": framework == "torch", "pool": None if framework == "jax" else True}
+    assert_caught(box, run.found, is_pooled[allocator])
+
+
+@pytest.mark.real
+@pytest.mark.timeout(200)
+@pytest.mark.parametrize(("framework", "allocator"), RUNS)
+def test_framework_gives_the_same_results_and_is_capped(box, framework, allocator):
     if importlib.util.find_spec(framework) is None:
-        record("frameworks.json", framework, {"not_run": "it is not installed"})
+        findings.record(FILE, framework, {"not_run": "it is not installed"})
         pytest.skip(f"{framework} is not installed")
-    key = f"{framework}/{name}"
-    if key not in _runs:
-        try:
-            _runs[key] = run()
-        except AssertionError as error:  # kept, so that each later test does not wait for it again
-            _runs[key] = {"error": str(error)[-4000:]}
-        record("frameworks.json", key, _runs[key])
-    assert "error" not in _runs[key], _runs[key]["error"]
-    return _runs[key]
+    if allocator == "uncapped":
+        check_uncapped(box, framework)
+    else:
+        check_capped(box, framework, allocator)
 
 
-def capped(box, framework, allocator):
-    return once(framework, allocator, lambda: run_capped(box, framework, allocator, WORKLOADS[framework]))
-
-
-def assert_caught(run):
-    assert run["uncharged_bytes"] <= SLACK_BYTES
-    assert run["refused"] == {"value": True}
-    assert run["limit_bytes"] // 2 < run["card_bytes_when_full"] <= run["limit_bytes"] + SLACK_BYTES
-
-
-@pytest.mark.real
-@pytest.mark.parametrize("framework", WORKLOADS)
-def test_all_that_a_framework_takes_is_charged_and_capped(box, framework, allocator):
-    run = capped(box, framework, allocator)
-    assert_caught(run)
-    if framework != "jax":  # it takes its memory by cuMemCreate, which is never pooled
-        assert bool(run["pooled_bytes_when_full"]) == (allocator == "pool")
-
-
-@pytest.mark.real
-@pytest.mark.parametrize(
-    ("framework", "workload"), [(framework, name) for framework, names in WORKLOADS.items() for name in names]
-)
-def test_result_equals_the_uncapped_run(box, framework, workload, allocator):
-    expected = once(framework, "uncapped", lambda: run_uncapped(box, framework))["results"][workload]
-    assert "value" in expected, f"it fails without gpuquota too:\n{expected['error']}"
-    assert capped(box, framework, allocator)["results"][workload] == expected
+@pytest.fixture
+def results(tmp_path, monkeypatch):
+    monkeypatch.setenv("REAL_CARD_RESULTS", str(tmp_path))
 
 
 @pytest.mark.simulated
 @pytest.mark.frameworks
+@pytest.mark.usefixtures("results")
 def test_check_of_the_memory_passes_where_no_kernel_runs(box):
-    run = run_capped(box, "torch", "pool", ["training"])
-    assert "runs no kernels" in run["results"]["training"]["error"] or "CUDNN" in run["stderr"]
-    assert_caught(run)
+    run = Run(box, "torch", "pool", "simulated")
+    assert run.work({"copies": 90, "training": 90})
+    run.fill(90)
+    assert run.found["results"]["copies"]["value"] == (1 << 20) * ((1 << 20) - 1) // 2
+    assert "runs no kernels" in run.found["results"]["training"]["error"] or "CUDNN" in run.found["stderr"]
+    assert_caught(box, run.found, is_pooled=True)
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("results")
+def test_workload_that_hangs_or_crashes_costs_no_other_and_a_hang_is_not_repeated(box, monkeypatch):
+    def start_with_workloads(box, **variables):
+        puppet = start(box, **variables)
+        puppet.execute("""
+            def before(device): return 1
+            def hangs(device): call("cuDriverGetVersion", byref(c_int()))
+            def crashes(device): os.kill(os.getpid(), 9)
+            def after(device): return 2
+        """)
+        puppet.evaluate("bool(driver())")
+        return puppet
+
+    monkeypatch.setattr("real.framework_runs.start", start_with_workloads)
+    hang = box.machine.block("cuDriverGetVersion", tag="workloads")
+    box.machine.env["GPUQUOTA_SIM_TAG"] = "workloads"
+    for allocator in ("uncapped", "direct"):
+        assert Run(box, "some", allocator, "simulated").work(
+            {"before": 30, "hangs": 1, "crashes": 30, "after": 30}
+        )
+    assert not Run(box, "some", "pool", "simulated").work({"hangs": 1, "after": 30})
+
+    assert hang.hits == 1
+    first, second, third = (
+        findings.recall(FILE)[f"some/{name}"]["results"] for name in ("uncapped", "direct", "pool")
+    )
+    assert first["hangs"]["timed_out"] == 1 and "no answer" in first["crashes"]["error"]
+    assert second["hangs"] == {"not_run": "it timed out in some/uncapped"}
+    assert [run[name]["value"] for run in (first, second) for name in ("before", "after")] == [1, 2, 1, 2]
+    assert list(third) == ["hangs"]
 
 
 @pytest.mark.simulated
 @pytest.mark.frameworks
 def test_workloads_are_repeatable_on_the_cpu(box):
     puppet = start(box, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-    for name in ("training", "triton_kernel", "compiled", "collective"):
+    for name in ("copies", "training", "triton_kernel", "compiled", "collective"):
         workload = getattr(puppet, name)
         assert workload("cpu") == workload("cpu")

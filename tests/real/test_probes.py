@@ -10,12 +10,17 @@ from real.probes import PROBES, SLAB_BYTES
 
 
 @pytest.mark.real
+@pytest.mark.timeout(45)
 @pytest.mark.parametrize("name", PROBES)
 def test_probe_gets_an_answer(box, name):
     record("probes.json", name, {"question": PROBES[name].__doc__, "answer": None})  # should it fail
     answer = PROBES[name](box)
     record("probes.json", name, {"question": PROBES[name].__doc__, "answer": answer})
     assert answer
+
+
+def is_one_plain_duplicate(kept):
+    return [(about["same_open_file"], about["closes_on_exec"]) for about in kept] == [(True, False)]
 
 
 def case(name, expected, **switches):
@@ -29,6 +34,25 @@ def case(name, expected, **switches):
     ("name", "expected"),
     [
         case("card", {"name": lambda name: "Simulated" in name, "total_bytes": 16384 * MiB}),
+        case(
+            "kept_descriptor",
+            {"kept": is_one_plain_duplicate, "kept_after_destroy": [], "no_child.returned": True}
+            | {"forked.kept_bytes": SLAB_BYTES, "forked.returned_after_its_end": True}
+            | {"executed.kept_bytes": SLAB_BYTES, "executed.returned_after_its_end": True}
+            | {"marking": "ok", "forked_and_closed.returned": True},
+            import_keeps_descriptor=True,
+        ),
+        case(
+            "kept_descriptor",
+            {"kept": [], "forked.returned": True, "executed.returned": True},
+            import_keeps_descriptor=False,
+        ),
+        case(
+            "kept_descriptor",
+            {"kept": [], "no_child.returned": True, "forked_and_closed.returned": False},
+            import_keeps_descriptor=False,
+            free_under_fork_releases=False,
+        ),
         case("exporter_death", {"data_intact": True, "write": "ok", "memory.returned": True}),
         case("exporter_death", {"data_intact": False}, importer_survives_exporter=False),
         case(

@@ -29,6 +29,17 @@ def _convolutional_network(device):
     ).to(device)
 
 
+def copies(device):
+    """The runtime alone, with no kernel and no library."""
+    torch = _torch()
+    torch.use_deterministic_algorithms(False)  # or a new tensor would be filled by a kernel
+    values = torch.arange(1 << 20, dtype=torch.int32)
+    pinned = values.pin_memory() if device == "cuda" else values
+    back = pinned.to(device, non_blocking=True).clone().cpu()
+    assert torch.equal(back, values)
+    return back.sum().item()
+
+
 def training(device):
     """cuDNN and cuBLAS. Dropping the cache between steps makes the allocator reuse freed blocks."""
     torch = _torch()
