@@ -7,6 +7,9 @@ import pytest
 from harness import GiB, MiB
 from harness.box import Box
 
+# These are about the broker's files and sockets, and the command's arguments and signals.
+CARDLESS = ("tests/broker/", "tests/cli/", "tests/shim/test_wire.py")
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the first real GPU, which must be idle")
@@ -24,7 +27,7 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         if config.getoption("--gpu"):
             is_marked = any(map(item.get_closest_marker, ("simulated", "machine", "cardless")))
-            return "box" in item.fixturenames and not is_marked
+            return "box" in item.fixturenames and not is_marked and not item.nodeid.startswith(CARDLESS)
         return not item.get_closest_marker("real")
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

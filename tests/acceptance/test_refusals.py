@@ -4,6 +4,8 @@ import pytest
 
 from harness import SUCCESS, GiB, MiB, wait_until
 
+pytestmark = pytest.mark.cardless
+
 
 def refusal(job):
     """The one message of a puppet that tries to use the GPU, and must fail."""

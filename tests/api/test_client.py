@@ -22,6 +22,7 @@ def start_in_job(box, owner):
     return child
 
 
+@pytest.mark.cardless
 def test_importing_the_package_loads_nothing_else(box):
     source = "import sys; before = set(sys.modules); import gpuquota; print(*set(sys.modules) - before)"
     loaded = box.python(source).stdout.split()
@@ -132,6 +133,7 @@ def test_a_reservation_and_a_subscription_outlive_the_broker(box, program):
     assert box.status()["jobs"] == []
 
 
+@pytest.mark.cardless
 def test_threads_and_forked_children_share_a_client(box, program):
     owner = program()
     owner.execute("""

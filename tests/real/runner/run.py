@@ -75,13 +75,19 @@ class Run:
         """Returns False if pytest itself is at fault, so that starting it again would not help."""
         command = [sys.executable, "-u", "-m", "pytest", "--gpu", "-v", "--tb=short", "--no-summary"]
         command += ["-m", "not slow and not soak", "--continue-on-collection-errors"]
-        command += ["-p", "no:cacheprovider", "-p", "real.runner.plugin", f"--stage={stage.name}"]
-        command += [f"--timeout={TEST_SECONDS}", f"--start-until={until}", *stage.arguments]
+        command += ["-p", "no:cacheprovider", "-p", "pytest_timeout", "-p", "real.runner.plugin"]
+        command += [
+            f"--stage={stage.name}",
+            f"--timeout={TEST_SECONDS}",
+            f"--start-until={until}",
+            *stage.arguments,
+        ]
         waited = self._waiting(stage)
         with (self._folder / "log.txt").open("ab") as log:
             process = subprocess.Popen(
                 command,
-                env=os.environ | {"TMPDIR": scratch},
+                # The Python that has PyTorch may have any plugins.
+                env=os.environ | {"TMPDIR": scratch, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
