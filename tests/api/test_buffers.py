@@ -32,8 +32,8 @@ def test_buffers_fill_the_limit_exactly_and_go_back_to_the_card(box, program, al
     assert owner.read(last, 4) == b"last"
     assert owner.evaluate("job.usage().used_bytes") == 4 * GiB
     assert box.job_bytes(field="pooled_bytes") == (4 * GiB if allocator == "pool" else 0)
-    wait_for_value(lambda: buffer_bytes(box), 4 * GiB)
-    wait_for_value(lambda: box.status()["gpus"][0]["unmanaged_bytes"], box.context_bytes)
+    wait_for_value(lambda: buffer_bytes(box), box.about(4 * GiB))
+    wait_for_value(lambda: box.status()["gpus"][0]["unmanaged_bytes"], box.about(box.context_bytes))
 
     error = owner.failure("job.allocate('2MiB')")
     assert isinstance(error, gpuquota.QuotaExceeded)
@@ -45,10 +45,10 @@ def test_buffers_fill_the_limit_exactly_and_go_back_to_the_card(box, program, al
     owner.execute("with job.allocate('1GiB') as third: assert job.usage().used_bytes == 2 * GiB")
     owner.execute("del second")
     assert owner.evaluate("job.usage().used_bytes") == 0
-    wait_for_value(lambda: buffer_bytes(box), 0)
+    wait_for_value(lambda: buffer_bytes(box), box.about(0))
 
     owner.execute("left = job.allocate('1GiB'); job.close(); assert left.is_freed")
-    wait_for_value(lambda: buffer_bytes(box), 0)
+    wait_for_value(lambda: buffer_bytes(box), box.about(0))
     wait_for_value(lambda: box.status()["jobs"], [])
 
 

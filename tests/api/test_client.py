@@ -80,8 +80,8 @@ def test_children_share_the_reservation_until_it_is_closed(box, program):
     first.alloc(2 * GiB)
     assert second.try_alloc(2 * GiB)[0] == OUT_OF_MEMORY
     usage = owner.evaluate("job.usage()")
-    assert (usage.used_bytes, usage.denials) == (2 * GiB + 2 * box.context_bytes, 1)
-    assert usage.free_bytes == 4 * GiB - box.used_bytes()
+    assert (usage.used_bytes, usage.denials) == (box.about(2 * GiB + 2 * box.context_bytes), 1)
+    assert usage.free_bytes == box.about(4 * GiB - box.used_bytes())
     assert second.evaluate("__import__('gpuquota').usage().id") == owner.evaluate("job.id")
     assert "2.0 GiB" in owner.evaluate("client.why(job)")
 
@@ -193,7 +193,8 @@ def test_limit_caps_this_process_and_usage_reports_it(box, program):
     job.open_context()
     job.alloc(GiB)
     assert job.try_alloc(GiB)[0] == OUT_OF_MEMORY
-    assert job.evaluate("gpuquota.usage().used_bytes") == box.used_bytes() == GiB + box.context_bytes
+    assert job.evaluate("gpuquota.usage().used_bytes") == box.about(GiB + box.context_bytes)
+    assert box.used_bytes() == box.about(GiB + box.context_bytes)
 
     too_late = program(context=True)
     assert isinstance(too_late.failure("gpuquota.limit('1GiB')"), gpuquota.Error)

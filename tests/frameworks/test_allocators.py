@@ -10,8 +10,6 @@ pytestmark = pytest.mark.frameworks
 
 SETTINGS = {"native": None, "expandable": "expandable_segments:True", "async": "backend:cudaMallocAsync"}
 BLOCK = 256 * MiB
-# On a real card, the card's count of a context is a little above NVML's figure for its process.
-SLACK = 32 * MiB
 
 
 @pytest.fixture(params=SETTINGS)
@@ -25,7 +23,8 @@ def test_limit_holds_and_memory_comes_back(box, torch_job, settings, allocator):
     job = torch_job(limit=limit, allocator=allocator, **settings)
     free_at_first, total = job.free_and_total()
     assert total == job.evaluate("torch.cuda.get_device_properties(0).total_memory") == limit
-    assert abs(free_at_first - (limit - box.context_bytes)) <= SLACK
+    assert free_at_first == box.about(limit - box.context_bytes)
+    soon_seconds = 10 if box.slack_bytes else 1  # a real driver's time is not ours to bound
 
     def job_bytes(is_pooled):
         return box.used_bytes() - (box.context_bytes if is_pooled else 0)  # the holder's is the broker's
@@ -33,24 +32,34 @@ def test_limit_holds_and_memory_comes_back(box, torch_job, settings, allocator):
     assert job.fill(BLOCK) == 6
     is_pooled = box.job_bytes(field="pooled_bytes") > 0
     assert is_pooled == (allocator == "pool" and not settings["PYTORCH_CUDA_ALLOC_CONF"])
-    assert limit - BLOCK < job_bytes(is_pooled) <= limit + SLACK
+    assert limit - BLOCK < job_bytes(is_pooled) <= limit + box.slack_bytes
     assert job.free_and_total()[0] < BLOCK
     assert job.intact() == 6
 
     # PyTorch answers the first refusal by dropping its cache, and the second try must succeed.
     job.drop()
     assert job.hold(6 * BLOCK) and job.intact() == 1
-    assert job_bytes(is_pooled) <= limit + SLACK
+    assert job_bytes(is_pooled) <= limit + box.slack_bytes
 
     job.drop()
     job.empty_cache()
-    wait_until(lambda: job_bytes(is_pooled) <= box.context_bytes + SLACK, "the cache is back on the card", 1)
-    wait_until(lambda: abs(job.free_and_total()[0] - free_at_first) <= SLACK, "the job is told so", 1)
+    wait_until(
+        lambda: job_bytes(is_pooled) <= box.context_bytes + box.slack_bytes,
+        "the cache is back on the card",
+        soon_seconds,
+    )
+    wait_until(
+        lambda: job.free_and_total()[0] == box.about(free_at_first), "the job is told so", soon_seconds
+    )
 
     assert job.fill(BLOCK) == 6
     job.signal(signal.SIGKILL)
     wait_until(lambda: not job.alive(), "the kernel has ended the process")
-    wait_until(lambda: job_bytes(is_pooled) <= SLACK, "a killed job's memory is back on the card", 1)
+    wait_until(
+        lambda: job_bytes(is_pooled) <= box.slack_bytes,
+        "a killed job's memory is back on the card",
+        soon_seconds,
+    )
 
 
 @pytest.mark.simulated

@@ -15,8 +15,11 @@ BLOCK = 320 * MiB  # whole pages for either allocator
 )
 def test_tensors_spill_after_the_cache_is_dropped(box, torch_job, settings, tier):
     box.configure('[spill]\nhost = "16GiB"')
-    limit = box.context_bytes + 4 * BLOCK + 16 * MiB
+    room = 4 * BLOCK + 16 * MiB
+    limit = box.context_bytes + room + box.slack_bytes
     job = torch_job(limit=limit, spill=f"{tier}:{3 * BLOCK}B", PYTORCH_CUDA_ALLOC_CONF=settings)
+    job.execute("torch.cuda.Stream(); free_and_total()")  # these are part of what the context costs
+    limit = box.fit_limit(room)
 
     def spilled_bytes():
         size = box.job_bytes(field="spilled_bytes")

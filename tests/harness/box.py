@@ -216,6 +216,17 @@ class Box:
         """For comparing with a figure that rests on NVML, as each that includes a context does."""
         return pytest.approx(size_bytes, abs=self.slack_bytes) if self.slack_bytes else size_bytes
 
+    def fit_limit(self, room_bytes):
+        """Leaves the only job, which has a context and no block, just this much. Returns its limit.
+
+        It must have started with `context_bytes + room_bytes + slack_bytes`, which is right when simulated.
+        """
+        if not self.slack_bytes:
+            return self.context_bytes + room_bytes
+        limit_bytes = self.job_bytes() + room_bytes
+        self.gpuquota("resize", self.job()["id"], "--limit", f"{limit_bytes}B")
+        return limit_bytes
+
     def used_bytes(self, index=0):
         """What the card itself says is in use, the holder's context included."""
         return self.machine.used_bytes(index)

@@ -54,6 +54,12 @@ def _context_bytes():
     return int(subprocess.check_output([sys.executable, "-c", code], cwd=Path(PROGRAM).parent, env=env))
 
 
+def every_uuid():
+    _card()
+    indices = range(pynvml.nvmlDeviceGetCount())
+    return [pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in indices]
+
+
 def describe_card():
     """What must be the same for a finding from another machine to hold on this one."""
     return f"{pynvml.nvmlDeviceGetName(_card())}, driver {pynvml.nvmlSystemGetDriverVersion()}"
@@ -90,7 +96,8 @@ class RealMachine:
         (self.folder / "state").mkdir(0o700)
         self.verdicts = Verdicts(str(self.folder / "state"), pynvml.nvmlSystemGetDriverVersion())
         verdict = msgspec.structs.replace(passed or Verdict(None, True), slab_bytes=MAX_SLAB_BYTES)
-        self.verdicts.save(self.uuid(0), verdict)
+        for gpu in every_uuid():  # a broker serves them all
+            self.verdicts.save(gpu, verdict)
 
     def __enter__(self):
         self._wait_until_idle("before this test")

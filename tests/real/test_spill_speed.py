@@ -1,9 +1,9 @@
 """Measures how much slower a spilled block is. On a simulated card it only shows that the measuring works."""
 
-import pynvml
 import pytest
 
 from harness import MiB
+from harness.real_machine import every_uuid
 from real.findings import record
 
 TIMING = """
@@ -21,17 +21,10 @@ def gib_per_second(size, name, *args):
 """
 
 
-def every_real_card():
-    return ",".join(
-        pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
-        for index in range(pynvml.nvmlDeviceGetCount())
-    )
-
-
 @pytest.mark.parametrize("tier", ["host", pytest.param("peer", marks=pytest.mark.real)])
 def test_slowdown_of_a_spilled_block(box, request, tier):
     size = 1024 * MiB if request.config.getoption("--gpu") else 4 * MiB  # far beyond any card's cache
-    variables = {"CUDA_VISIBLE_DEVICES": every_real_card()} if tier == "peer" else {}
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(every_uuid())} if tier == "peer" else {}
     limit = box.context_bytes + 2 * size + size // 2
     job = box.puppet(limit=limit, spill=f"{tier}:{size}B", allocator="direct", **variables)
     if tier == "peer" and not any(job.out("cuDeviceCanAccessPeer", 0, peer)[1] for peer in range(1, 16)):

@@ -17,8 +17,8 @@ PATIENCE_SECONDS = 70  # the broker gives the test a minute
 
 def find_verdict(box: Box) -> dict[str, Any]:
     """Has a broker test the card, as a user's would, and records what it says."""
-    for stored in Path(box.machine.env["GPUQUOTA_STATE_DIR"]).iterdir():
-        stored.unlink()
+    (stored,) = Path(box.machine.env["GPUQUOTA_STATE_DIR"]).glob(f"*{box.machine.uuid(0)}*")
+    stored.unlink()
     began = time.monotonic()
     broker = box.serve()
     box.puppet(limit=2 * GiB, allocator="pool", context=False).send("try_open")

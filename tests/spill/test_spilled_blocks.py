@@ -18,7 +18,8 @@ def full_job(box):
 
     def start(spill, **variables):
         variables = {"allocator": "direct", "name": "spiller"} | variables
-        job = box.puppet(limit=box.context_bytes + GiB, spill=spill, **variables)
+        job = box.puppet(limit=box.context_bytes + GiB + box.slack_bytes, spill=spill, **variables)
+        box.fit_limit(GiB)
         job.first = job.alloc(GiB)
         return job
 
