@@ -50,5 +50,6 @@ def test_tensors_spill_after_the_cache_is_dropped(box, torch_job, settings, tier
     job.execute("import torch_calls; del torch_calls.graph, torch_calls.copied; drop(); empty_cache()")
     assert spilled_bytes() == 0
     # An expandable segment has no addresses for it, and PyTorch would crash if it got the memory.
-    assert job.hold(6 * BLOCK) == (settings is None)
+    beyond_its_addresses = (limit + box.slack_bytes) * 9 // 8 + 64 * MiB
+    assert job.hold(6 * BLOCK) if settings is None else not job.hold(max(6 * BLOCK, beyond_its_addresses))
     assert job.hold(BLOCK)
