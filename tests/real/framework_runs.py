@@ -64,13 +64,7 @@ class Run:
     def work(self, patience_seconds: dict[str, float]) -> bool:
         """Runs these workloads in order. Returns False if the first one hangs, now or in an earlier run."""
         for position, (name, seconds) in enumerate(patience_seconds.items()):
-            hung = findings.recall(FILE).get("timed_out", {})
-            if name in hung:
-                result = {"not_run": f"it timed out in {hung[name]}"}
-            else:
-                result = outcome(self._living_puppet(), name, "cuda", seconds)
-            if "timed_out" in result:
-                findings.record(FILE, "timed_out", hung | {name: self._key})
+            result = self._attempt(name, "cuda", seconds)
             self.note(results=self.found["results"] | {name: result})
             if "timed_out" in result or ("error" in result and not is_sound(self._living_puppet())):
                 self.end()
@@ -86,7 +80,7 @@ class Run:
             self.note(uncharged_bytes_at_first=self._uncharged_bytes())
             self.note(uncharged_bytes=self._settled_uncharged_bytes(), status=box.status()["jobs"])
         most = self.found["limit_bytes"] // BLOCK_BYTES + 1
-        self.note(refused=outcome(puppet, f"fill_{self._framework}", most, patience_seconds))
+        self.note(refused=self._attempt(f"fill_{self._framework}", most, patience_seconds))
         self.note(stderr=puppet.stderr[-4000:])
         if "value" in self.found["refused"]:
             self.note(uncharged_bytes_when_full=self._settled_uncharged_bytes())
@@ -104,6 +98,15 @@ class Run:
             self._puppet.kill()
             self._puppet.process.end()  # a compiler's workers too
             self._puppet = None
+
+    def _attempt(self, name: str, argument: object, patience_seconds: float) -> Found:
+        hung = findings.recall(FILE).get("timed_out", {})
+        if name in hung:
+            return {"not_run": f"it timed out in {hung[name]}"}
+        result = outcome(self._living_puppet(), name, argument, patience_seconds)
+        if "timed_out" in result:
+            findings.record(FILE, "timed_out", hung | {name: self._key})
+        return result
 
     def _living_puppet(self) -> Puppet:
         self._puppet = self._puppet or start(self._box, **self._variables)

@@ -76,6 +76,7 @@ def check_capped(box, framework, allocator):
 def test_framework_gives_the_same_results_and_is_capped(box, framework, allocator):
     if importlib.util.find_spec(framework) is None:
         findings.record(FILE, framework, {"not_run": "it is not installed"})
+        assert framework != "torch", "run the suite with a Python that has PyTorch"
         pytest.skip(f"{framework} is not installed")
     if allocator == "uncapped":
         check_uncapped(box, framework)

@@ -11,10 +11,9 @@ DYING_SECONDS = 5.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def adopt_orphans() -> None:
-    """A broker leaves its parent on purpose. From now on it becomes our child, and not init's."""
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
-        raise OSError(ctypes.get_errno(), "this kernel does not let a process adopt orphans")
+def adopt_orphans() -> bool:
+    """A broker leaves its parent on purpose. From now on it becomes our child, if the kernel allows."""
+    return ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
 
 
 def reap() -> dict[int, int]:

@@ -37,7 +37,8 @@ class Run:
         results.prepare(self._folder, earlier, retry=retry)
         self._told = outcomes.read()
         self._summarise()
-        descendants.adopt_orphans()
+        if not descendants.adopt_orphans():
+            self._say("this kernel lets no process adopt orphans, so a killed test may leave its broker")
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._end_now)
 
