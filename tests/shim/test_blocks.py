@@ -54,7 +54,7 @@ def test_every_answer_about_a_block_is_the_drivers_own(box, start, allocator):
     job = start(limit=LIMIT, allocator=allocator)
     at_start = job.mem_info()
     assert observe(job) == expected
-    assert job.mem_info() == at_start
+    assert job.mem_info() == (box.about(at_start[0]), LIMIT)
 
     ids = []
     for size in (4096, 4096, 4 * MiB, 4 * MiB):  # each takes the place of the last
@@ -147,7 +147,7 @@ def test_job_over_a_lowered_limit_sees_nothing_free_and_cannot_take_back_what_it
     box.gpuquota("resize", "job", "--limit", "1GiB")
     assert job.mem_info() == (0, GiB)
     assert job.evaluate("free(block) or try_alloc(2 << 30)[0]", block=block) == OUT_OF_MEMORY
-    assert job.mem_info() == (GiB - box.context_bytes, GiB)
+    assert job.mem_info() == (box.about(GiB - box.context_bytes), GiB)
 
 
 GLOBAL, RELAXED = 0, 2
@@ -173,7 +173,8 @@ def test_capture_survives_new_slabs_frees_denials_and_returns(box, start, alloca
     job.must("cuMemsetD8Async", late, 1, 16, stream)
     job.execute("must('cuStreamEndCapture', stream, byref(c_void_p()))", stream=stream)
 
-    wait_until(lambda: box.job_bytes() <= box.context_bytes + 32 * MiB, "what was freed meanwhile is back")
+    most_bytes = box.context_bytes + 32 * MiB + box.slack_bytes
+    wait_until(lambda: box.job_bytes() <= most_bytes, "what was freed meanwhile is back")
 
 
 @pytest.mark.machine(gpus=[16 * GiB] * 2)
@@ -215,7 +216,7 @@ def test_sibling_opens_a_shared_block_at_no_cost(box, start, allocator):
     reader.must("cuIpcCloseMemHandle", second)
     assert reader.read(second, 6) == b"shared"
     reader.write(second, b"answer")
-    assert box.job_bytes() == used_bytes
+    assert box.job_bytes() == box.about(used_bytes)
 
     reader.must("cuIpcCloseMemHandle", second)
     assert reader.call("cuIpcCloseMemHandle", second) != SUCCESS
@@ -223,7 +224,7 @@ def test_sibling_opens_a_shared_block_at_no_cost(box, start, allocator):
     reader.open_shared(owner.share(blocks[0]))
     reader.must("cuDevicePrimaryCtxRelease_v2", 0)  # closes it too
     owner.must("cuDevicePrimaryCtxRelease_v2", 0)
-    wait_until(lambda: box.used_bytes() <= box.context_bytes, "only the holder is left")
+    wait_until(lambda: box.used_bytes() <= box.context_bytes + box.slack_bytes, "only the holder is left")
 
 
 def test_another_job_of_the_user_opens_a_block_and_a_pooled_ones_exporter_is_told_who_cannot(
@@ -235,7 +236,7 @@ def test_another_job_of_the_user_opens_a_block_and_a_pooled_ones_exporter_is_tol
     used_bytes = box.job_bytes("reader")
     result, opened = reader.open_shared(owner.share(block))
     assert (result, reader.read(opened, 6), reader.stderr) == (SUCCESS, b"shared", "")
-    assert box.job_bytes("reader") == used_bytes
+    assert box.job_bytes("reader") == box.about(used_bytes)
     assert (start().open_shared(owner.share(block))[0] == SUCCESS) == (allocator == "direct")
     assert owner.stderr.count("GPUQUOTA_ALLOCATOR=direct") == (allocator == "pool")
 

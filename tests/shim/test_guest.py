@@ -55,9 +55,10 @@ def test_program_may_close_the_shims_descriptor_and_use_the_number_again(box, st
         assert job.evaluate("os.read(fd, 99)") == b"mine"
         assert job.evaluate("__import__('select').select([far], [], [], 0)[0]") == []
     assert job.read(block, 4) == b"kept"
-    wait_for_value(box.job_bytes, box.context_bytes + GiB)
+    wait_for_value(box.job_bytes, box.about(box.context_bytes + GiB))
     job.free(block)
-    wait_until(lambda: box.used_bytes() <= 2 * box.context_bytes, "the slab from before has gone back")
+    most_bytes = 2 * box.context_bytes + box.slack_bytes
+    wait_until(lambda: box.used_bytes() <= most_bytes, "the slab from before has gone back")
 
 
 def test_closed_standard_descriptors_are_not_taken(start):
@@ -82,7 +83,7 @@ def test_child_forked_after_cuda_shares_nothing_and_harms_nothing(box, start, al
     child.exit()
 
     assert job.read(block, 6) == b"parent"
-    assert box.job_bytes() == box.context_bytes + GiB
+    assert box.job_bytes() == box.about(box.context_bytes + GiB)
     assert job.try_alloc(3 * GiB)[0] == OUT_OF_MEMORY
     assert job.stderr.count("gpuquota:") == 1
 

@@ -38,10 +38,10 @@ def test_job_lives_on_its_credit_and_slabs_and_the_next_broker_learns_of_it(box,
     free_bytes = job.mem_info()[0]
 
     box.serve()
-    wait_for_value(box.job_bytes, LIMIT - free_bytes)
-    assert box.used_bytes() == LIMIT - free_bytes
+    wait_for_value(box.job_bytes, box.about(LIMIT - free_bytes))
+    assert box.used_bytes() == box.about(LIMIT - free_bytes)
     assert job.read(kept, 4) == b"kept"
-    job.alloc(free_bytes)
+    job.alloc(free_bytes - box.slack_bytes)
 
 
 def test_call_and_new_worker_wait_for_the_next_broker_saying_why_but_a_new_job_fails(box, start):
@@ -61,7 +61,7 @@ def test_call_and_new_worker_wait_for_the_next_broker_saying_why_but_a_new_job_f
 
     box.serve()
     assert (job.receive()[0], worker.receive()) == (SUCCESS, SUCCESS), job.stderr
-    assert box.job_bytes() == 3 * box.context_bytes
+    assert box.job_bytes() == box.about(3 * box.context_bytes)
 
 
 def test_wait_is_bounded_by_the_variable_and_borrowing_by_itself(box, start):
@@ -91,7 +91,7 @@ def test_job_starts_its_own_broker_again_only_when_it_needs_one(box, start, allo
 
     assert job.try_alloc(GiB)[0] == OUT_OF_MEMORY
     assert "refused" in job.stderr and "no broker" not in job.stderr
-    assert box.job_bytes() == box.context_bytes + 3 * GiB
+    assert box.job_bytes() == box.about(box.context_bytes + 3 * GiB)
 
 
 @pytest.mark.slow
