@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import calls, card, plot, scale, slabs, startup
+from benchmarks import calls, card, plot, scale, slabs, startup, waits
 from benchmarks.figures import HEADER
 from benchmarks.rig import Options
 
@@ -17,6 +17,7 @@ GROUPS = {
     "contention": calls.contention,
     "other": calls.other_calls,
     "traces": slabs.traces,
+    "waits": waits.under_auto,
     "start": startup.starts,
     "handover": startup.handover,
     "broker": scale.broker,

@@ -88,6 +88,8 @@ SWITCHES: dict[str, Switch] = {
         *("supported", "unsupported", "garbage"),
     ),
     "mig": Switch(False, "NVML says that MIG is on. Nothing else changes"),
+    "exclusive": Switch(False, "CUDA and NVML say that the cards are exclusive. Nothing else changes"),
+    "mps": Switch(False, "CUDA says that contexts are shared through MPS. Nothing else changes"),
     "cgroup_limits": Switch(False, "The driver is R615 and has memory limits per cgroup"),
     "fast": Switch(
         False, "For benchmarks: cuMemAlloc ignores other threads and processes, and keeps no peak"

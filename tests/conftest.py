@@ -15,8 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the first real GPU, which must be idle")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cardless: a real card would show nothing more, so --gpu skips it")
+def pytest_configure():
     # Under nohup or in a script's background these are ignored, and children would inherit that.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:

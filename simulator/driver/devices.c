@@ -224,6 +224,10 @@ API(cuDeviceGetAttribute)(int *value, CUdevice_attribute attribute, CUdevice dev
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
         return ANSWER(value, card_pci_bus(driver.cards[device]));
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
+        return ANSWER(value, SWITCH(EXCLUSIVE) ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : CU_COMPUTEMODE_DEFAULT);
+    case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
+        return ANSWER(value, SWITCH(MPS));
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED:

@@ -100,7 +100,8 @@ nvmlReturn_t nvmlDeviceGetArchitecture(nvmlDevice_t device, nvmlDeviceArchitectu
 }
 
 nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode) {
-    return ON_DEVICE(device, ANSWER(mode, NVML_COMPUTEMODE_DEFAULT));
+    return ON_DEVICE(device, ANSWER(mode, SWITCH(EXCLUSIVE) ? NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+                                                            : NVML_COMPUTEMODE_DEFAULT));
 }
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {

@@ -143,3 +143,12 @@ def test_with_no_figures_for_processes_the_test_steps_aside_for_the_first_contex
         box.puppet(limit=LIMIT, allocator="direct")
     assert box.job_bytes() == 414 * MiB
     wait_for_value(lambda: outcome(box), "passed")
+
+
+@pytest.mark.machine(switches={"exclusive": True})
+def test_exclusive_card_gets_no_context_of_the_brokers_even_for_a_job_that_asks_for_pools(box):
+    contexts = box.machine.count("cuDevicePrimaryCtxRetain")
+    box.serve()
+    box.puppet(limit=LIMIT, allocator="pool").alloc(GiB)
+    assert (contexts.calls, box.used_bytes()) == (1, GiB + 256 * MiB)
+    assert "not run: the card is exclusive" in box.gpuquota("status").stdout

@@ -76,7 +76,9 @@ def test_torch_cuda_graph_keeps_the_emptied_cache_until_its_capture_ends(box, to
 
 
 @pytest.mark.machine(gpus=[16 * GiB] * 2)
-def test_pytorch_is_not_pooled_on_two_gpus_in_a_rank_under_mps_or_with_no_cache(box, torch_job):
+def test_pytorch_is_not_pooled_on_two_gpus_in_a_rank_on_a_card_that_suits_no_holder_or_uncached(
+    box, torch_job
+):
     (box.folder / "control").touch()
     parent = torch_job(limit=8 * GiB)
     one = {"CUDA_VISIBLE_DEVICES": "0"}
@@ -91,3 +93,8 @@ def test_pytorch_is_not_pooled_on_two_gpus_in_a_rank_under_mps_or_with_no_cache(
         job = parent.child("fork", context=False, **variables)  # saves importing PyTorch again
         assert job.hold(BLOCK)
         assert pooled_bytes(box, job) == expected_bytes, variables
+    for switch in ("mps", "exclusive"):
+        box.machine.set(switch, True)
+        job = parent.child("fork", context=False, **one)
+        assert job.hold(BLOCK) and pooled_bytes(box, job) == 0, switch
+        box.machine.set(switch, False)

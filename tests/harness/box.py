@@ -21,7 +21,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import users, wait_until
+from harness import tested, users, wait_until
 from harness.puppet import PROGRAM, Puppet
 
 GPUQUOTA = str(Path(sysconfig.get_path("scripts")) / "gpuquota")
@@ -63,6 +63,7 @@ class Box:
         self.context_bytes = context_bytes
         self.card_bytes = card_bytes  # of the first card
         self.slack_bytes = getattr(machine, "slack_bytes", 0)  # a simulated card's figures are exact
+        self.is_tested = hasattr(machine, "switches")  # see tested.py. Clear it before the first process
         self.folder = Path(tempfile.mkdtemp(prefix="box-"))  # short, for sockets
         self.folder.chmod(0o755)
         self._shared = False
@@ -134,6 +135,9 @@ class Box:
     def start(self, *command, user="root", options=None, **variables):
         """Starts a `Process` in the background. `options` are Popen's."""
         assert self._shared or user == "root", "call share() first"
+        if self.is_tested and (state := self.machine.env.get("GPUQUOTA_STATE_DIR")):
+            self.is_tested = False
+            tested.store_pass(self.machine, state)
         if self._shared:
             command = (sys.executable, "-IB", users.__file__, self.folder, user, *command)
         options = {"env": self.env(**variables), "cwd": self.folder} | (options or {})

@@ -18,7 +18,7 @@ _TELLING = ("driver", "nvml", "pool_", "import", "killed_", "free_under_", "larg
 
 @functools.cache
 def _stored_pass():
-    from harness.box import Box
+    from harness.box import Box  # which imports this
 
     with contextlib.closing(Box(Machine([16 * GiB]), 256 * MiB, 16 * GiB)) as box:
         box.is_tested = False

@@ -53,3 +53,10 @@ def wheel(once):
 
     (path,) = once("wheel", build).glob("dist/*")
     return path
+
+
+@pytest.fixture
+def box(box):
+    """The installed broker runs the self-test itself, on the Python that is being tried."""
+    box.is_tested = False
+    return box

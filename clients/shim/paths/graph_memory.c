@@ -61,8 +61,7 @@ static CUresult run_in_turn(graph_call *call, CUgraphExec executable, CUstream s
         struct gpu *gpu = reserves[device].gpu;
         if (!has_room_for(gpu, needs->on[device].most_bytes)) {
             tight = true;
-            /* The driver would rather grow than wait for a graph in another stream, as it knows of no limit.
-             */
+            /* The driver knows of no limit, so it would grow and not wait for another stream's graph. */
             if (frees_elsewhere(gpu, stream))
                 frees_wait(gpu);
         }
