@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):/usr/sbin
-PYTEST := $(BIN)/python -m pytest
+# Under PYTHONDONTWRITEBYTECODE, each of a test's processes would compile the package anew.
+PYTEST := $(BIN)/python -m compileall -q broker cli clients quota simulator src && $(BIN)/python -m pytest
 NATIVE := CMakeLists.txt quota/wire.py $(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))
 

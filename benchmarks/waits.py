@@ -53,7 +53,7 @@ def under_auto(options: Options) -> Iterator[Figure]:
 
         wait_until(lambda: box.status()["gpus"][0]["self_test"] == "passed", "the self-test has passed")
         job = _job(parent)
-        yield Figure("… once it has passed, with the holder's start", [job.tensor_ms()], "ms")
+        yield Figure("… once it has passed, with the holder's context to make", [job.tensor_ms()], "ms")
         plain_ms = [job.tensor_ms() for _ in range(options.rounds)]
         with box.machine.delay("nvmlDeviceGetComputeRunningProcesses", NVML_SECONDS):
             loaded_ms = [job.tensor_ms(new_kernel=True) for _ in range(options.rounds)]

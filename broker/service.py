@@ -179,7 +179,7 @@ class Broker:
         # A broker that a job started leaves alone the cards that none of its jobs uses.
         if self._idle_seconds is None and self._engine.rules.config.default_allocator != "direct":
             for slabs in self._slabs.values():
-                slabs.test_soon(again_if_in_doubt=True)
+                slabs.test_soon()
         self._listen({CONTROL_SOCKET_NAME, wire.SOCKET_NAME})
         count = len(self._cards)
         _log.info("serving %d GPU%s in %s", count, "s" * (count != 1), self._folder.path)

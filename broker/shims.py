@@ -248,7 +248,7 @@ class Shims:
         has_context = request.frame.kind == Kind.MEASURE and _has(request, Flag.CREATED)
         if has_context and (row := request.row):
             slabs = self._slabs[row.gpu]
-            if row.may_pool or slabs.pools.is_owed_a_test:
+            if request.link.allocator != "direct" or slabs.pools.is_owed_a_test:
                 slabs.test_soon()
 
     def _deny(self, step: instructions.Deny) -> None:

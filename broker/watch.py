@@ -133,7 +133,7 @@ class CardWatch:
                 cast(Request, question.ticket).refuse(cause)
 
     async def _look_once(self, survey: bool, questions: list[_Question], waiters: list[_Waiter]) -> None:
-        began_at, before, own_changes = time.monotonic(), self.changes(), self.own.changes
+        began_at, before, own_changes = time.monotonic(), self._changes(), self.own.changes
         shims = {row.member.process.pid for row in self._rows.values() if row.member.has_shim}
         with_contexts = {row.member.process.pid for row in self._rows.values() if row.gauge.contexts}
         looking = in_thread(lambda: self._observer.look(shims, with_contexts, survey))
@@ -149,7 +149,7 @@ class CardWatch:
         if error := looking.exception():
             return self._fail(str(error), questions, waiters)
 
-        look, after = looking.result(), self.changes()
+        look, after = looking.result(), self._changes()
         quiet = before == after and own_changes == self.own.changes and not self.own.changing
         steady = {row for row, changes in after.items() if before.get(row) == changes}
         self.own.is_listed |= bool(look.own_bytes)
@@ -170,8 +170,7 @@ class CardWatch:
         )
         _wake(waiters, look.reading)
 
-    def changes(self) -> dict[Row, int]:
-        """Differs between two calls if a job took or freed memory meanwhile."""
+    def _changes(self) -> dict[Row, int]:
         return {row: row.cells.changes for row in self._rows.values()}
 
     def _fail(self, problem: str, questions: list[_Question], waiters: list[_Waiter]) -> None:

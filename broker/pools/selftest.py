@@ -23,6 +23,7 @@ from gpuquota.quota.errors import Error
 RETURN_SECONDS = 1.5
 _PATTERN_BYTES = 64
 _SLAB = 1
+_UNMISTAKABLE_BYTES = 1 << 30
 
 
 class Failed(Exception):
@@ -150,9 +151,11 @@ class SelfTest:
         deadline = time.monotonic() + RETURN_SECONDS
         while self._held_bytes() + freed_bytes - self._before_bytes > self._slab_bytes // 2:
             if time.monotonic() > deadline:
-                # With no figures for processes, a neighbour's new memory looks the same.
+                # New memory that NVML gives to no process looks the same, such as a desktop's.
                 failure = f"a slab's memory did not return to the card {when}"
-                raise Failed(failure, certain=self._sides_are_listed)
+                raise Failed(
+                    failure, certain=self._sides_are_listed and self._slab_bytes >= _UNMISTAKABLE_BYTES
+                )
             time.sleep(0.02)
 
     def _held_bytes(self) -> int:

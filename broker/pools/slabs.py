@@ -108,8 +108,8 @@ class Slabs:
             spawn(self._let_go(slab, row))
         self.contexts_changed()
 
-    def test_soon(self, *, again_if_in_doubt: bool = False) -> None:
-        self.pools.test_soon(again_if_in_doubt=again_if_in_doubt)
+    def test_soon(self) -> None:
+        self.pools.test_soon()
         self.contexts_changed()
 
     def contexts_changed(self) -> None:

@@ -46,6 +46,7 @@ class Pools:
         self._preparing: asyncio.Task[None] | None = None
         self._preparing_since = 0.0
         self._is_testing = False
+        self._awaiting = 0  # jobs that must have a verdict before they start
         self._retest_at = 0.0
         self._faults = 0
         self._rest_until = 0.0
@@ -61,11 +62,10 @@ class Pools:
         """The holder, if it can make slabs now."""
         return self._child if self._child and self._child.is_alive and self._has_context else None
 
-    def test_soon(self, slab_bytes: int = wire.SLAB_UNIT_BYTES, *, again_if_in_doubt: bool = False) -> None:
+    def test_soon(self, slab_bytes: int = wire.SLAB_UNIT_BYTES) -> None:
         """Starts the self-test, if one is due and nobody could be harmed by it."""
         self.is_owed_a_test = False
-        if again_if_in_doubt:
-            self._forget_doubtful_verdict()
+        self._forget_doubtful_verdict()
         # Its processes are killed, which MPS's other clients may not survive.
         is_under_mps = self._watch.card.has_mps_clients or nvml.has_mps_daemon()
         if self._verdict is None and is_under_mps and not self.is_preparing:
@@ -76,7 +76,7 @@ class Pools:
     @property
     def may_hide_a_context(self) -> bool:
         """With no figures for processes, the first context's cost is found only on a card that is quiet."""
-        return self._is_testing and self._watch.context_bytes is None
+        return self._is_testing and not self._awaiting and self._watch.context_bytes is None
 
     async def step_aside(self) -> None:
         """Ends the self-test for now, unless NVML tells its processes apart."""
@@ -91,13 +91,16 @@ class Pools:
     async def await_verdict(self) -> None:
         self._forget_doubtful_verdict()
         if self._verdict is None:
+            self._awaiting += 1
             await finishes(self._prepare(wire.SLAB_UNIT_BYTES), TEST_SECONDS)
+            self._awaiting -= 1
 
     async def holder_for(self, slab_bytes: int, *, on_demand: bool) -> Child | None:
         """A holder that has been tested with a slab of this size, if one can be had soon.
 
         Only a job that has asked for the broker's memory, `on_demand`, waits for a self-test.
         """
+        self._forget_doubtful_verdict()
         for _ in range(2):  # what is under way may be only a test, or the last holder's end
             if self.ready is not None:
                 break
@@ -130,7 +133,7 @@ class Pools:
         return min(2 * tested_bytes, wire.MAX_SLAB_BYTES) if tested_bytes < wire.MAX_SLAB_BYTES else 0
 
     def _forget_doubtful_verdict(self) -> None:
-        """For someone who has asked for pools. A busy card may have caused a stored failure."""
+        """A busy card may have caused that failure."""
         if self._verdict and not self._verdict.certain and time.monotonic() >= self._retest_at:
             self._adopt(None)
 
@@ -195,7 +198,6 @@ class Pools:
             return None
         child = self._spawn(contexts_bytes + slab_bytes)
         self._watch.own.testing_bytes = self._claimed_bytes
-        changes = self._watch.changes()
         try:
             answer, _ = await child.ask(orders.SelfTest(self._gpu, slab_bytes), TEST_SECONDS)
             verdict = msgspec.json.decode(answer.data, type=orders.Verdict)
@@ -206,10 +208,7 @@ class Pools:
         finally:
             self._watch.own.testing_bytes = 0
         self._retest_at = time.monotonic() + _RETEST_SECONDS
-        if verdict.certain or changes == self._watch.changes():
-            self._verdicts.save(self._gpu, verdict)
-        else:  # jobs took or freed memory meanwhile, which may be all that went wrong
-            asyncio.get_running_loop().call_later(_RETEST_SECONDS, self._forget_doubtful_verdict)
+        self._verdicts.save(self._gpu, verdict)
         return verdict
 
     async def _open_context(self) -> None:

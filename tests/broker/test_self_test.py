@@ -90,7 +90,7 @@ def test_job_that_insists_on_pools_is_refused_even_if_it_is_the_first(box):
     assert "self-test" in job.stderr
 
 
-def test_failure_that_a_busy_card_could_explain_is_stored_and_serve_tries_again(box):
+def test_failure_that_a_busy_card_could_explain_is_stored_and_the_next_broker_tries_again(box):
     with box.machine.fail("cuMemAllocFromPoolAsync"):
         broker = box.serve()
         wait_for_value(lambda: outcome(box), "failed")
@@ -152,3 +152,13 @@ def test_exclusive_card_gets_no_context_of_the_brokers_even_for_a_job_that_asks_
     box.puppet(limit=LIMIT, allocator="pool").alloc(GiB)
     assert (contexts.calls, box.used_bytes()) == (1, GiB + 256 * MiB)
     assert "not run: the card is exclusive" in box.gpuquota("status").stdout
+
+
+@pytest.mark.machine(switches={"pool_ipc": "refused"})
+def test_job_that_awaits_the_verdict_gets_it_though_another_makes_the_first_context(box):
+    insistent = box.puppet(limit=LIMIT, allocator="pool", context=False)
+    with box.machine.block("cuDevicePrimaryCtxRetain", times=1) as fault:
+        insistent.send("try_open")
+        wait_until(lambda: fault.hits, "the self-test has begun")
+        box.puppet(limit=LIMIT, allocator="direct")
+    assert insistent.receive() != SUCCESS and "self-test" in insistent.stderr

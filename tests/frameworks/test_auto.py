@@ -98,3 +98,27 @@ def test_pytorch_is_not_pooled_on_two_gpus_in_a_rank_on_a_card_that_suits_no_hol
         job = parent.child("fork", context=False, **one)
         assert job.hold(BLOCK) and pooled_bytes(box, job) == 0, switch
         box.machine.set(switch, False)
+
+
+def test_child_that_is_forked_while_a_thread_allocates_can_load_a_library(torch_job):
+    job = torch_job(limit=4 * GiB)
+    job.execute("""
+        import signal, threading
+
+        def churn():
+            open_context()
+            while not done:
+                free(alloc(4096))
+
+        def forked_child_loads():
+            if not (pid := os.fork()):
+                signal.alarm(20)
+                ctypes.CDLL("libanl.so.1")
+                os._exit(0)
+            return os.waitpid(pid, 0)[1] == 0
+
+        done = False
+        threading.Thread(target=churn).start()
+    """)
+    assert job.evaluate("all(forked_child_loads() for _ in range(100))")
+    job.execute("done = True")

@@ -25,6 +25,7 @@ def doctor(box, **variables):
 
 
 def test_sound_machine_passes_by_a_real_denial(box):
+    box.is_tested = False
     report, found = doctor(box, limit="2MiB", job="secret")
     checks = [
         "driver",

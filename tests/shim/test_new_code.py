@@ -34,3 +34,10 @@ def test_allocation_with_ample_credit_waits_for_no_measurement(box, job):
 def test_blocks_that_come_near_the_limit_count_the_new_code(box, job, blocks, size):
     results = job.load_then(*[("cuMemAlloc_v2", size)] * blocks)
     assert results == [SUCCESS] * (blocks - 1) + [OUT_OF_MEMORY]
+
+
+def test_several_loads_in_a_row_all_count(job):
+    results = job.evaluate(
+        "[load_then() for _ in range(2)] and load_then(*[('cuMemAlloc_v2', 128 << 20)] * 21)"
+    )
+    assert results == [SUCCESS] * ((4096 - 256 - 3 * 400) // 128) + [OUT_OF_MEMORY]

@@ -8,7 +8,7 @@ enum { MAX_ASKS = 64 };
 /* No card comes near this, and sums of such sizes do not wrap. */
 #define MAX_CHARGE_BYTES (UINT64_C(1) << 56)
 
-/* More than newly loaded kernels usually take. */
+/* More than one load of code usually takes. */
 #define AMPLE_BYTES (UINT64_C(512) << 20)
 
 #define LOAD(figure) atomic_load_explicit(&(figure), memory_order_relaxed)
@@ -110,7 +110,7 @@ static bool ask(struct gpu *gpu, uint64_t bytes, uint32_t flags, bool keep) {
 void account_settle(struct gpu *gpu, uint64_t bytes) {
     if (!gpu_is_stale(gpu))
         return;
-    uint64_t margin_bytes = bytes > AMPLE_BYTES ? bytes : AMPLE_BYTES;
+    uint64_t margin_bytes = (bytes > AMPLE_BYTES ? bytes : AMPLE_BYTES) + gpu_unmeasured_bytes(gpu);
     if (bytes > MAX_CHARGE_BYTES || !account_has_credit(gpu, bytes + margin_bytes))
         gpu_measure(gpu);
     else if (!LOAD(gpu->overtaken))

@@ -2,6 +2,7 @@
 
 #include <execinfo.h>
 #include <link.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +17,21 @@ struct stack {
     void *frames[MAX_FRAMES];
     enum owner owners[MAX_FRAMES];
 };
+
+/* A child that was forked while we held the linker's lock would hang in its first dlopen. So forks wait. */
+static pthread_mutex_t looking = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock(void) {
+    pthread_mutex_lock(&looking);
+}
+
+static void unlock(void) {
+    pthread_mutex_unlock(&looking);
+}
+
+__attribute__((constructor)) static void hold_forks_off(void) {
+    pthread_atfork(lock, unlock, unlock);
+}
 
 /* By prefix, since wheels may add a hash to a name. */
 static bool is_named(const struct dl_phdr_info *library, const char *prefix) {
@@ -39,7 +55,14 @@ static bool pytorch_is_loaded(void) {
     if (now.tv_nsec == looked_at.tv_nsec && now.tv_sec == looked_at.tv_sec)
         return false;
     looked_at = now;
-    return dl_iterate_phdr(is_pytorch, NULL) && (loaded = true);
+    lock();
+    bool found = dl_iterate_phdr(is_pytorch, NULL);
+    unlock();
+    if (found) {
+        backtrace(&(void *){NULL}, 1); /* the first one opens a library, which no fork should wait for */
+        loaded = true;
+    }
+    return found;
 }
 
 static bool holds(const struct dl_phdr_info *library, uintptr_t address) {
@@ -65,8 +88,10 @@ static bool finds_pytorch(bool through_others) {
     if (!pytorch_is_loaded())
         return false;
     struct stack stack = {0};
+    lock();
     stack.count = backtrace(stack.frames, MAX_FRAMES);
     dl_iterate_phdr(name_frames, &stack);
+    unlock();
     int index = 0;
     while (index < stack.count && stack.owners[index] != SHIM) /* a sanitizer wraps backtrace */
         index++;

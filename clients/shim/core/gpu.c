@@ -14,7 +14,9 @@
 #include "loader/driver.h"
 
 DRIVER_FUNCTION_AS(cuDeviceGetUuid, CUuuid *, CUdevice);
+DRIVER_FUNCTION(cuCtxGetDevice);
 DRIVER_FUNCTION(cuDeviceGetAttribute);
+DRIVER_FUNCTION(cuMemGetInfo_v2);
 
 static struct gpu gpus[WIRE_MAX_GPUS];
 static _Atomic int gpu_count;
@@ -137,6 +139,7 @@ static bool ask_to_measure(struct gpu *gpu, uint32_t flags) {
 
 bool gpu_report_contexts(struct gpu *gpu, uint32_t flags) {
     gpu->overtaken = false;
+    gpu->level = 0;
     gpu->stale = FRESH;
     return ask_to_measure(gpu, flags);
 }
@@ -150,6 +153,8 @@ static void try_to_settle(struct gpu *gpu) {
     if (!atomic_compare_exchange_strong(&gpu->stale, &(enum staleness){DUE}, TRIED))
         return;
     ask_to_measure(gpu, 0);
+    if (gpu->stale == TRIED)
+        gpu->level = 0;
     if (!gpu->overtaken)
         atomic_compare_exchange_strong(&gpu->stale, &(enum staleness){TRIED}, FRESH);
 }
@@ -161,9 +166,25 @@ static bool settle_all(void) {
     return false;
 }
 
+/* From the driver, which answers far sooner than NVML. 0 unless the thread's context is on this GPU. */
+static uint64_t read_level(struct gpu *gpu) {
+    CUdevice device;
+    size_t free_bytes, total_bytes;
+    bool known = REAL(cuCtxGetDevice)(&device) == CUDA_SUCCESS && device == gpu->device &&
+                 REAL(cuMemGetInfo_v2)(&free_bytes, &total_bytes) == CUDA_SUCCESS;
+    return known ? free_bytes + gpu->own.used : 0;
+}
+
+uint64_t gpu_unmeasured_bytes(struct gpu *gpu) {
+    uint64_t before = gpu->level, now = before ? read_level(gpu) : 0;
+    return now && now < before ? before - now : 0;
+}
+
 void gpu_measure_soon(struct gpu *gpu) {
     static struct chore settling = {.step = settle_all, .delay_ms = 100};
     gpu->stale = DUE;
+    if (!gpu->level)
+        gpu->level = read_level(gpu);
     chore_start(&settling);
 }
 

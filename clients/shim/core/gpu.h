@@ -22,6 +22,7 @@ struct gpu {
     _Atomic uint32_t spills;   /* FLAG_SPILL_PEER and FLAG_SPILL_HOST */
     _Atomic enum staleness stale;
     _Atomic bool overtaken; /* a charge has gone ahead of the measurement that was due */
+    _Atomic uint64_t level; /* the card's free bytes and ours, when a measurement fell due; else 0 */
     _Atomic unsigned contexts;
 
     pthread_mutex_t asking; /* one thread at a time asks for credit */
@@ -58,6 +59,9 @@ void gpu_measure_soon(struct gpu *gpu);
 static inline bool gpu_is_stale(struct gpu *gpu) {
     return atomic_load_explicit(&gpu->stale, memory_order_relaxed) != FRESH;
 }
+
+/* What the card has lost since a measurement fell due, beyond what was charged. Neighbours blur it. */
+uint64_t gpu_unmeasured_bytes(struct gpu *gpu);
 
 /* Makes the measurement that gpu_measure_soon left for later. */
 static inline void gpu_settle(struct gpu *gpu) {

@@ -1,5 +1,5 @@
 /* Calls that take or release memory with no size argument. They cannot be refused: the broker measures the
- * process through NVML afterwards, and before its next charge. */
+ * process through NVML afterwards, and before any charge that leaves little credit. */
 #include "core/context.h"
 #include "loader/driver.h"
 
@@ -8,6 +8,14 @@ static CUresult changed_here(CUresult result) {
     struct context *context;
     if (result == CUDA_SUCCESS && context_current(&context) == CUDA_SUCCESS)
         gpu_measure_soon(context->gpu);
+    return result;
+}
+
+/* The same where it can be gigabytes, so that siblings must hear of it before the call returns. */
+static CUresult changed_much_here(CUresult result) {
+    struct context *context;
+    if (result == CUDA_SUCCESS && context_current(&context) == CUDA_SUCCESS)
+        gpu_measure(context->gpu);
     return result;
 }
 
@@ -134,20 +142,16 @@ HOOK(cuLibraryGetUnifiedFunction, void **function, CUlibrary library, const char
     return result ? result : looked_up((uintptr_t)*function);
 }
 
-/* Stack, heap and the like. These can be gigabytes, so siblings must hear of it before the call returns. */
+/* Stack, heap and the like */
 
 HOOK(cuCtxSetLimit, CUlimit limit, size_t value) {
-    CUresult result = REAL(cuCtxSetLimit)(limit, value);
-    struct context *context;
-    if (result == CUDA_SUCCESS && context_current(&context) == CUDA_SUCCESS)
-        gpu_measure(context->gpu);
-    return result;
+    return changed_much_here(REAL(cuCtxSetLimit)(limit, value));
 }
 
 /* Memory of another API, and the end of a binding (see virtual.c) */
 
 HOOK(cuImportExternalMemory, CUexternalMemory *memory, const CUDA_EXTERNAL_MEMORY_HANDLE_DESC *description) {
-    return changed_here(REAL(cuImportExternalMemory)(memory, description));
+    return changed_much_here(REAL(cuImportExternalMemory)(memory, description));
 }
 
 HOOK(cuDestroyExternalMemory, CUexternalMemory memory) {
