@@ -157,7 +157,6 @@ class Pools:
                 return
             if test_bytes:
                 await self._test(test_bytes)
-            self._is_testing = False
             if holder_for_bytes and self._is_proven(holder_for_bytes):
                 await self._open_context()
         except HolderGone:
@@ -177,6 +176,7 @@ class Pools:
         try:
             self._verdict = await self._find_verdict(least_bytes) or self._verdict
         finally:
+            self._is_testing = False  # with the verdict: the next block may already be pooled
             self._adopt(self._verdict)
         self._watch.look_soon()
         if self._verdict and self._verdict.failure:
