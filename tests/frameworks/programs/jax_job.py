@@ -1,21 +1,16 @@
 """Puts arrays on the GPU with JAX until one is refused, then reads them back. Reports as JSON."""
 
+import functools
 import json
 import sys
 
 import jax
 import numpy
+from blocks import numbered_block
 
-block_bytes = int(sys.argv[1])
+block = functools.partial(numbered_block, size_bytes=int(sys.argv[1]))
 (device,) = jax.devices()
 report = {"platform": device.platform, "pool_bytes": (device.memory_stats() or {}).get("bytes_limit")}
-
-
-def block(number):
-    values = numpy.zeros(block_bytes // 4, numpy.int32)
-    values[:1024] = values[-1024:] = numpy.arange(1024) + number
-    return values
-
 
 arrays = []
 try:

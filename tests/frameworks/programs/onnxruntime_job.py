@@ -1,21 +1,16 @@
 """Puts values on the GPU with ONNX Runtime until one is refused, then reads them back. Reports as JSON."""
 
+import functools
 import json
 import sys
 
 import numpy
 import onnxruntime
+from blocks import numbered_block
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-block_bytes = int(sys.argv[1])
+block = functools.partial(numbered_block, size_bytes=int(sys.argv[1]))
 report = {}
-
-
-def block(number):
-    values = numpy.zeros(block_bytes // 4, numpy.float32)
-    values[:1024] = values[-1024:] = numpy.arange(1024) + number
-    return values
-
 
 values = []
 try:

@@ -1,20 +1,15 @@
 """Puts tensors on the GPU with TensorFlow until one is refused, then reads them back. Reports as JSON."""
 
+import functools
 import json
 import sys
 
 import numpy
 import tensorflow as tf
+from blocks import numbered_block
 
-block_bytes = int(sys.argv[1])
+block = functools.partial(numbered_block, size_bytes=int(sys.argv[1]))
 report = {}
-
-
-def block(number):
-    values = numpy.zeros(block_bytes // 4, numpy.float32)
-    values[:1024] = values[-1024:] = numpy.arange(1024) + number
-    return values
-
 
 tensors = []
 try:
