@@ -64,6 +64,7 @@ class Box:
         self.card_bytes = card_bytes  # of the first card
         self.slack_bytes = getattr(machine, "slack_bytes", 0)  # a simulated card's figures are exact
         self.is_tested = hasattr(machine, "switches")  # see tested.py. Clear it before the first process
+        self._has_started = False
         self.folder = Path(tempfile.mkdtemp(prefix="box-"))  # short, for sockets
         self.folder.chmod(0o755)
         self._shared = False
@@ -135,9 +136,9 @@ class Box:
     def start(self, *command, user="root", options=None, **variables):
         """Starts a `Process` in the background. `options` are Popen's."""
         assert self._shared or user == "root", "call share() first"
-        if self.is_tested and (state := self.machine.env.get("GPUQUOTA_STATE_DIR")):
-            self.is_tested = False
+        if self.is_tested and not self._has_started and (state := self.machine.env.get("GPUQUOTA_STATE_DIR")):
             tested.store_pass(self.machine, state)
+        self._has_started = True
         if self._shared:
             command = (sys.executable, "-IB", users.__file__, self.folder, user, *command)
         options = {"env": self.env(**variables), "cwd": self.folder} | (options or {})
@@ -191,15 +192,17 @@ class Box:
         )
 
     def serve(self, *arguments, **keywords):
-        """Starts `gpuquota serve`, and returns its `Process` once it answers."""
+        """Starts `gpuquota serve`, and returns its `Process` once it answers and any self-test is over."""
         broker = self.start(GPUQUOTA, "serve", *arguments, **keywords)
 
-        def answers():
+        def is_ready():
             assert broker.poll() is None, broker.stderr_text
-            output = self.gpuquota("status", "--json", check=False).stdout
-            return output and (json.loads(output)["broker"] or {}).get("pid") == broker.pid
+            status = json.loads(self.gpuquota("status", "--json", check=False).stdout or "{}")
+            if (status.get("broker") or {}).get("pid") != broker.pid:
+                return False
+            return not (self.is_tested and tested.is_testing(status))
 
-        wait_until(answers, "the broker answers")
+        wait_until(is_ready, "the broker is ready")
         return broker
 
     def status(self):

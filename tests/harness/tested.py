@@ -1,12 +1,15 @@
 """Most tests start on a card that has passed the pool self-test, as every job but a machine's first does.
 
 A broker would otherwise run it in the background, and take memory while the test counts the card's.
+Where no pass can be stored, or the test has lost it, `Box.serve` waits for the self-test to end.
 """
 
 import contextlib
 import functools
 import json
 from pathlib import Path
+
+import psutil
 
 from gpuquota.simulator.machine import Machine
 from gpuquota.simulator.switches import SWITCHES
@@ -37,3 +40,10 @@ def store_pass(machine, folder):
     entry["verdict"]["context_bytes"] = switches["context_bytes"]
     for index in range(len(machine.gpus)):
         Path(folder, f"self-test-{machine.uuid(index)}.json").write_text(json.dumps(entry))
+
+
+def is_testing(status):
+    """Whether the broker of this status tests a card, or still has the holder that did."""
+    if any(gpu["self_test"] == "running" for gpu in status["gpus"]):
+        return True
+    return not status["jobs"] and bool(psutil.Process(status["broker"]["pid"]).children())
