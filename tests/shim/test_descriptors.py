@@ -58,6 +58,8 @@ def importer(request, box):
         puppet.execute(CHILDREN)
         return puppet
 
+    # With no slab left, the holder and its context stay a while only for a process that has the shim.
+    start.empty_bytes = 2 * CONTEXT if request.param == "blocks" else CONTEXT
     return start
 
 
@@ -70,7 +72,7 @@ def test_children_that_live_on_pin_no_slab(box, importer, kept):
         assert (box.job_bytes(field="pooled_bytes"), pins(job.pid)) == (1536 * MiB, kept)
         children = [job.fork(), job.spawn()]
         job.give(block)
-        wait_for_value(box.used_bytes, 2 * CONTEXT)
+        wait_for_value(box.used_bytes, importer.empty_bytes)
         assert [(psutil.Process(pid).status() == "zombie", pins(pid)) for pid in children] == [(False, 0)] * 2
 
 
@@ -78,7 +80,7 @@ def test_children_that_live_on_pin_no_slab(box, importer, kept):
 def test_fork_in_the_middle_of_an_import_neither_waits_nor_pins(box, importer, after):
     job = importer("2GiB")
     job.give(job.take(32 * MiB))
-    wait_for_value(box.used_bytes, 2 * CONTEXT)
+    wait_for_value(box.used_bytes, importer.empty_bytes)
     with box.machine.block("cuMemPoolImportFromShareableHandle", pid=job.pid, after=after) as fault:
         job.execute("""
             got = []
@@ -89,7 +91,7 @@ def test_fork_in_the_middle_of_an_import_neither_waits_nor_pins(box, importer, a
         assert pins(job.pid) == 1 + after
         child = job.fork()
     job.execute("taker.join(); give(got[0])")
-    wait_for_value(box.used_bytes, 2 * CONTEXT)
+    wait_for_value(box.used_bytes, importer.empty_bytes)
     assert pins(child) == 0
 
 
