@@ -6,7 +6,6 @@ ended. A limit is marked when it is at least twice the peak and 1 GiB above it.
 
 import argparse
 import datetime
-import signal
 import sys
 import time
 from collections import defaultdict
@@ -17,7 +16,7 @@ import msgspec
 from gpuquota.cli.measure import advised_bytes
 from gpuquota.cli.options import checked
 from gpuquota.cli.output import print_json
-from gpuquota.cli.report import Row, table
+from gpuquota.cli.report import Row, outcome, table
 from gpuquota.cli.table import Style
 from gpuquota.clients.client import Client
 from gpuquota.quota.errors import InvalidValue
@@ -76,13 +75,6 @@ def advice_bytes(job: JobRecord) -> int | None:
     is_telling = peak_bytes and not (job.denials or job.exit_status or job.stopped_by)
     is_far_above = limit_bytes >= max(2 * peak_bytes, peak_bytes + GIB)
     return advised_bytes(peak_bytes, limit_bytes) if is_telling and is_far_above else None
-
-
-def outcome(job: JobRecord) -> str:
-    if job.exit_status is None:
-        return "-"
-    names = {-number: number.name for number in signal.Signals}
-    return names.get(job.exit_status, str(job.exit_status))
 
 
 class _User(msgspec.Struct):

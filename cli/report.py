@@ -1,12 +1,21 @@
 """The broker's status, laid out for people. All that it repeats goes through `plain`."""
 
+import signal
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuquota.cli.output import plain
 from gpuquota.cli.table import Style, align
-from gpuquota.quota.messages import BufferStatus, GpuStatus, JobStatus, ShareStatus, Status, UnmanagedStatus
+from gpuquota.quota.messages import (
+    BufferStatus,
+    GpuStatus,
+    JobRecord,
+    JobStatus,
+    ShareStatus,
+    Status,
+    UnmanagedStatus,
+)
 from gpuquota.quota.sizes import MIB, format_bytes, format_duration
 from gpuquota.quota.text import printable
 
@@ -151,3 +160,10 @@ def _idle(seconds: int | None) -> list[str]:
 
 def _size(size_bytes: int | None) -> str:
     return "?" if size_bytes is None else format_bytes(size_bytes)
+
+
+def outcome(job: JobRecord) -> str:
+    if job.exit_status is None:
+        return "-"
+    names = {-number: number.name for number in signal.Signals}
+    return names.get(job.exit_status, str(job.exit_status))

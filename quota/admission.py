@@ -10,7 +10,7 @@ Both counts only grow, so nobody starves.
 import heapq
 from collections.abc import Iterator
 
-from gpuquota.quota import credit, demands, errors, hold, jobs, placement, pressure, room, wording
+from gpuquota.quota import credit, demands, entries, errors, hold, jobs, placement, pressure, room, wording
 from gpuquota.quota import instructions as do
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.messages import Failure, Waiting
@@ -252,8 +252,8 @@ def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) ->
         need_bytes = _need_bytes(job, card)
         # `max` takes no more than it must from a card that another job waits for.
         spare_bytes = need_bytes if card in guards else room.on_card(job, card)
-        share = jobs.share_of(ledger, job, card)
-        jobs.set_sizes(ledger, share, min(spare_bytes, need_bytes + quota_spare_bytes))
+        share = entries.share_of(ledger, job, card)
+        entries.set_sizes(ledger, share, min(spare_bytes, need_bytes + quota_spare_bytes))
         jobs.admit(ledger, share, share.request_bytes)
         for demand in share.demands:
             demand.since = ledger.now

@@ -8,13 +8,12 @@ from gpuquota.quota import messages as say
 from gpuquota.quota.errors import InvalidValue, NoSuchBuffer, NoSuchJob, NotPermitted
 from gpuquota.quota.inputs import Control, Peer
 from gpuquota.quota.ledger import Ledger
-from gpuquota.quota.limits import MAX_PENDING_PER_USER
+from gpuquota.quota.limits import MAX_PENDING_PER_USER, STOP_SLACK_SECONDS
 from gpuquota.quota.model import Errand, Job, Member
 from gpuquota.quota.policy import (
     FRESH_SAMPLE_SECONDS,
     GIVE_BACK_SECONDS,
     RECLAIM_LOOK_SECONDS,
-    STOP_SLACK_SECONDS,
 )
 from gpuquota.quota.sizes import MAX_SECONDS
 from gpuquota.quota.text import MAX_NAME_CHARS, printable, quoted

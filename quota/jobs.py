@@ -1,28 +1,22 @@
 """How jobs and their shares begin and end."""
 
-from gpuquota.quota import hold, room, wording
+from gpuquota.quota import entries, hold, wording
 from gpuquota.quota import instructions as do
 from gpuquota.quota.errors import Error, NotPermitted
 from gpuquota.quota.inputs import Peer, Process
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.limits import MAX_JOBS_PER_USER
 from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
-from gpuquota.quota.model import Budget, Card, Job, Share, SharedBuffer, User, Waiter
+from gpuquota.quota.model import Job, Share, Waiter
 from gpuquota.quota.settings import Settings
 from gpuquota.quota.sizes import GIB
 from gpuquota.quota.sizes import format_bytes as fmt
-from gpuquota.quota.text import MAX_NAME_CHARS, printable
-
-
-def user_of(ledger: Ledger, uid: int, name: str) -> User:
-    if uid not in ledger.users:
-        ledger.users[uid] = User(uid, printable(name, MAX_NAME_CHARS), averaged_at=ledger.now)
-    return ledger.users[uid]
+from gpuquota.quota.text import printable
 
 
 def draft(ledger: Ledger, peer: Peer, token: str, settings: Settings, command: str) -> Job:
     """A job that is not in the ledger until `enter`, so that it can still be refused without a trace."""
-    user = user_of(ledger, peer.uid, peer.user)
+    user = entries.user_of(ledger, peer.uid, peer.user)
     if len(user.jobs) >= MAX_JOBS_PER_USER:
         raise NotPermitted(
             f"{user.name} has {MAX_JOBS_PER_USER} jobs, the most allowed. Wait for some to end"
@@ -30,7 +24,7 @@ def draft(ledger: Ledger, peer: Peer, token: str, settings: Settings, command: s
     job_id = str(ledger.last_id + 1)
     key = f"{ledger.salt}-{job_id}"
     job = Job(key, job_id, user, peer.groups, token, settings, printable(command), ledger.now)
-    job.budgets = budgets_of(ledger, job)
+    job.budgets = entries.budgets_of(ledger, job)
     return job
 
 
@@ -42,39 +36,6 @@ def enter(ledger: Ledger, job: Job) -> None:
     for process in (job.root, job.owner):
         if process:
             ledger.watch(process, job)
-
-
-def budgets_of(ledger: Ledger, payer: Job | SharedBuffer) -> list[Budget]:
-    config, name = ledger.config, payer.user.name
-    quotas = {f"user {name}": config.user_quota_bytes.get(name, config.default_quota_bytes)}
-    quotas |= {f"group {printable(group)}": config.group_quota_bytes.get(group) for group in payer.groups}
-    return [
-        ledger.budgets.setdefault(label, Budget(label, quota_bytes))
-        for label, quota_bytes in quotas.items()
-        if quota_bytes is not None
-    ]
-
-
-def share_of(ledger: Ledger, job: Job, card: Card) -> Share:
-    if card.uuid not in job.shares:
-        share = job.shares[card.uuid] = Share(job, card, 0, 0, slot=room.slot_of(job, card))
-        card.shares[share] = None
-        set_sizes(ledger, share)
-    return job.shares[card.uuid]
-
-
-def set_sizes(ledger: Ledger, share: Share, spare_bytes: int | None = None) -> None:
-    """Turns the job's settings into bytes. `max` asks for its claim and `spare_bytes`."""
-    job, card = share.job, share.card
-    share.limit_bytes = room.limit_bytes(job.settings, card)
-    request_bytes = room.least_request_bytes(job.settings, card)
-    if room.takes_available(job.settings):
-        if spare_bytes is None:
-            spare_bytes = min(room.on_card(job, card), room.in_quotas(job))
-        request_bytes = max(request_bytes, share.claim_bytes + spare_bytes)
-    share.request_bytes = min(request_bytes, share.limit_bytes)
-    ledger.unsaved[job] = None
-    ledger.recount(share)
 
 
 def admit(ledger: Ledger, share: Share, promised_bytes: int) -> None:

@@ -4,8 +4,8 @@ The token in its environment names a job of its own user. It is a *branch* of th
 limit of its own, if its limit is another size than the root's or if the scope is `process`.
 """
 
+from gpuquota.quota import entries, jobs
 from gpuquota.quota import instructions as do
-from gpuquota.quota import jobs
 from gpuquota.quota.errors import NotPermitted
 from gpuquota.quota.inputs import Hello, Peer, Process
 from gpuquota.quota.ledger import Ledger
@@ -32,7 +32,7 @@ def hello(ledger: Ledger, event: Hello) -> None:
     role: Role = "observer" if event.observer else "buffers" if event.buffers else "cuda"
     job = _find(ledger, peer, greeting, role)
     key = _member_key(job, peer.process, role) if job else None
-    user = jobs.user_of(ledger, peer.uid, peer.user)
+    user = entries.user_of(ledger, peer.uid, peer.user)
     if key not in ledger.members and user.member_count >= MAX_MEMBERS_PER_USER:
         raise NotPermitted(f"{user.name} has {MAX_MEMBERS_PER_USER} processes in jobs, the most allowed")
     unlimited = not (job or greeting.limit or greeting.job_limit or ledger.config.default_limit)

@@ -11,3 +11,4 @@ MAX_BUFFERS_PER_USER = 256  # shared ones: each costs the broker a descriptor
 MAX_BUFFER_USES_PER_USER = 4096  # attachments to them, and waits for one
 MAX_TOKEN_CHARS = 128
 MAX_CONFIG_BYTES = 1 << 20
+STOP_SLACK_SECONDS = 5.0  # how long `stop` waits after SIGKILL, for the memory to come back

@@ -1,6 +1,6 @@
 """A job's processes on the cards: rows, contexts, credit, measurements and death."""
 
-from gpuquota.quota import admission, credit, demands, jobs, placement, room, shared, spill, wording
+from gpuquota.quota import admission, credit, demands, entries, jobs, placement, room, shared, spill, wording
 from gpuquota.quota import inputs as on
 from gpuquota.quota import instructions as do
 from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted
@@ -27,7 +27,7 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
                 f"the allocator pool cannot work on GPU {card.index}, where the self-test failed "
                 f"({card.self_test_detail}). Set GPUQUOTA_ALLOCATOR to auto or direct"
             )
-    account = account_of(member, jobs.share_of(ledger, job, card))
+    account = account_of(member, entries.share_of(ledger, job, card))
     account.has_row, account.written, account.touched_at = True, None, ledger.now
     account.share.shown = None
     ledger.update(account)

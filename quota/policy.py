@@ -26,7 +26,6 @@ PRESS_AGAIN_SECONDS = 60.0
 RECLAIM_LOOK_SECONDS = 0.25
 BALLAST_SECONDS = 10.0  # how long a hung holder can keep a job's answer back
 BALLAST_RETRY_SECONDS = 1.0
-STOP_SLACK_SECONDS = 5.0  # after SIGKILL, for the memory to come back
 LEAVE_SECONDS = 2.0  # a process with no context and no memory has left the card after this
 
 # Looking at the cards.

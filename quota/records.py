@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from gpuquota.quota import admission, hold, jobs, joining, members, shared, spill
+from gpuquota.quota import admission, entries, hold, jobs, joining, members, shared, spill
 from gpuquota.quota import instructions as do
 from gpuquota.quota.errors import Error
 from gpuquota.quota.inputs import HOST, Process, Restore
@@ -260,7 +260,7 @@ def _load_card(ledger: Ledger, data: bytes) -> None:
 
 def _load_user(ledger: Ledger, data: bytes) -> None:
     record = _decode(data, _User)
-    user = jobs.user_of(ledger, record.uid, record.name)
+    user = entries.user_of(ledger, record.uid, record.name)
     user.average_bytes, user.averaged_at = record.average_bytes, record.averaged_at
 
 
@@ -272,9 +272,9 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
         parse_size(record.request) if record.request else None,
         parse_spill(record.spill) if record.spill else NO_SPILL,
     )
-    user = jobs.user_of(ledger, record.uid, record.user)
+    user = entries.user_of(ledger, record.uid, record.user)
     job = Job(record.key, record.id, user, settings=settings, **{n: getattr(record, n) for n in _AS_IN_JOB})
-    job.budgets = jobs.budgets_of(ledger, job)
+    job.budgets = entries.budgets_of(ledger, job)
     jobs.enter(ledger, job)
     for uuid, stored in record.shares.items():
         if uuid in ledger.cards:
@@ -298,7 +298,7 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
 
 
 def _load_share(ledger: Ledger, job: Job, card: Card, stored: _Share) -> None:
-    share = jobs.share_of(ledger, job, card)
+    share = entries.share_of(ledger, job, card)
     share.limit_bytes, share.request_bytes = stored.limit_bytes, stored.request_bytes
     share.promised_bytes, share.peak_bytes = stored.promised_bytes, stored.peak_bytes
     share.admitted_at = stored.admitted_at
@@ -338,11 +338,11 @@ def _load_buffer(ledger: Ledger, data: bytes) -> None:
     uses = {(key, number): ledger.members[key] for key, number in record.uses if key in ledger.members}
     if not uses or record.gpu not in ledger.cards or (record.creator and record.creator not in uses):
         raise Error(f'buffer "{record.name}" of {record.user} ended with the last broker, as no job used it')
-    user, card = jobs.user_of(ledger, record.uid, record.user), ledger.cards[record.gpu]
+    user, card = entries.user_of(ledger, record.uid, record.user), ledger.cards[record.gpu]
     sizes = record.asked_bytes, record.size_bytes
     buffer = SharedBuffer(record.id, record.name, user, record.groups, card, *sizes, record.kept)
     buffer.budgets, buffer.is_listed, buffer.made_at = (
-        jobs.budgets_of(ledger, buffer),
+        entries.budgets_of(ledger, buffer),
         record.is_listed,
         NEVER,
     )

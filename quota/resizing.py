@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpuquota.quota import credit, jobs, placement, pressure, room, wording
+from gpuquota.quota import credit, entries, placement, pressure, room, wording
 from gpuquota.quota.errors import DeviceFull, InvalidValue, QuotaExceeded
 from gpuquota.quota.ledger import Ledger
 from gpuquota.quota.messages import Resize
@@ -30,13 +30,13 @@ def resize(ledger: Ledger, job: Job, body: Resize) -> None:
     quota_spare_bytes = max(0, room.in_quotas(job) - sum(growth.values())) // max(1, len(admitted))
     for share in job.shares.values():
         if share in growth:
-            jobs.set_sizes(ledger, share, min(_spare_bytes(share), growth[share] + quota_spare_bytes))
+            entries.set_sizes(ledger, share, min(_spare_bytes(share), growth[share] + quota_spare_bytes))
             share.promised_bytes = share.request_bytes
             ledger.recount(share)
             credit.collect(ledger, share)
             pressure.renew(share, ledger.now)
         else:
-            jobs.set_sizes(ledger, share)
+            entries.set_sizes(ledger, share)
     ledger.unsaved[job] = None
     ledger.stirred = True
     request = f" and a request of {settings.request}" if settings.request else ""

@@ -10,8 +10,8 @@ from gpuquota.quota import (
     control,
     credit,
     demands,
+    entries,
     hold,
-    jobs,
     joining,
     members,
     placement,
@@ -221,11 +221,11 @@ def _configure(ledger: Ledger, config: Config, warn: bool) -> None:
             ledger.actions.append(do.Log(text))
     ledger.budgets = {}
     for buffer in ledger.buffers.values():
-        buffer.budgets = jobs.budgets_of(ledger, buffer)
+        buffer.budgets = entries.budgets_of(ledger, buffer)
         for budget in buffer.budgets:
             budget.claimed_bytes += buffer.size_bytes
     for job in ledger.jobs.values():
-        job.budgets, job.idle_reported = jobs.budgets_of(ledger, job), False
+        job.budgets, job.idle_reported = entries.budgets_of(ledger, job), False
         for budget in job.budgets:
             budget.claimed_bytes += job.claimed_bytes
         for share in job.shares.values():

@@ -10,7 +10,7 @@ It leaves with its last *use*, one mapping in one process, unless it is kept. Th
 descriptor. A new broker holds it again once a process that uses it has handed that back.
 """
 
-from gpuquota.quota import credit, errors, jobs, pressure, wording
+from gpuquota.quota import credit, entries, errors, pressure, wording
 from gpuquota.quota import inputs as on
 from gpuquota.quota import instructions as do
 from gpuquota.quota.ledger import Ledger
@@ -154,7 +154,7 @@ def _draft(
     )
     if buffer.key in ledger.buffers:
         raise errors.Error(f"{_named(buffer)} is being freed")
-    buffer.budgets = jobs.budgets_of(ledger, buffer)
+    buffer.budgets = entries.budgets_of(ledger, buffer)
     return buffer
 
 
@@ -318,7 +318,7 @@ def _let_go(ledger: Ledger, member: Member, number: int, died: bool = False) -> 
     # A forked child may pin it, so it goes on as the dead process's memory until the card has it back.
     ledger.actions.append(do.DropBuffer(buffer.key, buffer.card.uuid, report=False))
     _delete(ledger, buffer)
-    share = jobs.share_of(ledger, member.job, buffer.card)
+    share = entries.share_of(ledger, member.job, buffer.card)
     ledger.bury(share, member.process, buffer.size_bytes)
     share.charged_bytes += buffer.size_bytes
     ledger.recount(share)

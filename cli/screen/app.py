@@ -13,8 +13,8 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import DataTable, Footer, Input, Static
 
-from gpuquota.cli.history import outcome
 from gpuquota.cli.output import plain
+from gpuquota.cli.report import outcome
 from gpuquota.cli.screen import bars, rows
 from gpuquota.clients.client import Client
 from gpuquota.quota.errors import Error
