@@ -13,8 +13,8 @@ from collections import Counter
 from gpuquota.broker import processes
 from gpuquota.broker.background import in_thread
 from gpuquota.broker.credentials import Credentials
-from gpuquota.quota.inputs import Peer, Process
-from gpuquota.quota.limits import MAX_CONNECTIONS_PER_USER
+from gpuquota.quota.bounds import MAX_CONNECTIONS_PER_USER
+from gpuquota.quota.rules.inputs import Peer, Process
 
 NOT_VISIBLE = (
     "the broker cannot see this process, so it could not tell when it ends. "

@@ -18,7 +18,7 @@ from gpuquota.broker.engine import Engine
 from gpuquota.broker.members import Member
 from gpuquota.broker.troubles import Troubles
 from gpuquota.broker.watch import HUNG_SECONDS
-from gpuquota.quota import instructions
+from gpuquota.quota.rules import instructions
 
 _PREFIX = "gpuquota-job-"
 

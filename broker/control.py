@@ -17,8 +17,9 @@ from gpuquota.broker import accounts, faults, processes
 from gpuquota.broker.background import spawn
 from gpuquota.broker.credentials import Credentials, credentials_of
 from gpuquota.broker.engine import Engine
-from gpuquota.quota import inputs, instructions, messages
-from gpuquota.quota.limits import MAX_PENDING_PER_USER
+from gpuquota.quota import messages
+from gpuquota.quota.bounds import MAX_PENDING_PER_USER
+from gpuquota.quota.rules import inputs, instructions
 
 MAX_QUEUED_REPLIES = 1000  # for each connection
 MAX_SUBSCRIBERS_PER_USER = MAX_PENDING_PER_USER

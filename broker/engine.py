@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from gpuquota.broker import faults
 from gpuquota.broker.store import Store
-from gpuquota.quota import inputs, instructions
 from gpuquota.quota.messages import Failure
-from gpuquota.quota.rules import Rules
+from gpuquota.quota.rules import inputs, instructions
+from gpuquota.quota.rules.machine import Rules
 from gpuquota.quota.text import message
 
 T = TypeVar("T", bound=instructions.Instruction)

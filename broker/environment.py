@@ -5,7 +5,7 @@ import os
 import resource
 import sys
 
-from gpuquota.quota.forks import RLIMIT_LOCKS
+from gpuquota.quota.tree import RLIMIT_LOCKS
 
 _OF_A_JOB = ("GPUQUOTA_LIMIT", "GPUQUOTA_ALLOCATOR", "GPUQUOTA_JOB", "LD_AUDIT")
 

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from gpuquota.broker.overhead import Gauge, Usage
 from gpuquota.broker.page import Page, fence
-from gpuquota.quota import instructions, wire
-from gpuquota.quota.inputs import Process, Reading
+from gpuquota.quota import wire
+from gpuquota.quota.rules import instructions
+from gpuquota.quota.rules.inputs import Process, Reading
+from gpuquota.quota.rules.overhead import Gauge, Usage
 
 
 @dataclass(eq=False, slots=True)

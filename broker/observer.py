@@ -6,8 +6,8 @@ import time
 from typing import NamedTuple
 
 from gpuquota.broker import accounts, nvml, processes
-from gpuquota.broker.overhead import Charging
-from gpuquota.quota import inputs
+from gpuquota.quota.rules import inputs
+from gpuquota.quota.rules.overhead import Charging
 
 PERIOD_SECONDS = 1.0
 _SANDBOX_PID = 1  # in gVisor, NVML adds up all the sandbox's processes under this one

@@ -13,7 +13,7 @@ from ctypes import sizeof
 
 from gpuquota.broker import linux
 from gpuquota.quota import wire
-from gpuquota.quota.instructions import ShowShare
+from gpuquota.quota.rules.instructions import ShowShare
 
 _lock = threading.Lock()
 _lock.acquire()

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from gpuquota.broker.members import Members
 from gpuquota.broker.nvml import CardReading
-from gpuquota.quota import inputs
 from gpuquota.quota.config import Config
 from gpuquota.quota.messages import BrokerStatus, GpuStatus
-from gpuquota.quota.rules import Rules
+from gpuquota.quota.rules import inputs
+from gpuquota.quota.rules.machine import Rules
 from gpuquota.quota.sizes import format_bytes
 
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuquota.broker import linux
-from gpuquota.quota import forks
-from gpuquota.quota.inputs import Process
+from gpuquota.quota.rules.inputs import Process
+from gpuquota.quota.tree import mark_of
 
 POLL_SECONDS = 0.2
 _MAX_ANCESTORS = 256
@@ -128,7 +128,7 @@ def variable_of(pid: int, name: str) -> str | None:
 
 def _carries(pid: int, token: str) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/limits", "rb") as limits:
-        if b" %d " % forks.mark_of(token) in limits.read():
+        if b" %d " % mark_of(token) in limits.read():
             return True
     return variable_of(pid, "GPUQUOTA_JOB") == token
 

@@ -33,12 +33,13 @@ from gpuquota.broker.stopping import may_signal_everyone, terminate
 from gpuquota.broker.store import Store
 from gpuquota.broker.troubles import Troubles
 from gpuquota.broker.watch import CardWatch
-from gpuquota.quota import inputs, instructions, wire
+from gpuquota.quota import wire
 from gpuquota.quota.config import Config
 from gpuquota.quota.errors import Error, InvalidValue
 from gpuquota.quota.folder import CONTROL_SOCKET_NAME, LOCK_NAME
 from gpuquota.quota.messages import BrokerStatus
-from gpuquota.quota.rules import Rules
+from gpuquota.quota.rules import inputs, instructions
+from gpuquota.quota.rules.machine import Rules
 from gpuquota.quota.sizes import parse_duration
 from gpuquota.quota.text import printable
 

@@ -6,9 +6,9 @@ import zlib
 
 from gpuquota.broker import accounts
 from gpuquota.quota import folder as folders
+from gpuquota.quota.bounds import MAX_CONFIG_BYTES
 from gpuquota.quota.config import Config, parse_config
 from gpuquota.quota.errors import ConfigError
-from gpuquota.quota.limits import MAX_CONFIG_BYTES
 from gpuquota.quota.text import printable
 
 

@@ -13,8 +13,9 @@ from gpuquota.broker.page import PageFull
 from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.slabs import Slabs
 from gpuquota.broker.watch import CardWatch
-from gpuquota.quota import inputs, instructions, wire
-from gpuquota.quota.limits import MAX_DEMANDS_PER_MEMBER
+from gpuquota.quota import wire
+from gpuquota.quota.bounds import MAX_DEMANDS_PER_MEMBER
+from gpuquota.quota.rules import inputs, instructions
 from gpuquota.quota.text import message
 from gpuquota.quota.wire import Flag, Kind
 

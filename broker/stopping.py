@@ -14,8 +14,8 @@ import msgspec
 
 from gpuquota.broker import processes
 from gpuquota.broker.background import in_thread
-from gpuquota.quota.inputs import Process
-from gpuquota.quota.instructions import Terminate
+from gpuquota.quota.rules.inputs import Process
+from gpuquota.quota.rules.instructions import Terminate
 
 _MAX_ROUNDS = 20
 _CAP_KILL = 5

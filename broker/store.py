@@ -15,10 +15,10 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuquota.broker.troubles import Troubles
-from gpuquota.quota import instructions
+from gpuquota.quota.bounds import HISTORY_DAYS, MAX_HISTORY_JOBS
 from gpuquota.quota.errors import Error
-from gpuquota.quota.limits import HISTORY_DAYS, MAX_HISTORY_JOBS
 from gpuquota.quota.messages import Failure, GetHistory, History, JobRecord
+from gpuquota.quota.rules import instructions
 
 VERSION = 1
 FILE_NAME = "store.sqlite3"

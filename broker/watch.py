@@ -21,7 +21,7 @@ from gpuquota.broker.link import Request
 from gpuquota.broker.members import Member, Members, Row
 from gpuquota.broker.observer import PERIOD_SECONDS, Observer, OwnUse
 from gpuquota.broker.overhead import overhead_of, without_imports
-from gpuquota.quota import inputs, instructions
+from gpuquota.quota.rules import inputs, instructions
 
 HUNG_SECONDS = 3.0
 _PROCESSES_PER_SECOND = 250  # on a crowded card the period grows, so that idling stays cheap

@@ -19,8 +19,8 @@ from gpuquota.cli.output import print_json
 from gpuquota.cli.report import Row, outcome, table
 from gpuquota.cli.table import Style
 from gpuquota.clients.client import Client
+from gpuquota.quota.bounds import HISTORY_DAYS, MAX_HISTORY_JOBS
 from gpuquota.quota.errors import InvalidValue
-from gpuquota.quota.limits import HISTORY_DAYS, MAX_HISTORY_JOBS
 from gpuquota.quota.messages import STATUS_SCHEMA, JobRecord
 from gpuquota.quota.sizes import GIB, format_bytes, format_duration, parse_duration, spell_bytes
 from gpuquota.quota.text import printable, quoted

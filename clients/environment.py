@@ -9,7 +9,7 @@ import os
 import sys
 
 from gpuquota.quota.errors import Error
-from gpuquota.quota.naming import default_name
+from gpuquota.quota.tree import default_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

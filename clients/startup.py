@@ -7,9 +7,8 @@ import os
 import sys
 
 from gpuquota.clients import environment
-from gpuquota.quota import forks
 from gpuquota.quota.errors import Error, InvalidValue
-from gpuquota.quota.naming import python_target
+from gpuquota.quota.tree import RLIMIT_LOCKS, mark_of, python_target
 
 _ENTRY_POINT = b"gpuquota.cli.main"
 _MAX_SCRIPT_BYTES = 8192
@@ -92,8 +91,8 @@ def _mark_fork() -> None:
     try:
         import resource
 
-        hard = resource.getrlimit(forks.RLIMIT_LOCKS)[1]
-        resource.setrlimit(forks.RLIMIT_LOCKS, (forks.mark_of(os.environ["GPUQUOTA_JOB"]), hard))
+        hard = resource.getrlimit(RLIMIT_LOCKS)[1]
+        resource.setrlimit(RLIMIT_LOCKS, (mark_of(os.environ["GPUQUOTA_JOB"]), hard))
     except (ImportError, KeyError, OSError, ValueError):
         pass  # `stop` then finds this process only while its parent lives
 

@@ -8,8 +8,8 @@ import time
 from gpuquota.clients.control import RETRY_SECONDS, Control
 from gpuquota.clients.environment import without_job
 from gpuquota.quota import messages
+from gpuquota.quota.bounds import STOP_SLACK_SECONDS
 from gpuquota.quota.errors import Error
-from gpuquota.quota.limits import STOP_SLACK_SECONDS
 
 
 def stop(control: Control, request: messages.Stop) -> messages.Stopped:

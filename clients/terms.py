@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from gpuquota.clients.environment import new_token
 from gpuquota.quota import messages
 from gpuquota.quota.errors import InvalidValue
-from gpuquota.quota.naming import default_name
 from gpuquota.quota.sizes import MAX_SECONDS, parse_duration, parse_size
 from gpuquota.quota.text import MAX_NAME_CHARS, printable, quoted
+from gpuquota.quota.tree import default_name
 
 ALLOCATORS = ("auto", "pool", "direct")
 SCOPES = ("tree", "process")

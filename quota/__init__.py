@@ -1,1 +1,1 @@
-"""The rules: sizes, ledger, admission, messages and errors. No I/O, clock or CUDA."""
+"""What every part may import: sizes, options, the config, errors and both protocols. No I/O or clock."""

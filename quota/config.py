@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from gpuquota.quota.bounds import MAX_CONFIG_BYTES
 from gpuquota.quota.errors import ConfigError, InvalidValue
-from gpuquota.quota.limits import MAX_CONFIG_BYTES
 from gpuquota.quota.settings import parse_allocator
 from gpuquota.quota.sizes import Size, parse_bytes, parse_duration, parse_size
 from gpuquota.quota.text import printable, quoted

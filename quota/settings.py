@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from gpuquota.quota.bounds import MAX_TOKEN_CHARS
 from gpuquota.quota.errors import InvalidValue
-from gpuquota.quota.limits import MAX_TOKEN_CHARS
 from gpuquota.quota.sizes import Size, parse_bytes, parse_duration, parse_size, spell_bytes
 from gpuquota.quota.text import MAX_NAME_CHARS, printable, quoted
 

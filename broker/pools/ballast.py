@@ -11,7 +11,7 @@ from gpuquota.broker.engine import Engine
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import ORDER_SECONDS, START_SECONDS, Child, HolderGone
 from gpuquota.broker.watch import CardWatch
-from gpuquota.quota import inputs
+from gpuquota.quota.rules import inputs
 
 _SLOWEST_BYTES_PER_SECOND = 2 << 30
 

@@ -18,7 +18,8 @@ from gpuquota.broker.link import Request
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import ORDER_SECONDS, START_SECONDS, Child, HolderGone
 from gpuquota.broker.watch import CardWatch
-from gpuquota.quota import inputs, instructions, wire
+from gpuquota.quota import wire
+from gpuquota.quota.rules import inputs, instructions
 from gpuquota.quota.wire import Flag, Kind
 
 _log = logging.getLogger(__name__)

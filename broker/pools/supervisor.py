@@ -14,12 +14,13 @@ import msgspec
 from gpuquota.broker import nvml
 from gpuquota.broker.background import finishes, spawn
 from gpuquota.broker.engine import Engine
-from gpuquota.broker.overhead import Charging
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import START_SECONDS, Child, HolderGone
 from gpuquota.broker.pools.verdicts import Verdicts
 from gpuquota.broker.watch import CardWatch
-from gpuquota.quota import inputs, wire
+from gpuquota.quota import wire
+from gpuquota.quota.rules import inputs
+from gpuquota.quota.rules.overhead import Charging
 
 WAIT_SECONDS = 10.0  # from the start of a test or a holder: how long blocks wait before they go direct
 TEST_SECONDS = 60.0

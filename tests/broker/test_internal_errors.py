@@ -41,7 +41,7 @@ def plant(box):
     [
         "broker.page.Page.__init__",  # while an answer is carried out
         "broker.accounts.identify",  # in a task
-        "quota.joining.hello",  # in the rules
+        "quota.rules.jobs.joining.hello",  # in the rules
         "broker.members.Members.add_row",  # as a request is read
         "broker.watch.CardWatch._try_to_answer",  # during a look at the card
     ],
@@ -71,7 +71,7 @@ def test_block_whose_slab_meets_a_fault_goes_direct(box, plant, function):
     ("function", "command"),
     [
         ("broker.accounts.identify", ["run", "--limit", "1GiB", "--", "true"]),
-        ("quota.reserving.reserve", ["run", "--limit", "1GiB", "--", "true"]),
+        ("quota.rules.requests.reserving.reserve", ["run", "--limit", "1GiB", "--", "true"]),
         ("broker.store.Store.history", ["history"]),
     ],
 )

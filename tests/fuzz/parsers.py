@@ -11,11 +11,11 @@ import tempfile
 import types
 from pathlib import Path
 
-from gpuquota.quota import inputs as on
-from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
 from gpuquota.quota.config import parse_config
 from gpuquota.quota.errors import ConfigError, InvalidValue
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.settings import parse_greeting, parse_spill
 from gpuquota.quota.sizes import MAX_BYTES, MAX_SECONDS, format_duration, parse_duration, parse_size
 from harness import GiB

@@ -9,7 +9,7 @@ import pytest
 
 import gpuquota
 from gpuquota.clients import environment
-from gpuquota.quota.naming import default_name
+from gpuquota.quota.tree import default_name
 from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_until
 from harness.box import GPUQUOTA
 from harness.loading import AUDIT, LIB, build, real_path

@@ -8,8 +8,8 @@ import argparse
 import itertools
 import random
 
-from gpuquota.quota import inputs as on
 from gpuquota.quota import messages as say
+from gpuquota.quota.rules import inputs as on
 from harness import GiB, MiB
 from model.process import Runner
 from model.sharer import Sharer

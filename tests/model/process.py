@@ -7,9 +7,9 @@ when, and whether, a message arrives. What a process holds is kept apart from wh
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
-from gpuquota.quota import inputs as on
-from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
 
 WAITING = "waiting"
 

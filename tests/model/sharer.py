@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gpuquota.quota import inputs as on
-from gpuquota.quota import instructions as do
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
 from model.process import Process
 
 

@@ -4,11 +4,11 @@ import itertools
 import textwrap
 from collections import deque
 
-from gpuquota.quota import inputs as on
-from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
 from gpuquota.quota.config import parse_config
-from gpuquota.quota.invariants import CheckedRules
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.invariants import CheckedRules
 from harness import GiB, MiB
 from model.process import Process, Row, Runner
 

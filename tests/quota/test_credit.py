@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from gpuquota.quota import inputs as on
-from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
-from gpuquota.quota.invariants import BrokenInvariant, CheckedRules
-from gpuquota.quota.rules import Rules
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.invariants import BrokenInvariant, CheckedRules
+from gpuquota.quota.rules.machine import Rules
 from harness import GiB, MiB
 from model.process import WAITING
 from model.world import World

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from gpuquota.quota import errors, wire
-from gpuquota.quota import inputs as on
 from gpuquota.quota import messages as say
-from gpuquota.quota.invariants import CheckedRules
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules.invariants import CheckedRules
 from harness import GiB, MiB
 from model.world import World, config_of
 

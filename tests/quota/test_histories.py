@@ -5,8 +5,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from gpuquota.quota import credit
-from gpuquota.quota.invariants import BrokenInvariant
+from gpuquota.quota.rules.invariants import BrokenInvariant
+from gpuquota.quota.rules.memory import credit
 from model.chaos import WEIGHTS, Chaos, play
 
 

@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from gpuquota.quota import control, jobs, joining, members
-from gpuquota.quota import inputs as on
-from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
-from gpuquota.quota.forks import mark_of
-from gpuquota.quota.naming import default_name
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.jobs import joining, members
+from gpuquota.quota.tree import default_name, mark_of
 from harness import GiB, MiB
 from model.process import WAITING, Process
 

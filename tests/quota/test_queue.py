@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuquota.quota import inputs as on
 from gpuquota.quota import messages as say
+from gpuquota.quota.rules import inputs as on
 from harness import GiB, MiB
 from model.process import WAITING
 

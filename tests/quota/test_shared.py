@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from gpuquota.quota import inputs as on
-from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
-from gpuquota.quota import shared
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
 from harness import GiB, MiB
 from model.process import WAITING
 from model.sharer import Sharer

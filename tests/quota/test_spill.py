@@ -2,11 +2,11 @@
 
 import pytest
 
-from gpuquota.quota import inputs as on
-from gpuquota.quota import instructions as do
 from gpuquota.quota import messages as say
 from gpuquota.quota.errors import InvalidValue
-from gpuquota.quota.inputs import HOST
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.inputs import HOST
 from gpuquota.quota.settings import Spill, parse_spill
 from harness import GiB, MiB
 from model.process import WAITING

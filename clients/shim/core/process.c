@@ -25,7 +25,7 @@ static _Thread_local unsigned init_depth;
 
 static rlim_t fork_mark;
 
-/* The same number as mark_of in quota/forks.py, which says what it is for. */
+/* The same number as mark_of in quota/tree.py, which says what it is for. */
 static rlim_t mark_of(const char *token) {
     unsigned __int128 rest = 0;
     for (; *token; token++)

@@ -1,0 +1,257 @@
+"""What the rules tell the broker to do. It carries them out in the order given.
+
+Within one event's list, `Store` comes first and answers come last, so that a grant is stored before it
+is written to the page, and written before it is announced. A `job` is the key that `Welcome` gave, one
+per credit page; it is not the id that users see. Every `text` is a finished message, or empty.
+"""
+
+from dataclasses import dataclass
+
+from gpuquota.quota.messages import Event, Failure, JobRecord, ReplyBody
+from gpuquota.quota.rules.inputs import Process, Ticket
+
+# The store.
+
+
+@dataclass(slots=True)
+class Store:
+    """Puts a record, or with no value deletes it. `Restore` hands them all to the next broker."""
+
+    key: str
+    value: bytes | None
+
+
+@dataclass(slots=True)
+class Archive:
+    """Adds an ended job to the history."""
+
+    record: JobRecord
+
+
+# The credit pages.
+
+
+@dataclass(slots=True)
+class Grant:
+    """Writes a row's `granted`."""
+
+    member: str
+    gpu: str
+    granted_bytes: int
+    counted_bytes: int  # the most of `used` to believe: above `granted` while a job has to give back
+
+
+@dataclass(slots=True)
+class ShowShare:
+    """Writes a `Share`. It comes before the first `Opened` of that job and GPU, and on each change."""
+
+    job: str
+    gpu: str
+    limit_bytes: int
+    reach_bytes: int
+    fixed_bytes: int
+    request_bytes: int
+
+
+@dataclass(slots=True)
+class Forget:
+    """The member is no more: free its rows. It may be one that was restored and never connected."""
+
+    member: str
+
+
+@dataclass(slots=True)
+class ClosePage:
+    """The job is no more, and all its members have been forgotten. It may never have had a page."""
+
+    job: str
+
+
+# Answers and messages to a job's processes.
+
+
+@dataclass(slots=True)
+class Welcome:
+    ticket: Ticket
+    member: str
+    job: str
+    resume: str  # the reply's text
+    wait_seconds: float | None  # None: for ever
+    allocator: str = "direct"  # the process's own choice, or else the config's
+
+
+@dataclass(slots=True)
+class Opened:
+    ticket: Ticket
+    pool: bool
+    spills_to_peers: bool = False
+    spills_to_host: bool = False
+
+
+@dataclass(slots=True)
+class Allow:
+    ticket: Ticket
+
+
+@dataclass(slots=True)
+class Deny:
+    ticket: Ticket
+    text: str
+    limit_bytes: int
+    used_bytes: int
+    card_full: bool
+
+
+@dataclass(slots=True)
+class Refuse:
+    ticket: Ticket
+    text: str
+
+
+@dataclass(slots=True)
+class Notice:
+    member: str
+    text: str
+
+
+@dataclass(slots=True)
+class Trim:
+    member: str
+    gpu: str
+
+
+@dataclass(slots=True)
+class Pressure:
+    member: str
+    gpu: str
+    size_bytes: int
+
+
+# Shared buffers.
+
+
+@dataclass(slots=True)
+class MakeBuffer:
+    """Make it, hold it, and send `BufferMade`."""
+
+    buffer: str
+    gpu: str
+    size_bytes: int
+
+
+@dataclass(slots=True)
+class HoldBuffer:
+    """Hold it by the descriptor that came with this request."""
+
+    ticket: Ticket
+    buffer: str
+    gpu: str
+
+
+@dataclass(slots=True)
+class DropBuffer:
+    """Let go of it, after any `MakeBuffer`. With `report`, then send `BufferDropped`."""
+
+    buffer: str
+    gpu: str
+    report: bool
+
+
+@dataclass(slots=True)
+class HandOver:
+    ticket: Ticket
+    buffer: str
+    gpu: str
+    id: int
+    asked_bytes: int
+    size_bytes: int
+    created: bool
+
+
+@dataclass(slots=True)
+class Fail:
+    ticket: Ticket
+    failure: Failure
+
+
+# The control socket.
+
+
+@dataclass(slots=True)
+class Respond:
+    """`Waiting` and `Event` bodies are not final, and an `Event` may follow the final one."""
+
+    ticket: Ticket
+    body: ReplyBody
+
+
+@dataclass(slots=True)
+class Publish:
+    """For every subscriber, and the log."""
+
+    event: Event
+
+
+# The machine.
+
+
+@dataclass(slots=True)
+class Watch:
+    """Send `Died` when the process ends, at once if it has. It may be watched already."""
+
+    process: Process
+
+
+@dataclass(slots=True)
+class Sample:
+    """Look at the card again, beginning now or later, and send `Sampled` or `SampleFailed`."""
+
+    gpu: str
+
+
+@dataclass(slots=True)
+class Evict:
+    """A job needs the holder's room. End it (importers keep their slabs) and any self-test: `BrokerUse`."""
+
+    gpu: str
+
+
+@dataclass(slots=True)
+class Ballast:
+    """For `--hold`: keep this much on the card for the job, rounded down, then send `Held`.
+
+    The rules keep back the job's answers until then. Zero ends it.
+    """
+
+    job: str
+    gpu: str
+    size_bytes: int
+
+
+@dataclass(slots=True)
+class Terminate:
+    """SIGTERM, then after the grace SIGKILL, to processes of `uid` only.
+
+    They are `processes`, their descendants and, for a `token`, all that have it as GPUQUOTA_JOB.
+    """
+
+    uid: int
+    processes: tuple[Process, ...]
+    grace_seconds: float
+    token: str | None = None
+    spare: tuple[Process, ...] = ()  # never these: the caller of `stop`, and the `run` that waits
+
+
+@dataclass(slots=True)
+class Log:
+    """A warning for the broker's log."""
+
+    text: str
+
+
+Instruction = (
+    (Store | Archive | Grant | ShowShare | Forget | ClosePage)
+    | (Welcome | Opened | Allow | Deny | Refuse | Notice | Trim | Pressure | Respond | Publish)
+    | (MakeBuffer | HoldBuffer | DropBuffer | HandOver | Fail)
+    | (Watch | Sample | Evict | Ballast | Terminate | Log)
+)

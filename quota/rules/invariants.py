@@ -1,0 +1,160 @@
+"""What must be true of the ledger after every event. Checking takes time, so the broker does not."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from gpuquota.quota.rules.inputs import HOST, Input, Open, Restore, WantSpill
+from gpuquota.quota.rules.instructions import Instruction, MakeBuffer
+from gpuquota.quota.rules.machine import Rules
+from gpuquota.quota.rules.memory import credit
+from gpuquota.quota.rules.state import room
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Card, Job, Share
+
+HISTORY_EVENTS = 60
+
+Facts = Iterator[tuple[bool, str]]
+
+
+class BrokenInvariant(AssertionError):
+    """The message ends with the events that led to it."""
+
+
+class CheckedRules(Rules):
+    history: deque[tuple[float, Input, list[Instruction]]] | None = None
+
+    def handle(self, event: Input, now: float) -> list[Instruction]:
+        before = {share: share.claim_bytes for share in self.ledger.shares()}
+        host_bytes = self.ledger.host_bytes
+        instructions = super().handle(event, now)
+        self.history = self.history or deque(maxlen=HISTORY_EVENTS)
+        self.history.append((now, event, instructions))
+        for holds, what in _facts(self.ledger):
+            self.require(holds, what)
+        if not isinstance(event, Restore | Open):  # those find memory that is taken already
+            for share in self.ledger.shares():
+                if share.claim_bytes == share.promised_bytes > before.get(share, 0):
+                    spare_bytes = room.on_card(share.job, share.card) + share.card.evictable_bytes
+                    self.require(min(spare_bytes, room.in_quotas(share.job)) >= 0, "a new promise is covered")
+        if isinstance(event, WantSpill) and not event.held:
+            within = self.ledger.host_bytes <= max(host_bytes, self.ledger.host_budget_bytes)
+            self.require(within, "the host's budget holds")
+            for share in self.ledger.shares():
+                if share.is_guest and share.claim_bytes > before.get(share, 0):
+                    spare_bytes = min(share.card.available_bytes, room.in_quotas(share.job))
+                    self.require(spare_bytes >= 0, "a guest takes nothing that is promised")
+        for step in instructions:
+            if isinstance(step, MakeBuffer):
+                buffer = self.ledger.buffers[step.buffer]
+                spare_bytes = min([buffer.card.available_bytes, *(b.available_bytes for b in buffer.budgets)])
+                self.require(spare_bytes >= 0, "a new buffer takes nothing that is promised")
+        return instructions
+
+    def require(self, holds: bool, what: str) -> None:
+        if not holds:
+            steps = (
+                f"{now:10.3f} {event}" + "".join(f"\n{'':13}{step}" for step in instructions)
+                for now, event, instructions in self.history or ()
+            )
+            raise BrokenInvariant("\n".join((f"it is not so that {what}. History:", *steps)))
+
+
+def _facts(ledger: Ledger) -> Facts:
+    for card in ledger.cards.values():
+        yield from _card_facts(card)
+    for job in ledger.jobs.values():
+        yield from _job_facts(ledger, job)
+    for budget in ledger.budgets.values():
+        total_bytes = sum(share.claim_bytes for share in ledger.shares_of(budget))
+        total_bytes += sum(
+            buffer.size_bytes for buffer in ledger.buffers.values() if budget in buffer.budgets
+        )
+        yield budget.claimed_bytes == total_bytes, "a quota's use is its jobs' claims and its buffers"
+    for user in ledger.users.values():
+        total_bytes = sum(job.claimed_bytes for job in user.jobs) + sum(b.size_bytes for b in user.buffers)
+        yield user.claimed_bytes == total_bytes, "a user's use adds up"
+        yield user.member_count == sum(len(job.members) for job in user.jobs), "a user's processes add up"
+    yield ledger.host_bytes == sum(job.host_bytes for job in ledger.jobs.values()), "the host's use adds up"
+    yield from _buffer_facts(ledger)
+    yield all(waiter in waiter.job.waiters for waiter in ledger.queue), "the queue has no strays"
+    listed = (*ledger.borrowers, *ledger.short, *ledger.stalled, *ledger.holding)
+    yield all(share.job.key in ledger.jobs for share in listed), "an ended job is in no list"
+    waits = ledger.errands or any(share.admitted for share in ledger.stalled)
+    yield not waits or ledger.deadline is not None, "every short wait has a deadline"
+
+
+def _buffer_facts(ledger: Ledger) -> Facts:
+    names = [
+        (buffer.user, buffer.card, buffer.name) for buffer in ledger.buffers.values() if buffer.is_listed
+    ]
+    yield len(names) == len(set(names)), "a name leads to one buffer"
+    uses = [(*use, buffer) for buffer in ledger.buffers.values() for use in buffer.uses]
+    known = {(member, *use) for member in ledger.members.values() for use in member.uses.items()}
+    yield set(uses) == known, "a buffer's uses are its living members'"
+    yield all(member.job.user is buffer.user for member, _, buffer in uses), "a buffer has one user"
+    yield all(wish.member.connected for wish in ledger.wishes), "whoever waits for a buffer can be told"
+    for buffer in ledger.buffers.values():
+        yield buffer.is_wanted != buffer.is_leaving, "a buffer leaves when nobody wants it, and only then"
+        yield not buffer.creator or buffer.creator in buffer.uses, "an unpublished buffer has its creator"
+
+
+def _card_facts(card: Card) -> Facts:
+    yield card.shared_bytes == sum(buffer.size_bytes for buffer in card.buffers), "a buffer counts once"
+    yield card.claimed_bytes == sum(share.claim_bytes for share in card.shares), "a card's claims add up"
+    yield card.unmanaged_bytes >= card.unlisted_bytes >= 0, "unmanaged memory is not negative"
+    yield len(card.remains) == sum(len(share.remains) for share in card.shares), "the dead are on one list"
+    for slot in card.slots.values():
+        total_bytes = sum(share.claim_bytes for share in card.shares if share.slot is slot)
+        yield slot.claimed_bytes == total_bytes, "a reservation's use is its jobs' claims"
+    for share in card.shares:
+        yield from _share_facts(share)
+
+
+def _job_facts(ledger: Ledger, job: Job) -> Facts:
+    admitted = [uuid for uuid, share in job.shares.items() if share.admitted]
+    yield job.claimed_bytes == sum(share.claim_bytes for share in job.all_shares), "a job's claims add up"
+    yield from _spill_facts(job)
+    yield not job.kept or set(job.order) <= set(admitted), "a reserved job has all its GPUs"
+    yield not (admitted and job.waiters) or ledger.deadline is not None, "a job with a GPU waits for no other"
+    yield all(member.process in ledger.watched for member in job.members), "every member is watched"
+    alive = job.members or job.owner or job.root or job.claimed_bytes
+    yield bool(alive), "a job with nothing left has ended"
+
+
+def _spill_facts(job: Job) -> Facts:
+    places: Counter[str] = Counter()
+    for member in job.members:
+        for (_, place), size_bytes in member.spilled.items():
+            places[place] += size_bytes
+    counted = {uuid: sum(a.counted_bytes for a in share.active) for uuid, share in job.guests.items()}
+    yield places == Counter(counted | {HOST: job.host_bytes}), "what is spilled is counted where it went"
+    tiers = job.settings.spill
+    peer_bytes = sum(share.charged_bytes for share in job.guests.values())
+    yield peer_bytes <= tiers.peer_bytes and job.host_bytes <= tiers.host_bytes, "a spill is within its caps"
+
+
+def _share_facts(share: Share) -> Facts:
+    live_bytes = sum(account.counted_bytes + account.fixed_bytes for account in share.accounts)
+    dead_bytes = sum(remains.size_bytes for remains in share.remains)
+    yield share.charged_bytes == live_bytes + dead_bytes, "a share's charges add up"
+    yield share.claim_bytes == max(share.promised_bytes, share.charged_bytes), "a claim covers its promise"
+    yield share.promised_bytes <= share.request_bytes <= share.limit_bytes, "a promise is within the limit"
+    has_credit = share.promised_bytes or (live_bytes and not share.is_guest)
+    yield share.admitted or not has_credit, "only an admitted job has credit"
+    yield not share.accounts or share.shown is None or _is_shown(share), "the page shows the job's standing"
+    waiting = any(share.card in waiter.cards for waiter in share.job.waiters)
+    yield share.admitted or waiting or not share.demands, "a demand has a place in the queue"
+    excess_bytes = share.charged_bytes - room.ceiling_bytes(share)
+    for account in share.accounts:
+        yield 0 <= account.granted_bytes <= account.counted_bytes, "all credit is counted"
+        yield account in share.active or not account.charge_bytes, "a process that has left is not charged"
+        if account.has_row:
+            yield account.written == (account.granted_bytes, account.counted_bytes), "a row has its grant"
+            frozen = account.granted_bytes <= max(0, account.counted_bytes - excess_bytes)
+            yield frozen, "a job that holds too much can take no more"
+
+
+def _is_shown(share: Share) -> bool:
+    assert share.shown
+    limit_bytes, _, fixed_bytes, _ = credit.page_figures(share)  # with many borrowers, reach may lag
+    return (share.shown[0], share.shown[2]) == (limit_bytes, fixed_bytes)

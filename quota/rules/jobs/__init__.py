@@ -1,0 +1,1 @@
+"""How jobs begin, wait, run and end."""

@@ -1,0 +1,329 @@
+"""The queue.
+
+Waiting jobs are considered in fair order: the user with the least recent use first, and each user's
+jobs in order of arrival. The first that does not fit *guards* the cards or the quota that it needs.
+A later job may fill a gap there if the two would fit side by side, so that it cannot delay the guard.
+A few may do so anyway (MAX_PASSES). A job that too many have overtaken goes first (MAX_OVERTAKES).
+Both counts only grow, so nobody starves.
+"""
+
+import heapq
+from collections.abc import Iterator
+
+from gpuquota.quota import errors
+from gpuquota.quota.messages import Failure, Waiting
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.jobs import lifecycle, placement
+from gpuquota.quota.rules.memory import credit, demands, hold, pressure
+from gpuquota.quota.rules.state import entries, room, wording
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Budget, Card, Job, User, Waiter
+from gpuquota.quota.rules.state.tuning import (
+    ANNOUNCE_AGAIN_SECONDS,
+    BACKFILL_DEPTH,
+    FRESH_SAMPLE_SECONDS,
+    GIVE_BACK_SECONDS,
+    MAX_OVERTAKES,
+    MAX_PASSES,
+    QUIET_WAIT_SECONDS,
+)
+from gpuquota.quota.sizes import format_bytes as fmt
+from gpuquota.quota.sizes import format_duration
+from gpuquota.quota.text import message
+
+Guards = dict[Card | Budget, Waiter]
+
+
+def enqueue(ledger: Ledger, waiter: Waiter) -> None:
+    ledger.queue[waiter] = ledger.unsaved[waiter.job] = None
+    waiter.job.waiters.append(waiter)
+    ledger.to_sample |= dict.fromkeys(waiter.cards)  # an unmanaged process may have come since the last
+    ledger.stirred = True
+
+
+def run(ledger: Ledger) -> None:
+    if ledger.queue:
+        credit.collect_borrowed(ledger)
+    _make_up(ledger)
+    guards: Guards = {}
+    blocked: dict[User, list[Waiter]] = {}
+    for waiter in in_order(ledger):
+        ahead = blocked.setdefault(waiter.job.user, [])
+        if len(ahead) >= BACKFILL_DEPTH and waiter.announced_at is not None:
+            _waits(ledger, waiter, room_is_coming=False)  # or one user's long line would slow every event
+            continue
+        _consider(ledger, waiter, guards)
+        if waiter in ledger.queue:
+            ahead.append(waiter)
+    scarce: list[Card | Budget] = [*ledger.cards.values(), *ledger.budgets.values()]
+    for resource in scarce:
+        if resource.contested != (resource in guards):
+            resource.contested = resource in guards
+            ledger.moved |= dict.fromkeys(ledger.cards.values())
+
+
+def in_order(ledger: Ledger) -> Iterator[Waiter]:
+    """Each user's turn is decided when it comes, so it counts what they were admitted to just before."""
+    lines: dict[User, list[Waiter]] = {}
+    urgent = []
+    for waiter in sorted(ledger.queue, key=lambda waiter: waiter.since):
+        if waiter.overtakes >= MAX_OVERTAKES or _is_within_reservation(waiter):
+            urgent.append(waiter)
+        else:
+            lines.setdefault(waiter.job.user, []).append(waiter)
+    yield from urgent
+
+    def turn(user: User, place: int) -> tuple[float, float, int, int]:
+        return ledger.average_bytes(user) + user.claimed_bytes, lines[user][place].since, user.uid, place
+
+    turns = sorted(turn(user, 0) for user in lines)
+    while turns:
+        *_, uid, place = heapq.heappop(turns)
+        user = ledger.users[uid]
+        yield lines[user][place]
+        if place + 1 < len(lines[user]):
+            heapq.heappush(turns, turn(user, place + 1))
+
+
+def _is_within_reservation(waiter: Waiter) -> bool:
+    """The name alone would let any number of jobs jump the queue."""
+    job = waiter.job
+    slots = ((card, room.slot_of(job, card)) for card in waiter.cards if card.slots)
+    return any(slot and _need_bytes(job, card) <= slot.unused_bytes for card, slot in slots)
+
+
+def refuse(ledger: Ledger, waiter: Waiter, error: errors.Error, *advice: str) -> None:
+    job = waiter.job
+    lifecycle.dequeue(ledger, waiter)
+    if waiter.reserves:
+        if job.ticket is not None:
+            ledger.answers.append(do.Respond(job.ticket, Failure.of(error)))
+        job.ticket = None
+        lifecycle.set_kin(ledger, job, job.root, None)
+    else:
+        share = job.shares[waiter.cards[0].uuid]
+        lines = (f"{error}.", *advice)
+        demands.note_denial(ledger, share, lines, share.request_bytes)
+        card_full = not isinstance(error, errors.QuotaExceeded)
+        for demand in list(share.demands):
+            denial = do.Deny(demand.ticket, message(*lines), share.limit_bytes, 0, card_full)
+            demands.remove(ledger, demand, denial)
+        ledger.unsaved |= {account.member: None for account in share.active}
+        share.active.clear()
+    lifecycle.tidy(ledger, job)
+
+
+def _make_up(ledger: Ledger) -> None:
+    """Jobs that ran before the store was lost get their requests back ahead of the queue."""
+    for share in list(ledger.short):
+        spare_bytes = min(room.on_card(share.job, share.card), room.in_quotas(share.job))
+        promised_bytes = min(share.request_bytes, share.claim_bytes + spare_bytes)
+        if promised_bytes > share.promised_bytes:
+            share.promised_bytes = promised_bytes
+            ledger.unsaved[share.job] = None
+            credit.collect(ledger, share)
+            ledger.recount(share)
+
+
+def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
+    job = waiter.job
+    try:
+        cards = placement.possible(job, job.settings, waiter.cards, waiter.count)
+    except errors.Error as error:  # the config has changed, or the job was resized
+        refuse(ledger, waiter, error)
+        return
+    unread = any(card.sampled_at < waiter.since for card in cards)
+    if unread and ledger.before(waiter.since + FRESH_SAMPLE_SECONDS):
+        return
+
+    cards = [card for card in cards if not card.problem]
+    fitting = [card for card in cards if _lack_bytes(job, card) <= 0]
+    open_to_it = [card for card in fitting if _may_pass(waiter, card, guards.get(card))]
+    enough = len(open_to_it) >= waiter.count
+    if enough:
+        chosen = placement.best(job, open_to_it, waiter.count)
+        if any(_need_bytes(job, card) > room.in_quotas(job) // waiter.count for card in chosen):
+            # A percentage is fewer bytes on a smaller card.
+            chosen = sorted(open_to_it, key=lambda card: _need_bytes(job, card))[: waiter.count]
+    else:
+        chosen = sorted(cards, key=lambda card: (card in guards, _lack_bytes(job, card)))[: waiter.count]
+    need_bytes = sum(_need_bytes(job, card) for card in chosen)
+
+    for budget in job.budgets:
+        guard = guards.get(budget)
+        if need_bytes > budget.available_bytes or (guard and guard.passes >= MAX_PASSES):
+            waiter.obstacle, waiter.behind = budget, guard
+            returning_bytes = 0 if guard else _returning_to_quota_bytes(ledger, budget)
+            if _waits(ledger, waiter, need_bytes <= budget.available_bytes + returning_bytes and not guard):
+                guards.setdefault(budget, waiter)
+            return
+    if enough:
+        _admit(ledger, waiter, [card for card in waiter.cards if card in chosen], guards)
+    else:
+        _wait_for_cards(ledger, waiter, cards, chosen, guards)
+
+
+def _wait_for_cards(
+    ledger: Ledger, waiter: Waiter, cards: list[Card], nearest: list[Card], guards: Guards
+) -> None:
+    job = waiter.job
+    closed = [card for card in nearest if card in guards or _lack_bytes(job, card) > 0]
+    waiter.obstacle = closed[0] if closed else next(card for card in waiter.cards if card.problem)
+    waiter.behind = guards.get(waiter.obstacle)
+    soon = [
+        card
+        for card in cards
+        if card not in guards and _lack_bytes(job, card) <= _returning_bytes(ledger, card)
+    ]
+    if not _waits(ledger, waiter, len(soon) >= waiter.count):
+        return
+    # Where unmanaged memory is in the way, keeping other jobs out would gain it nothing.
+    hopeful = [card for card in cards if _need_bytes(job, card) <= _unaided_bytes(job, card)]
+    if len(hopeful) < waiter.count:
+        return
+    hopeful.sort(key=lambda card: (card in guards, card not in soon, _lack_bytes(job, card)))
+    for card in hopeful if waiter.overtakes >= MAX_OVERTAKES else hopeful[: waiter.count]:
+        if guards.setdefault(card, waiter) is waiter and 0 < _lack_bytes(job, card) <= card.evictable_bytes:
+            pressure.evict(ledger, card)
+    if waiter.overtakes >= MAX_OVERTAKES:  # or its quota could be spent each time that a card is free
+        for budget in job.budgets:
+            guards.setdefault(budget, waiter)
+
+
+def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
+    """Announces the wait, or ends it if its time is up."""
+    job = waiter.job
+    # Two jobs that each held one GPU and waited for the other's would wait for ever.
+    holds = [share.card for share in job.shares.values() if share.admitted]
+    wait_seconds = 0.0 if holds else waiter.wait_seconds
+    if wait_seconds is not None:
+        patience_seconds = max(wait_seconds, GIVE_BACK_SECONDS if room_is_coming else 0.0)
+        if not ledger.before(waiter.since + patience_seconds):
+            _give_up(ledger, waiter, holds, wait_seconds)
+            return False
+
+    if waiter.announced_at is None:
+        for share in ledger.borrowers:
+            pressure.renew(share, waiter.since)
+        if room_is_coming and ledger.before(waiter.since + QUIET_WAIT_SECONDS):
+            return True
+        ledger.publish("waiting", job, f"{wording.named(job)} is {wording.waiting(waiter)}")
+    if waiter.announced_at is None or not ledger.before(waiter.announced_at + ANNOUNCE_AGAIN_SECONDS):
+        announce(ledger, waiter)
+    return True
+
+
+def announce(ledger: Ledger, waiter: Waiter) -> None:
+    job = waiter.job
+    waiter.announced_at = ledger.now
+    text = message(f"{wording.named(job)} is {wording.waiting(waiter)}.", f"For more: gpuquota why {job.id}")
+    if not waiter.reserves:
+        askers = {demand.account.member.key: None for demand in job.shares[waiter.cards[0].uuid].demands}
+        ledger.answers += [do.Notice(key, text) for key in list(askers)[:1]]
+    elif job.ticket is not None:
+        ledger.answers.append(do.Respond(job.ticket, Waiting(text)))
+
+
+def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: float) -> None:
+    job, budget = waiter.job, waiter.obstacle
+    after = f" within {format_duration(wait_seconds)}" if wait_seconds else ""
+    text = f"{wording.named(job)} could not have {wording.wanted(waiter)}{after}: {wording.obstacle(waiter)}"
+    error: errors.Error = errors.DeviceFull(text)
+    if isinstance(budget, Budget):
+        request_bytes = waiter.count * room.least_request_bytes(job.settings, waiter.cards[0])
+        error = errors.QuotaExceeded(text, request_bytes, budget.claimed_bytes, budget.quota_bytes)
+    advice = "Ask for less, or wait longer with GPUQUOTA_WAIT."
+    if holds:
+        advice = (
+            f"It holds {wording.gpus(holds)}, so it cannot wait for another. "
+            f"Ask for all at once with: gpuquota run --gpus {len(holds) + 1}"
+        )
+    refuse(ledger, waiter, error, advice)
+
+
+def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) -> None:
+    job = waiter.job
+    passed = {guards[budget] for budget in job.budgets if budget in guards}
+    passed |= {guards[card] for card in cards if card in guards and _may_delay(waiter, card, guards[card])}
+    for guard in passed:
+        guard.passes += 1
+    _count_overtakes(ledger, waiter, cards)
+
+    lifecycle.dequeue(ledger, waiter)
+    quota_spare_bytes = (room.in_quotas(job) - sum(_need_bytes(job, card) for card in cards)) // len(cards)
+    for card in cards:
+        need_bytes = _need_bytes(job, card)
+        # `max` takes no more than it must from a card that another job waits for.
+        spare_bytes = need_bytes if card in guards else room.on_card(job, card)
+        share = entries.share_of(ledger, job, card)
+        entries.set_sizes(ledger, share, min(spare_bytes, need_bytes + quota_spare_bytes))
+        lifecycle.admit(ledger, share, share.request_bytes)
+        for demand in share.demands:
+            demand.since = ledger.now
+        if job.hold and waiter.reserves:
+            hold.begin(ledger, share)
+        text = (
+            f"{wording.named(job)} is admitted to GPU {card.index}, with a request of "
+            f"{fmt(share.request_bytes)} and a limit of {fmt(share.limit_bytes)}"
+        )
+        ledger.publish("admitted", job, text, card, share.request_bytes)
+    if waiter.reserves:
+        job.order = [card.uuid for card in cards]
+        ledger.reserving[job] = None
+
+
+def _count_overtakes(ledger: Ledger, admitted: Waiter, cards: list[Card]) -> None:
+    """Only for each user's first job: the rest of a long line would all be overdue at once."""
+    firsts: dict[User, Waiter] = {}
+    for waiter in sorted(ledger.queue, key=lambda waiter: waiter.since):
+        firsts.setdefault(waiter.job.user, waiter)
+    for waiter in firsts.values():
+        if waiter.since < admitted.since and any(card in waiter.cards for card in cards):
+            waiter.overtakes += 1
+
+
+def _need_bytes(job: Job, card: Card) -> int:
+    """By how much its claim would grow. It may have one already, for its dead."""
+    share = job.shares.get(card.uuid)
+    return max(0, room.least_request_bytes(job.settings, card) - (share.claim_bytes if share else 0))
+
+
+def _lack_bytes(job: Job, card: Card) -> int:
+    return _need_bytes(job, card) - room.on_card(job, card)
+
+
+def _unaided_bytes(job: Job, card: Card) -> int:
+    """What it could be promised once the broker's other jobs have ended."""
+    kept_bytes = sum(buffer.size_bytes for buffer in card.buffers if buffer.kept and buffer.is_listed)
+    return room.ever_on_card(job, card) - card.unmanaged_bytes - kept_bytes
+
+
+def _returning_bytes(ledger: Ledger, card: Card) -> int:
+    """What could be back in a moment: the holder's room, dead jobs' memory and what is borrowed."""
+    dead_bytes = sum(remains.size_bytes for remains in card.remains if not remains.share.admitted)
+    dead_bytes += sum(buffer.size_bytes for buffer in card.buffers if buffer.is_leaving)
+    borrowed_bytes = sum(share.borrowed_bytes for share in ledger.borrowers if share.card is card)
+    return card.evictable_bytes + dead_bytes + borrowed_bytes
+
+
+def _returning_to_quota_bytes(ledger: Ledger, budget: Budget) -> int:
+    leaving = (buffer for buffer in ledger.buffers.values() if buffer.is_leaving and budget in buffer.budgets)
+    return sum(s.borrowed_bytes for s in ledger.shares_of(budget)) + sum(b.size_bytes for b in leaving)
+
+
+def _may_pass(waiter: Waiter, card: Card, guard: Waiter | None) -> bool:
+    return guard is None or guard.passes < MAX_PASSES or not _may_delay(waiter, card, guard)
+
+
+def _may_delay(waiter: Waiter, card: Card, guard: Waiter) -> bool:
+    """Whether it could still be in the guard's way when the jobs from before the guard have ended."""
+    need_bytes = _need_bytes(waiter.job, card)
+    slot = room.slot_of(waiter.job, card)
+    if slot and need_bytes <= slot.unused_bytes:
+        return False
+    later_bytes = sum(
+        share.claim_bytes
+        for share in card.shares
+        if share.admitted_at is not None and share.admitted_at >= guard.since
+    )
+    return later_bytes + need_bytes + _need_bytes(guard.job, card) > _unaided_bytes(guard.job, card)

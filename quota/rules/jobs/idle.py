@@ -1,0 +1,90 @@
+"""Who holds memory and does no GPU work. Unknown is not idle."""
+
+from gpuquota.quota.config import Idle
+from gpuquota.quota.messages import Event
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.inputs import Process, Seen
+from gpuquota.quota.rules.jobs import lifecycle
+from gpuquota.quota.rules.state import wording
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Card, Job, Stranger
+from gpuquota.quota.sizes import format_bytes as fmt
+from gpuquota.quota.sizes import format_duration
+from gpuquota.quota.text import printable
+
+GRACE_SECONDS = 10.0
+
+
+def observe(ledger: Ledger, card: Card, listed: dict[int, Seen]) -> None:
+    for share in card.shares:
+        if share.admitted:
+            seen = [listed.get(account.member.process.pid) for account in share.active]
+            share.idle_since = _since(
+                ledger, share.idle_since, [each.busy if each else None for each in seen]
+            )
+    for stranger in card.strangers.values():
+        stranger.idle_since = _since(ledger, stranger.idle_since, [stranger.seen.busy])
+    if policy := ledger.config.idle:
+        for share in list(card.shares):
+            _judge_job(ledger, share.job, policy)
+        for stranger in card.strangers.values():
+            _judge_stranger(ledger, card, stranger, policy)
+
+
+def job_seconds(ledger: Ledger, job: Job) -> float | None:
+    return _seconds([(share.card, share.idle_since) for share in job.shares.values() if share.admitted])
+
+
+def stranger_seconds(ledger: Ledger, pid: int) -> float | None:
+    cards = [card for card in ledger.cards.values() if pid in card.strangers]
+    return _seconds([(card, card.strangers[pid].idle_since) for card in cards])
+
+
+def _since(ledger: Ledger, before: float | None, busy: list[bool | None]) -> float | None:
+    if any(busy):
+        return ledger.now
+    if None in busy:
+        return None
+    return ledger.now if before is None else before
+
+
+def _seconds(places: list[tuple[Card, float | None]]) -> float | None:
+    """Only time that samples have covered counts."""
+    known = [max(0.0, card.sampled_at - since) for card, since in places if since is not None]
+    return min(known) if places and len(known) == len(places) else None
+
+
+def _verdict(policy: Idle, may_stop: bool) -> tuple[bool, str]:
+    if not (policy.stop and may_stop):
+        return False, ""
+    return (False, ", and would be stopped (dry run)") if policy.dry_run else (True, ", and is being stopped")
+
+
+def _judge_job(ledger: Ledger, job: Job, policy: Idle) -> None:
+    seconds = job_seconds(ledger, job) or 0.0
+    reported, job.idle_reported = job.idle_reported, seconds >= policy.after_seconds
+    if job.idle_reported and not reported:
+        # A server with a reservation is meant to sit and wait.
+        stop, fate = _verdict(policy, not any(share.slot for share in job.shares.values()))
+        text = f"{wording.named(job)} has held {fmt(job.claimed_bytes)} with no GPU work for "
+        ledger.publish("idle", job, text + format_duration(seconds) + fate, size_bytes=job.claimed_bytes)
+        if stop:
+            ledger.actions.append(lifecycle.stop(ledger, job, "the idle policy", GRACE_SECONDS, None))
+
+
+def _judge_stranger(ledger: Ledger, card: Card, stranger: Stranger, policy: Idle) -> None:
+    seen = stranger.seen
+    seconds = stranger_seconds(ledger, seen.pid) or 0.0
+    reported, stranger.idle_reported = stranger.idle_reported, seconds >= policy.after_seconds
+    if not stranger.idle_reported or reported:
+        return
+    stop, fate = _verdict(policy, policy.unmanaged and None not in (seen.started, seen.uid))
+    held = "memory" if seen.used_bytes is None else fmt(seen.used_bytes)
+    text = f"unmanaged process {seen.pid} has held {held} on GPU {card.index} with no GPU work for "
+    event = Event("idle", ledger.epoch + ledger.now, text + format_duration(seconds) + fate)
+    event.user = printable(seen.user) if seen.user else None
+    event.uuid, event.size_bytes, event.pid = card.uuid, seen.used_bytes, seen.pid
+    ledger.actions.append(do.Publish(event))
+    if stop:
+        assert seen.uid is not None and seen.started is not None
+        ledger.actions.append(do.Terminate(seen.uid, (Process(seen.pid, seen.started),), GRACE_SECONDS))

@@ -1,0 +1,156 @@
+"""How jobs and their shares begin and end."""
+
+from gpuquota.quota.bounds import MAX_JOBS_PER_USER
+from gpuquota.quota.errors import Error, NotPermitted
+from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.inputs import Peer, Process
+from gpuquota.quota.rules.memory import hold
+from gpuquota.quota.rules.state import entries, wording
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Job, Share, Waiter
+from gpuquota.quota.settings import Settings
+from gpuquota.quota.sizes import GIB
+from gpuquota.quota.sizes import format_bytes as fmt
+from gpuquota.quota.text import printable
+
+
+def draft(ledger: Ledger, peer: Peer, token: str, settings: Settings, command: str) -> Job:
+    """A job that is not in the ledger until `enter`, so that it can still be refused without a trace."""
+    user = entries.user_of(ledger, peer.uid, peer.user)
+    if len(user.jobs) >= MAX_JOBS_PER_USER:
+        raise NotPermitted(
+            f"{user.name} has {MAX_JOBS_PER_USER} jobs, the most allowed. Wait for some to end"
+        )
+    job_id = str(ledger.last_id + 1)
+    key = f"{ledger.salt}-{job_id}"
+    job = Job(key, job_id, user, peer.groups, token, settings, printable(command), ledger.now)
+    job.budgets = entries.budgets_of(ledger, job)
+    return job
+
+
+def enter(ledger: Ledger, job: Job) -> None:
+    ledger.last_id = max(ledger.last_id, int(job.id))
+    ledger.jobs[job.key] = ledger.by_token[job.user.uid, job.token, job.branch] = job
+    job.user.jobs[job] = ledger.unsaved[job] = None
+    job.user.names[job.name] += 1
+    for process in (job.root, job.owner):
+        if process:
+            ledger.watch(process, job)
+
+
+def admit(ledger: Ledger, share: Share, promised_bytes: int) -> None:
+    share.admitted_at, share.promised_bytes = ledger.now, promised_bytes
+    ledger.recount(share)
+    ledger.unsaved[share.job] = ledger.unsaved[share.job.user] = None
+
+
+def dequeue(ledger: Ledger, waiter: Waiter) -> None:
+    job = waiter.job
+    del ledger.queue[waiter]
+    job.waiters.remove(waiter)
+    if waiter.announced_at is not None:
+        job.waited_seconds += ledger.now - waiter.since
+    ledger.unsaved[job] = None
+    ledger.stirred = True
+
+
+def set_kin(ledger: Ledger, job: Job, root: Process | None, owner: Process | None) -> None:
+    for process in (job.root, job.owner):
+        if process not in (root, owner):
+            ledger.unwatch(process, job)
+    job.root, job.owner = root, owner
+    for process in (root, owner):
+        if process:
+            ledger.watch(process, job)
+    ledger.unsaved[job] = None
+
+
+def disown(ledger: Ledger, job: Job, what_happened: str) -> None:
+    """Ends a reservation. The job's processes, if any, keep the GPUs that they use."""
+    if job.ticket is not None and not job.answered:
+        error = Error(f"{wording.named(job)} {what_happened} while it waited")
+        ledger.answers.append(do.Respond(job.ticket, Failure.of(error)))
+    job.ticket = None
+    job.orphaned |= job.owner is not None
+    set_kin(ledger, job, job.root, None)
+
+
+def tidy(ledger: Ledger, job: Job) -> None:
+    """Gives up the places and GPUs that nothing of the job needs, and ends it if nothing is left."""
+    for waiter in list(job.waiters):
+        if not (job.owner if waiter.reserves else job.shares[waiter.cards[0].uuid].active):
+            dequeue(ledger, waiter)
+    for uuid, share in job.shares.items():
+        if share.admitted and not share.active and not (job.kept and uuid in job.order):
+            hold.end(ledger, share)
+            share.admitted_at, share.promised_bytes = None, 0
+            share.over_limit = share.frozen = False
+            share.idle_since = None
+            ledger.recount(share)
+            ledger.unsaved[job] = ledger.unsaved[job.user] = None
+    # A resized job outlasts a gap between its processes, or the next one would have the old limit.
+    lingers = job.kept or (job.resized and job.root)
+    if not (job.members or lingers or any(share.remains for share in job.all_shares)):
+        _end(ledger, job)
+
+
+def stop(ledger: Ledger, job: Job, by: str, grace_seconds: float, caller: Process | None) -> do.Terminate:
+    """Returns the order that ends its processes, for whoever is to carry it out."""
+    job.stopped_by = by
+    ledger.unsaved[job] = None
+    processes = dict.fromkeys([job.root, *(member.process for member in job.members)])
+    spared = (caller, job.owner if job.runs_command else None)
+    order = do.Terminate(
+        job.user.uid,
+        tuple(process for process in processes if process),
+        grace_seconds,
+        None if job.branch else job.token,
+        tuple(process for process in spared if process),
+    )
+    # `run` lets go by itself, with its command's exit status.
+    if not (job.runs_command and job.order):
+        disown(ledger, job, f"was stopped by {by}")
+    tidy(ledger, job)
+    return order
+
+
+def record(ledger: Ledger, job: Job) -> JobRecord:
+    used = {uuid: share for uuid, share in job.shares.items() if share.peak_bytes or uuid in job.order}
+    return JobRecord(
+        id=job.id,
+        name=job.name,
+        user=job.user.name,
+        uid=job.user.uid,
+        submitted_at=ledger.epoch + job.submitted_at,
+        ended_at=ledger.epoch + ledger.now,
+        waited_seconds=job.waited_seconds,
+        denials=job.denials,
+        exit_status=job.exit_status,
+        gib_hours=ledger.byte_seconds(job) / GIB / 3600,
+        gpus=[
+            ShareRecord(uuid, share.card.index, share.limit_bytes, share.request_bytes, share.peak_bytes)
+            for uuid, share in (used or job.shares).items()
+        ],
+        stopped_by=job.stopped_by,
+    )
+
+
+def _end(ledger: Ledger, job: Job) -> None:
+    set_kin(ledger, job, None, None)
+    del ledger.jobs[job.key], job.user.jobs[job]
+    ledger.by_token.pop((job.user.uid, job.token, job.branch), None)
+    job.user.names[job.name] -= 1
+    if not job.user.names[job.name]:
+        del job.user.names[job.name]
+    for share in job.all_shares:
+        del share.card.shares[share]
+        share.card.elastic.pop(share, None)
+    ledger.actions.append(do.ClosePage(job.key))
+    ledger.stirred = True
+    # A program that only asked about the GPUs leaves no history.
+    if job.reserved or job.byte_seconds or job.denials or job.waited_seconds:
+        peak_bytes = max((share.peak_bytes for share in job.shares.values()), default=0)
+        how = f"was stopped by {job.stopped_by}" if job.stopped_by else "has ended"
+        ledger.actions.append(do.Archive(record(ledger, job)))
+        ledger.publish("ended", job, f"{wording.named(job)} {how}, with a peak of {fmt(peak_bytes)}")

@@ -1,0 +1,266 @@
+"""A job's processes on the cards: rows, contexts, credit, measurements and death."""
+
+from gpuquota.quota.bounds import MAX_DEMANDS_PER_MEMBER
+from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.jobs import admission, lifecycle, placement
+from gpuquota.quota.rules.memory import buffers, credit, demands, spill
+from gpuquota.quota.rules.state import entries, room, wording
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Account, Demand, Job, Member, Share, Waiter
+from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, MAX_CONTEXT_BYTES
+from gpuquota.quota.sizes import format_bytes as fmt
+from gpuquota.quota.text import message, printable
+
+
+def open_row(ledger: Ledger, event: on.Open) -> None:
+    member, card = ledger.members.get(event.member), ledger.cards.get(event.gpu)
+    if member is None:
+        raise NoSuchJob("this process is in no job")
+    if card is None:
+        raise DeviceFull(f"the broker does not serve {printable(event.gpu)}. Restart it if that GPU is new")
+    job, failed = member.job, card.self_test == "failed"
+    if not event.resumed:
+        if not (card.uuid in job.shares and job.shares[card.uuid].admitted):
+            placement.possible(job, job.settings, [card], 1)
+        if failed and member.allocator == "pool" and member.role == "cuda":
+            raise Error(
+                f"the allocator pool cannot work on GPU {card.index}, where the self-test failed "
+                f"({card.self_test_detail}). Set GPUQUOTA_ALLOCATOR to auto or direct"
+            )
+    account = account_of(member, entries.share_of(ledger, job, card))
+    account.has_row, account.written, account.touched_at = True, None, ledger.now
+    account.share.shown = None
+    ledger.update(account)
+    if event.resumed:
+        _resume(ledger, account, event)
+    pool = member.role == "buffers" or (member.allocator != "direct" and not failed)
+    tiers = job.settings.spill
+    ledger.answers.append(do.Opened(event.ticket, pool, tiers.peer_bytes > 0, tiers.host_bytes > 0))
+
+
+def account_of(member: Member, share: Share) -> Account:
+    if share.card.uuid not in member.accounts:
+        account = member.accounts[share.card.uuid] = Account(member, share)
+        share.accounts[account] = None
+    return member.accounts[share.card.uuid]
+
+
+def _resume(ledger: Ledger, account: Account, event: on.Open) -> None:
+    share, card = account.share, account.share.card
+    account.contexts = event.contexts
+    account.expected.clear()
+    if event.used_bytes or event.contexts:
+        _adopt(ledger, account)
+        # More than was stored means that the store was lost, and then samples took it for unmanaged.
+        # The claim is believed only as far as it takes nothing that is promised to others.
+        spare_bytes = max(0, min(room.on_card(share.job, card), room.in_quotas(share.job)))
+        promised_bytes = share.claim_bytes - share.charged_bytes
+        more_bytes = max(0, event.used_bytes - account.counted_bytes)
+        more_bytes = min(more_bytes, card.unmanaged_bytes + promised_bytes + spare_bytes)
+        card.unmanaged_bytes -= min(more_bytes, card.unmanaged_bytes)
+        card.unlisted_bytes = min(card.unlisted_bytes, card.unmanaged_bytes)
+        account.counted_bytes += more_bytes
+        ledger.to_sample[card] = None
+    ledger.update(account)
+    credit.take_back(ledger, account)
+    account.granted_bytes = 0 if share.charged_bytes > share.promised_bytes else account.counted_bytes
+    share.frozen |= account.granted_bytes < account.counted_bytes
+    ledger.update(account)
+    ledger.stirred = True
+
+
+def _adopt(ledger: Ledger, account: Account) -> None:
+    """It is on the card, admitted or not. Its job gets its request as soon as there is room."""
+    share = account.share
+    share.active[account] = None
+    if not share.admitted:
+        for waiter in [waiter for waiter in share.job.waiters if not waiter.reserves]:
+            if waiter.cards == [share.card]:
+                lifecycle.dequeue(ledger, waiter)
+        lifecycle.admit(ledger, share, 0)
+        ledger.stirred = True
+
+
+def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
+    account = _account(ledger, event.member, event.gpu)
+    if account is None or account.member.role == "observer":
+        raise NoSuchJob("this process has not opened that GPU")
+    if account.demand_count + len(account.expected) >= MAX_DEMANDS_PER_MEMBER:
+        raise NotPermitted(f"this process has {MAX_DEMANDS_PER_MEMBER} requests waiting, the most allowed")
+    share, job = account.share, account.member.job
+    demand = Demand(event.ticket, account, ledger.now)
+    if isinstance(event, on.WantCredit):
+        demand.total_bytes, demand.quiet = event.total_bytes, event.quiet
+        demand.block_bytes = min(event.block_bytes, event.total_bytes)
+    if demand.quiet and not share.admitted:
+        ledger.answers.append(do.Deny(event.ticket, "", share.limit_bytes, 0, False))
+        return
+
+    if account not in share.active:
+        share.active[account] = ledger.unsaved[account.member] = ledger.unshown[share] = None
+    demands.add(ledger, demand)
+    if share.admitted:
+        demands.serve(ledger, demand)
+    elif not any(waiter.cards == [share.card] and not waiter.reserves for waiter in job.waiters):
+        admission.enqueue(
+            ledger, Waiter(job, [share.card], 1, ledger.now, account.member.wait_seconds, False)
+        )
+
+
+def measured(ledger: Ledger, event: on.Measured) -> None:
+    account = _account(ledger, event.member, event.gpu)
+    if account is None:
+        raise NoSuchJob("this process has not opened that GPU")
+    share, card = account.share, account.share.card
+    if event.ticket is None and (account.expected or account not in share.active):
+        return  # the figure may include a context whose own measurement is about to come
+    ledger.note_peak(account)
+    before_bytes, contexts_before = account.overhead_bytes, account.contexts
+    if event.contexts is not None:
+        account.contexts = event.contexts
+        del account.expected[:1]
+    account.estimated = event.estimated or event.overhead_bytes is None
+    account.overhead_bytes = _overhead_bytes(account, event.overhead_bytes)
+    account.touched_at = ledger.now
+    if account.contexts or account.overhead_bytes:
+        _adopt(ledger, account)
+    ledger.update(account)
+
+    cost_bytes = account.overhead_bytes - before_bytes
+    is_exact = event.created and not account.estimated
+    if is_exact and not contexts_before and 0 < cost_bytes <= (card.context_bytes or MAX_CONTEXT_BYTES):
+        card.context_bytes = cost_bytes
+        ledger.unsaved[card] = ledger.moved[card] = None
+    if share.frozen or share.charged_bytes > share.promised_bytes:
+        share.over_limit |= is_exact  # a context that is about to be refused is no news
+        credit.collect(ledger, share)
+    ledger.stirred |= bool(share.demands or share.ballast or share.frozen)
+    if event.ticket is None:
+        return
+
+    # Others' estimates must not refuse it: their own measurements will decide about them.
+    if is_exact and share.frozen and _firm_bytes(share) > room.ceiling_bytes(share):
+        _refuse_context(ledger, account, event.ticket, cost_bytes)
+        return
+    if not account.contexts:
+        leave_if_empty(ledger, account)
+    elif account.member.role == "cuda":
+        credit.grant(ledger, account)
+    ledger.answers.append(do.Allow(event.ticket))
+
+
+def _firm_bytes(share: Share) -> int:
+    return share.charged_bytes - sum(sum(account.expected) for account in share.active)
+
+
+def _overhead_bytes(account: Account, figure_bytes: int | None) -> int:
+    share = account.share
+    if account.member.role != "cuda":
+        return 0
+    if figure_bytes is not None:
+        return min(max(0, figure_bytes), share.card.usable_bytes)
+    each_bytes = share.card.context_bytes or min(CONTEXT_GUESS_BYTES, share.limit_bytes // 2)
+    return min(account.contexts * each_bytes, share.limit_bytes)
+
+
+def _refuse_context(ledger: Ledger, account: Account, ticket: on.Ticket, cost_bytes: int) -> None:
+    share = account.share
+    share.pressed_at = ledger.now  # it is about to destroy the context, and need not be asked
+    over = _firm_bytes(share) > share.limit_bytes
+    cause = None if over else wording.cannot_borrow(share, 0)
+    # The message is about the job as it will be again, without this context.
+    account.overhead_bytes -= cost_bytes
+    used_bytes = ledger.used_bytes(share)
+    lines = wording.denial(account, f"a context of {fmt(cost_bytes)}", used_bytes, _firm_bytes(share), cause)
+    account.overhead_bytes += cost_bytes
+    demands.note_denial(ledger, share, lines, cost_bytes)
+    ledger.answers.append(do.Deny(ticket, message(*lines), share.limit_bytes, used_bytes, not over))
+
+
+def leave_if_empty(ledger: Ledger, account: Account) -> None:
+    """For an account with no context."""
+    share = account.share
+    if account not in share.active or account.demand_count or account.expected:
+        return
+    credit.take_back(ledger, account)
+    if not account.counted_bytes:
+        account.overhead_bytes = 0
+        account.reading = on.Reading(0)
+        del share.active[account]
+        ledger.update(account)
+        lifecycle.tidy(ledger, share.job)
+
+
+def trimmed(ledger: Ledger, event: on.Trimmed) -> None:
+    if account := _account(ledger, event.member, event.gpu):
+        demands.trimmed(ledger, account)
+
+
+def disconnected(ledger: Ledger, event: on.Disconnected) -> None:
+    member = ledger.members.get(event.member)
+    if member is None:
+        return
+    member.connected = False
+    buffers.withdraw(ledger, member)
+    for account in member.accounts.values():
+        demands.drop(ledger, account)
+        if not account.share.admitted:  # Ctrl-C leaves the queue in this way
+            account.share.active.pop(account, None)
+            ledger.unsaved[member] = None
+    # A process that holds memory may come back, and so may one that could make a context.
+    if event.replaced or (member.role != "cuda" and not _holds_any(ledger, member)):
+        _remove(ledger, member)
+    lifecycle.tidy(ledger, member.job)
+
+
+def _holds_any(ledger: Ledger, member: Member) -> bool:
+    return bool(member.uses) or any(ledger.read(account).used for account in member.accounts.values())
+
+
+def died(ledger: Ledger, event: on.Died) -> None:
+    affected: dict[Job, None] = {}
+    for who in ledger.watched.pop(event.process, {}):
+        if isinstance(who, Member):
+            _remove(ledger, who)
+            affected[who.job] = None
+            continue
+        if who.owner == event.process:
+            who.owner = who.ticket = None
+        if who.root == event.process:
+            who.root = None
+        who.orphaned = True
+        affected[who] = ledger.unsaved[who] = None
+    for job in affected:
+        lifecycle.tidy(ledger, job)
+
+
+def _remove(ledger: Ledger, member: Member) -> None:
+    job = member.job
+    spill.forget(ledger, member)
+    for account in (*member.accounts.values(), *member.guests.values()):
+        share = account.share
+        demands.drop(ledger, account)
+        ledger.note_peak(account)
+        # A forked child may pin what it held. Only the card can say.
+        if size_bytes := account.reading.used + account.fixed_bytes:
+            ledger.bury(share, member.process, size_bytes)
+        share.charged_bytes += size_bytes - account.charge_bytes
+        share.in_rows_bytes -= account.in_row_bytes
+        del share.accounts[account]
+        share.active.pop(account, None)
+        ledger.unwritten.pop(account, None)
+        ledger.recount(share)
+    buffers.forget(ledger, member)
+    del ledger.members[member.key], job.members[member]
+    job.user.member_count -= 1
+    ledger.unwatch(member.process, member)
+    ledger.unsaved[member] = ledger.unsaved[job] = None
+    ledger.actions.append(do.Forget(member.key))
+
+
+def _account(ledger: Ledger, member_key: str, gpu: str) -> Account | None:
+    member = ledger.members.get(member_key)
+    account = member.accounts.get(gpu) if member else None
+    return account if account and account.has_row else None

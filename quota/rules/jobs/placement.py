@@ -1,0 +1,89 @@
+"""Which cards a job may have, and which of them suit it best."""
+
+from collections.abc import Iterable
+
+from gpuquota.quota.errors import DeviceFull, InvalidValue
+from gpuquota.quota.messages import Reserve
+from gpuquota.quota.rules.state import room
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Card, Job
+from gpuquota.quota.settings import Settings
+from gpuquota.quota.text import quoted
+
+
+def find_card(cards: Iterable[Card], name: str) -> Card | None:
+    """By index, or by UUID or the start of just one, as CUDA_VISIBLE_DEVICES takes them."""
+    name = name.strip().lower()
+    if name.startswith("gpu-"):
+        found = [card for card in cards if card.uuid.lower().startswith(name)]
+    else:
+        found = [card for card in cards if name and str(card.index) == (name.lstrip("0") or "0")]
+    return found[0] if len(found) == 1 else None
+
+
+def candidates(ledger: Ledger, request: Reserve) -> tuple[list[Card], int]:
+    """The cards to choose from, in the order in which the job would see them, and how many it wants."""
+    every = visible(ledger, None)
+    if not every:
+        raise DeviceFull("this machine has no GPU that the broker can see. Check it with nvidia-smi")
+    cards = shown = every if request.visible is None else visible(ledger, request.visible)
+    if request.devices:
+        cards = []
+        for name in request.devices:
+            card = find_card(every, name)
+            if card is None:
+                known = ", ".join(str(card.index) for card in every)
+                raise InvalidValue(f"there is no GPU {quoted(name)}. Give a UUID, or one of: {known}")
+            if card not in shown:
+                raise InvalidValue(f"GPU {card.index} is not in CUDA_VISIBLE_DEVICES. Add it, or unset that")
+            if card in cards:
+                raise InvalidValue(f"GPU {card.index} is named twice")
+            cards.append(card)
+    count = (len(request.devices) or 1) if request.gpus is None else request.gpus
+    if count < 1:
+        raise InvalidValue(f"a job needs at least 1 GPU, not {count}")
+    if count > len(cards):
+        where = "this machine has"
+        if cards is not every:
+            where = "the devices named are" if request.devices else "CUDA_VISIBLE_DEVICES leaves"
+        raise DeviceFull(f"the job asks for {count} GPU{'s' * (count > 1)}, and {where} {len(cards)}")
+    return cards, count
+
+
+def possible(job: Job, settings: Settings, cards: list[Card], count: int) -> list[Card]:
+    """Those that could ever serve the job. Raises if they are too few."""
+    misfits = {card: room.misfit(job, settings, card) for card in cards}
+    fitting = [card for card in cards if not misfits[card]]
+    if len(fitting) < count:
+        largest_first = sorted(cards, key=lambda card: -card.capacity_bytes)
+        raise next(error for card in largest_first if (error := misfits[card]))
+    least_bytes = sum(sorted(room.least_request_bytes(settings, card) for card in fitting)[:count])
+    if error := room.over_quota(job, least_bytes):
+        raise error
+    return fitting
+
+
+def best(job: Job, cards: list[Card], count: int) -> list[Card]:
+    """Its own reservation first, whole cards last, and otherwise the tightest fit; for `max`, the widest."""
+
+    def rank(card: Card) -> tuple[bool, bool, int]:
+        room_bytes = room.on_card(job, card)
+        if room.takes_available(job.settings):
+            return room.slot_of(job, card) is None, False, -room_bytes
+        return room.slot_of(job, card) is None, room_bytes == card.capacity_bytes, room_bytes
+
+    return sorted(cards, key=rank)[:count]
+
+
+def visible(ledger: Ledger, variable: str | None) -> list[Card]:
+    """What CUDA_VISIBLE_DEVICES leaves. As in CUDA, it ends at the first entry that names no new card."""
+    every = sorted(ledger.cards.values(), key=lambda card: card.index)
+    if variable is None:
+        return every
+    cards: list[Card] = []
+    for name in variable.split(","):
+        card = find_card(every, name)
+        if card is None or card in cards:
+            break
+        cards.append(card)
+    return cards

@@ -1,0 +1,221 @@
+"""The state machine: events in (inputs.py), instructions out (instructions.py), with time passed in.
+
+An event first changes what it is about. If that may matter to anyone who waits, `_settle` then goes
+through all who do. A grant within a job's request does not, so its cost does not grow with the
+number of jobs. Last, whatever has changed is turned into instructions.
+"""
+
+from gpuquota.quota.config import Config
+from gpuquota.quota.errors import Error
+from gpuquota.quota.messages import BrokerStatus, Failure, Status
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules import records, samples
+from gpuquota.quota.rules.jobs import admission, joining, members, placement
+from gpuquota.quota.rules.memory import buffers, credit, demands, hold, pressure, spill
+from gpuquota.quota.rules.requests import dispatch, report, reserving
+from gpuquota.quota.rules.state import entries, room
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Card, Slot
+from gpuquota.quota.rules.state.tuning import FEW_ELASTIC_SHARES
+from gpuquota.quota.text import message, printable, quoted
+
+
+class Rules:
+    """`now` is a clock that never goes back and is the same for every broker until the machine restarts.
+
+    `epoch + now` is the time of day. `salt` is random, so that no two brokers make the same job key.
+    """
+
+    def __init__(self, config: Config, rows: on.Rows, broker: BrokerStatus, epoch: float, salt: str) -> None:
+        self.epoch = epoch
+        self.ledger = Ledger(config, rows, broker, epoch, salt)
+        self._saved_id = 0
+
+    @property
+    def config(self) -> Config:
+        return self.ledger.config
+
+    @property
+    def deadline(self) -> float | None:
+        """When to send `Tick`."""
+        return self.ledger.deadline
+
+    @property
+    def idle(self) -> bool:
+        return not (self.ledger.jobs or self.ledger.errands or self.ledger.buffers)
+
+    def status(self) -> Status:
+        """As of the last samples, and with nobody's arguments."""
+        return report.status(self.ledger, uid=-1, is_admin=False)
+
+    def spare_bytes(self, gpu: str) -> int:
+        """What the broker may take: promised to nobody, headroom included, and not waited for."""
+        card = self.ledger.cards.get(gpu)
+        if card is None or card.contested or card.problem:
+            return 0
+        return max(0, card.available_bytes + max(0, card.headroom_bytes - card.broker_bytes))
+
+    def spilled_bytes(self, member: str, gpu: str) -> int:
+        """What the member has on this card as a guest, beside what its row there says."""
+        known = self.ledger.members.get(member)
+        return known.guests[gpu].counted_bytes if known and gpu in known.guests else 0
+
+    def mapped_buffers(self, process: on.Process, gpu: str) -> dict[str, int]:
+        """The sizes of the shared buffers that a process uses, by key. None of them is its to pay for."""
+        return buffers.mapped_sizes(self.ledger, process, self.ledger.cards[gpu])
+
+    def least_context_bytes(self, gpu: str) -> int:
+        return self.ledger.cards[gpu].context_bytes or 0
+
+    def handle(self, event: on.Input, now: float) -> list[do.Instruction]:
+        ledger = self.ledger
+        ledger.now, ledger.epoch = now, self.epoch
+        try:
+            _apply(ledger, event)
+        except Error as error:
+            _refuse(ledger, event, error)
+        _settle(ledger)
+        return self._instructions()
+
+    def _instructions(self) -> list[do.Instruction]:
+        ledger = self.ledger
+        out: list[do.Instruction] = [records.save(ledger, thing) for thing in ledger.unsaved]
+        if ledger.last_id != self._saved_id:
+            self._saved_id = ledger.last_id
+            out.append(records.save_last_id(ledger))
+        for card in ledger.moved:
+            if len(card.elastic) <= FEW_ELASTIC_SHARES:
+                ledger.unshown |= card.elastic
+        for share in ledger.unshown:
+            if share.is_guest:
+                continue
+            if share.accounts and (figures := credit.page_figures(share)) != share.shown:
+                share.shown = figures
+                out.append(do.ShowShare(share.job.key, share.card.uuid, *figures))
+        for account in ledger.unwritten:
+            if (
+                account.has_row
+                and (grant := (account.granted_bytes, account.counted_bytes)) != account.written
+            ):
+                account.written = grant
+                out.append(do.Grant(account.member.key, account.share.card.uuid, *grant))
+        out += ledger.actions
+        out += [do.Sample(card.uuid) for card in ledger.to_sample]
+        out += ledger.answers
+        for pending in (ledger.unsaved, ledger.moved, ledger.unshown, ledger.unwritten, ledger.to_sample):
+            pending.clear()
+        ledger.actions, ledger.answers = [], []
+        return out
+
+
+def _apply(ledger: Ledger, event: on.Input) -> None:
+    match event:
+        case on.WantCredit() | on.WantContext():
+            members.want(ledger, event)
+        case on.Measured():
+            members.measured(ledger, event)
+        case on.WantSpill():
+            spill.want(ledger, event)
+        case on.Hello():
+            joining.hello(ledger, event)
+        case on.Open():
+            members.open_row(ledger, event)
+        case on.Trimmed():
+            members.trimmed(ledger, event)
+        case on.Disconnected():
+            members.disconnected(ledger, event)
+        case on.Died():
+            members.died(ledger, event)
+        case on.Control():
+            dispatch.request(ledger, event)
+        case on.WantBuffer() | on.HaveBuffer() | on.LeaveBuffer() | on.BufferMade() | on.BufferDropped():
+            buffers.handle(ledger, event)
+        case on.Held():
+            hold.held(ledger, event)
+        case on.Tick():
+            ledger.deadline, ledger.stirred = None, True
+        case on.Restore():
+            records.restore(ledger, event)
+        case on.Configure():
+            _configure(ledger, event.config, warn=True)
+        case on.HostFound():
+            ledger.host_total_bytes, ledger.only_uid = event.total_bytes, event.only_uid
+        case on.CardFound():
+            _add_card(ledger, event)
+        case _ if event.gpu in ledger.cards:
+            _apply_to_card(ledger, ledger.cards[event.gpu], event)
+
+
+def _apply_to_card(
+    ledger: Ledger, card: Card, event: on.Sampled | on.SampleFailed | on.BrokerUse | on.SelfTested
+) -> None:
+    match event:
+        case on.Sampled():
+            samples.sampled(ledger, card, event)
+        case on.SampleFailed():
+            samples.failed(ledger, card, event)
+        case on.BrokerUse():
+            card.broker_bytes, card.broker_can_leave, card.evicting = event.size_bytes, event.can_leave, False
+            ledger.moved[card], ledger.stirred = None, True
+        case _:
+            card.self_test, card.self_test_detail = event.outcome, event.detail and printable(event.detail)
+
+
+def _refuse(ledger: Ledger, event: on.Input, error: Error) -> None:
+    if isinstance(event, on.Control):
+        ledger.answers.append(do.Respond(event.ticket, Failure.of(error)))
+    elif (ticket := getattr(event, "ticket", None)) is not None:
+        ledger.answers.append(do.Refuse(ticket, message(str(error))))
+
+
+def _settle(ledger: Ledger) -> None:
+    """It ends: a further round needs an answer given or a claim lowered in the one before."""
+    while ledger.stirred:
+        ledger.stirred = False
+        admission.run(ledger)
+        pressure.squeeze(ledger)
+        spill.squeeze(ledger)
+        demands.serve_all(ledger)
+        buffers.serve_all(ledger)
+        hold.adjust(ledger)
+        reserving.confirm(ledger)
+        dispatch.finish_errands(ledger)
+        samples.poll(ledger)
+
+
+def _add_card(ledger: Ledger, event: on.CardFound) -> None:
+    card = ledger.cards.setdefault(event.gpu, Card(event.gpu, 0, "", 0, 0))
+    card.index, card.name, card.unreachable = event.index, printable(event.name), event.unreachable
+    card.total_bytes, card.usable_bytes = event.total_bytes, event.total_bytes - event.reserved_bytes
+    _configure(ledger, ledger.config, warn=False)
+
+
+def _configure(ledger: Ledger, config: Config, warn: bool) -> None:
+    """Admitted jobs keep their promises under any config. What they borrow may be asked back."""
+    ledger.config = config
+    for card in ledger.cards.values():
+        card.set_headroom_bytes, card.slots = config.headroom_bytes, {}
+        ledger.moved[card] = None
+    for wish in config.reservations:
+        if home := placement.find_card(ledger.cards.values(), wish.device):
+            home.slots[wish.user, wish.name] = Slot(
+                min(wish.request.of(home.capacity_bytes), home.capacity_bytes)
+            )
+        elif warn:
+            text = f"reservation {quoted(wish.name)} has no effect: there is no GPU {quoted(wish.device)}"
+            ledger.actions.append(do.Log(text))
+    ledger.budgets = {}
+    for buffer in ledger.buffers.values():
+        buffer.budgets = entries.budgets_of(ledger, buffer)
+        for budget in buffer.budgets:
+            budget.claimed_bytes += buffer.size_bytes
+    for job in ledger.jobs.values():
+        job.budgets, job.idle_reported = entries.budgets_of(ledger, job), False
+        for budget in job.budgets:
+            budget.claimed_bytes += job.claimed_bytes
+        for share in job.shares.values():
+            share.slot = room.slot_of(job, share.card)
+            if share.slot:
+                share.slot.claimed_bytes += share.claim_bytes
+    ledger.stirred = True

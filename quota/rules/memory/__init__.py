@@ -1,0 +1,1 @@
+"""Memory for jobs that are admitted: given, lent and asked back."""

@@ -1,0 +1,367 @@
+"""Shared buffers: one copy of something on a card, used by any of one user's jobs under a name.
+
+A buffer is its user's and no job's: it counts once against the card and the user's quotas, whoever uses it.
+It takes only memory that nobody has been promised. As its creator holds a GPU, it waits for room no longer
+than a borrower does.
+
+    being made ── filled by its creator ── published ── leaving
+
+It leaves with its last *use*, one mapping in one process, unless it is kept. The broker *holds* it by a
+descriptor. A new broker holds it again once a process that uses it has handed that back.
+"""
+
+from gpuquota.quota import errors
+from gpuquota.quota.bounds import MAX_BUFFER_USES_PER_USER, MAX_BUFFERS_PER_USER
+from gpuquota.quota.messages import Failure
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.memory import credit, pressure
+from gpuquota.quota.rules.state import entries, wording
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import NEVER, Card, Member, SharedBuffer, User, Wish
+from gpuquota.quota.rules.state.tuning import BUFFER_UNIT_BYTES, FRESH_SAMPLE_SECONDS, GIVE_BACK_SECONDS
+from gpuquota.quota.settings import parse_buffer_name
+from gpuquota.quota.sizes import MAX_BYTES, format_duration
+from gpuquota.quota.sizes import format_bytes as fmt
+
+
+def handle(ledger: Ledger, event: on.BufferInput) -> None:
+    ledger.stirred = True
+    match event:
+        case on.BufferMade():
+            _made(ledger, ledger.buffers[event.buffer], event.problem)
+        case on.BufferDropped():
+            buffer = ledger.buffers[event.buffer]
+            buffer.dropped_at = ledger.now
+            ledger.to_sample[buffer.card] = None
+        case _:
+            try:
+                _request(ledger, event)
+            except errors.Error as error:
+                ledger.answers.append(do.Fail(event.ticket, Failure.of(error)))
+
+
+def _request(ledger: Ledger, event: on.WantBuffer | on.HaveBuffer | on.LeaveBuffer) -> None:
+    member, card = ledger.members.get(event.member), ledger.cards.get(event.gpu)
+    if member is None or card is None or member.role != "buffers":
+        raise errors.NoSuchJob("this process has reserved no job on that GPU")
+    if isinstance(event, on.HaveBuffer):
+        return _have(ledger, member, card, event)
+    # A request that comes again was never answered, so its first use is not mapped.
+    for wish in [wish for wish in ledger.wishes if (wish.member, wish.asked.use) == (member, event.use)]:
+        _fail(ledger, wish, errors.Error("the request was withdrawn"))
+    if event.use in member.uses:
+        _let_go(ledger, member, event.use)
+    if isinstance(event, on.LeaveBuffer):
+        return ledger.answers.append(do.Allow(event.ticket))
+    _check(ledger, member.job.user, event.name, event.size_bytes if event.create else 1)
+    ledger.wishes[Wish(event, member, card, ledger.now)] = None
+
+
+def _check(ledger: Ledger, user: User, name: str, size_bytes: int) -> None:
+    parse_buffer_name(name)
+    if not 0 < size_bytes <= MAX_BYTES:
+        raise errors.InvalidValue(f"a buffer cannot have {size_bytes} bytes")
+    waiting = sum(wish.member.job.user is user for wish in ledger.wishes)
+    if waiting + sum(len(buffer.uses) for buffer in user.buffers) >= MAX_BUFFER_USES_PER_USER:
+        raise errors.NotPermitted(
+            f"{user.name} uses or waits for buffers {MAX_BUFFER_USES_PER_USER} times, the most allowed"
+        )
+
+
+def find(user: User, card: Card, name: str) -> SharedBuffer | None:
+    return next((b for b in user.buffers if b.is_listed and b.card is card and b.name == name), None)
+
+
+# Waiting.
+
+
+def serve_all(ledger: Ledger) -> None:
+    for wish in list(ledger.wishes):
+        try:
+            _serve(ledger, wish)
+        except errors.Error as error:
+            _fail(ledger, wish, error)
+
+
+def _serve(ledger: Ledger, wish: Wish) -> None:
+    asked, member = wish.asked, wish.member
+    if asked.use in member.uses:
+        return  # it is being made
+    buffer = find(member.job.user, wish.card, asked.name)
+    if buffer is None and asked.create:
+        return _create(ledger, wish)
+    if buffer and not asked.attach:
+        raise errors.BufferExists(
+            f"{_named(buffer)} exists already. Attach to it, or remove it with: gpuquota remove NAME"
+        )
+    if buffer and asked.create and asked.size_bytes != buffer.asked_bytes:
+        raise errors.InvalidValue(
+            f"{_named(buffer)} has {buffer.asked_bytes} bytes, not {asked.size_bytes}. Use another name, "
+            "or remove it with: gpuquota remove NAME"
+        )
+    wish.short_since = None
+    if buffer and buffer.is_held and not buffer.creator:
+        buffer.kept |= asked.keep
+        use(ledger, buffer, member, asked.use)
+        return _hand_over(ledger, wish, buffer)
+    if asked.wait_seconds is not None and not ledger.before(wish.since + asked.wait_seconds):
+        raise errors.NoSuchBuffer(
+            f'buffer "{asked.name}" could not be attached on GPU {wish.card.index} within '
+            f"{format_duration(asked.wait_seconds)}: {_absence(wish, buffer)}"
+        )
+
+
+def _absence(wish: Wish, buffer: SharedBuffer | None) -> str:
+    if buffer and buffer.creator:
+        return f"{wording.named(buffer.creator[0].job)} has not published it"
+    if buffer:
+        return "the broker has restarted, and no process that uses it has reconnected"
+    user = wish.member.job.user
+    if cards := [b.card for b in user.buffers if b.is_listed and b.name == wish.asked.name]:
+        return f"it is on {wording.gpus(cards)}. Reserve the job there, with device={cards[0].index}"
+    return f"no job of {user.name} has created it"
+
+
+def _hand_over(ledger: Ledger, wish: Wish, buffer: SharedBuffer) -> None:
+    del ledger.wishes[wish]
+    facts = buffer.key, buffer.card.uuid, buffer.id, buffer.asked_bytes, buffer.size_bytes
+    ledger.answers.append(do.HandOver(wish.asked.ticket, *facts, bool(buffer.creator)))
+
+
+def _fail(ledger: Ledger, wish: Wish, error: errors.Error) -> None:
+    del ledger.wishes[wish]
+    ledger.answers.append(do.Fail(wish.asked.ticket, Failure.of(error)))
+
+
+def _named(buffer: SharedBuffer) -> str:
+    return f'buffer "{buffer.name}" on GPU {buffer.card.index}'
+
+
+# Beginning.
+
+
+def _draft(
+    ledger: Ledger, member: Member, card: Card, number: int, asked: on.WantBuffer | on.HaveBuffer
+) -> SharedBuffer:
+    job, user = member.job, member.job.user
+    if len(user.buffers) >= MAX_BUFFERS_PER_USER:
+        raise errors.NotPermitted(
+            f"{user.name} has {MAX_BUFFERS_PER_USER} shared buffers, the most allowed. "
+            "Put several things in one, or remove some"
+        )
+    size_bytes = -(-asked.size_bytes // BUFFER_UNIT_BYTES) * BUFFER_UNIT_BYTES
+    buffer = SharedBuffer(
+        number, asked.name, user, job.groups, card, asked.size_bytes, size_bytes, asked.keep
+    )
+    if buffer.key in ledger.buffers:
+        raise errors.Error(f"{_named(buffer)} is being freed")
+    buffer.budgets = entries.budgets_of(ledger, buffer)
+    return buffer
+
+
+def _create(ledger: Ledger, wish: Wish) -> None:
+    card = wish.card
+    buffer = _draft(ledger, wish.member, card, wish.asked.use, wish.asked)
+    if wish.short_since is None:
+        wish.short_since = ledger.now
+        ledger.to_sample[card] = None  # an unmanaged process may have come since the last
+    if card.sampled_at < wish.short_since and ledger.before(wish.short_since + FRESH_SAMPLE_SECONDS):
+        return
+    credit.collect_borrowed(ledger)
+    if error := _shortage(wish, buffer):
+        if _room_may_return(ledger, wish, buffer) and ledger.before(wish.short_since + GIVE_BACK_SECONDS):
+            return
+        raise error
+    buffer.creator = wish.member, wish.asked.use
+    enter(ledger, buffer)
+    use(ledger, buffer, *buffer.creator)
+    ledger.actions.append(do.MakeBuffer(buffer.key, card.uuid, buffer.size_bytes))
+
+
+def _shortage(wish: Wish, buffer: SharedBuffer) -> errors.Error | None:
+    card, job = buffer.card, wish.member.job
+    start = f"{_named(buffer)} cannot have {fmt(buffer.size_bytes)}"
+    advice = "It counts beside the requests of the jobs that use it, so leave it out of those"
+    for budget in buffer.budgets:
+        if budget.contested or budget.available_bytes < buffer.size_bytes:
+            waited_for = ", and a job waits for it" * budget.contested
+            text = f"{start}: {wording.quota_use(budget)}{waited_for}. {advice}"
+            return errors.QuotaExceeded(text, buffer.size_bytes, budget.claimed_bytes, budget.quota_bytes)
+    if card.contested:
+        return errors.DeviceFull(f"{start}: another job waits for this GPU")
+    if card.problem or card.available_bytes < buffer.size_bytes:
+        return errors.DeviceFull(f"{start}: {wording.card_use(card, job)}. {advice}")
+    return None
+
+
+def _room_may_return(ledger: Ledger, wish: Wish, buffer: SharedBuffer) -> bool:
+    """Asks for what can be had back on the card: the holder's room, and what is borrowed."""
+    card = buffer.card
+    lack_bytes = buffer.size_bytes - card.available_bytes
+    lenders = [share for share in ledger.borrowers if share.card is card]
+    # Deaths and frees elsewhere give a quota back too.
+    is_coming = any(each.remains for each in ledger.cards.values()) or any(
+        other.is_leaving for other in ledger.buffers.values()
+    )
+    if not 0 < lack_bytes <= card.evictable_bytes + sum(share.borrowed_bytes for share in lenders):
+        return is_coming
+    pressure.evict(ledger, card)
+    for share in lenders if lack_bytes > card.evictable_bytes else ():
+        cause = f"{wording.named_with_user(wish.member.job)} needs room for a shared buffer"
+        pressure.ask_soon(ledger, share, min(share.borrowed_bytes, lack_bytes), cause)
+    return True
+
+
+def _made(ledger: Ledger, buffer: SharedBuffer, problem: str | None) -> None:
+    if not buffer.creator:
+        return  # who asked for it has gone, and it is about to be dropped
+    (wish,) = (wish for wish in ledger.wishes if (wish.member, wish.asked.use) == buffer.creator)
+    if problem:
+        _fail(ledger, wish, errors.DeviceFull(f"{_named(buffer)} could not be made: {problem}"))
+        return _let_go(ledger, *buffer.creator)
+    buffer.made_at, buffer.is_held = ledger.now, True
+    ledger.unsaved[buffer] = None
+    _hand_over(ledger, wish, buffer)
+
+
+def _have(ledger: Ledger, member: Member, card: Card, event: on.HaveBuffer) -> None:
+    buffer = member.uses.get(event.use) or _adopt(ledger, member, card, event)
+    if buffer.made_at is None:
+        raise errors.Error(f"{_named(buffer)} has not been made yet")
+    buffer.kept |= event.keep  # after a lost store, the process that asked for that need not come first
+    if event.published:
+        buffer.creator = None
+    elif event.abandoned and buffer.creator:
+        _abandon(ledger, buffer, f"{wording.named(member.job)} let go of it")
+    if event.has_descriptor and not buffer.is_held:
+        buffer.is_held = True
+        ledger.actions.append(do.HoldBuffer(event.ticket, buffer.key, buffer.card.uuid))
+    ledger.unsaved[buffer] = None
+    ledger.answers.append(do.Allow(event.ticket))
+
+
+def _adopt(ledger: Ledger, member: Member, card: Card, event: on.HaveBuffer) -> SharedBuffer:
+    """A use that is not known means that the store was lost, and then samples took the buffer for unmanaged.
+
+    The claim is believed only as far as it takes nothing that is promised to others.
+    """
+    user = member.job.user
+    _check(ledger, user, event.name, event.size_bytes)
+    if any((wish.member, wish.asked.use) == (member, event.use) for wish in ledger.wishes):
+        raise errors.Error("this use of a buffer has not been answered yet")
+    buffer = next(
+        (b for b in user.buffers if b.id == event.buffer and b.made_at is not None and b.is_wanted), None
+    )
+    if buffer is None:
+        buffer = _draft(ledger, member, card, event.buffer, event)
+        spare_bytes = min([card.available_bytes, *(budget.available_bytes for budget in buffer.budgets)])
+        if buffer.size_bytes > card.unmanaged_bytes + max(0, spare_bytes):
+            raise errors.DeviceFull(f"the broker has lost {_named(buffer)}, and has no room to count it")
+        card.unmanaged_bytes -= min(buffer.size_bytes, card.unmanaged_bytes)
+        card.unlisted_bytes = min(card.unlisted_bytes, card.unmanaged_bytes)
+        buffer.made_at, buffer.creator = NEVER, (member, event.use)
+        buffer.is_listed = find(user, card, event.name) is None
+        enter(ledger, buffer)
+        ledger.to_sample[card] = None
+    use(ledger, buffer, member, event.use)
+    return buffer
+
+
+def enter(ledger: Ledger, buffer: SharedBuffer) -> None:
+    ledger.buffers[buffer.key] = buffer
+    buffer.user.buffers[buffer] = buffer.card.buffers[buffer] = None
+    ledger.charge_buffer(buffer, buffer.size_bytes)
+
+
+def use(ledger: Ledger, buffer: SharedBuffer, member: Member, number: int) -> None:
+    member.uses[number] = buffer
+    buffer.uses[member, number] = ledger.unsaved[buffer] = None
+
+
+# Ending.
+
+
+def withdraw(ledger: Ledger, member: Member) -> None:
+    """Its process can hear no answer."""
+    for wish in [wish for wish in ledger.wishes if wish.member is member]:
+        del ledger.wishes[wish]
+        if wish.asked.use in member.uses:
+            _let_go(ledger, member, wish.asked.use)
+
+
+def forget(ledger: Ledger, member: Member) -> None:
+    """For one that has ended."""
+    withdraw(ledger, member)
+    for number in list(member.uses):
+        _let_go(ledger, member, number, died=True)
+
+
+def remove(ledger: Ledger, buffer: SharedBuffer) -> None:
+    """Frees its name at once, and its memory after its last use."""
+    buffer.is_listed = False
+    ledger.unsaved[buffer] = None
+    ledger.stirred = True
+    if not buffer.uses:
+        _drop(ledger, buffer)
+
+
+def _let_go(ledger: Ledger, member: Member, number: int, died: bool = False) -> None:
+    buffer = member.uses.pop(number)
+    del buffer.uses[member, number]
+    ledger.unsaved[buffer] = None
+    ledger.stirred = True
+    if buffer.creator == (member, number):
+        _abandon(ledger, buffer, f"{wording.named(member.job)} {'died' if died else 'let go of it'}")
+    if buffer.is_wanted:
+        return
+    if not died:
+        return _drop(ledger, buffer)
+    # A forked child may pin it, so it goes on as the dead process's memory until the card has it back.
+    ledger.actions.append(do.DropBuffer(buffer.key, buffer.card.uuid, report=False))
+    _delete(ledger, buffer)
+    share = entries.share_of(ledger, member.job, buffer.card)
+    ledger.bury(share, member.process, buffer.size_bytes)
+    share.charged_bytes += buffer.size_bytes
+    ledger.recount(share)
+
+
+def _abandon(ledger: Ledger, buffer: SharedBuffer, cause: str) -> None:
+    """Those who only attach are told. Of those who could also create it, the first now will."""
+    error = errors.NoSuchBuffer(f"{_named(buffer)} was never published: {cause} first")
+    for wish in [wish for wish in ledger.wishes if not wish.asked.create]:
+        if find(wish.member.job.user, wish.card, wish.asked.name) is buffer:
+            _fail(ledger, wish, error)
+    buffer.creator, buffer.is_listed = None, False
+
+
+def _drop(ledger: Ledger, buffer: SharedBuffer) -> None:
+    buffer.is_listed, buffer.is_leaving = False, True
+    ledger.actions.append(do.DropBuffer(buffer.key, buffer.card.uuid, report=True))
+
+
+def _delete(ledger: Ledger, buffer: SharedBuffer) -> None:
+    del ledger.buffers[buffer.key], buffer.user.buffers[buffer], buffer.card.buffers[buffer]
+    ledger.charge_buffer(buffer, -buffer.size_bytes)
+
+
+def refund_dropped(ledger: Ledger, card: Card) -> None:
+    """Comes with a sample, and only with one that cannot have seen them."""
+    for buffer in list(card.buffers):
+        if buffer.dropped_at is not None and buffer.dropped_at <= card.sampled_at:
+            _delete(ledger, buffer)
+
+
+def settled_bytes(card: Card) -> int:
+    """Of the card's shared buffers, what was there all through the latest sample."""
+    return sum(
+        buffer.size_bytes
+        for buffer in card.buffers
+        if buffer.made_at is not None and buffer.made_at <= card.sampled_at and not buffer.is_leaving
+    )
+
+
+def mapped_sizes(ledger: Ledger, process: on.Process, card: Card) -> dict[str, int]:
+    """The buffers that a process uses there, which NVML may or may not add to its figure."""
+    members = (who for who in ledger.watched.get(process, ()) if isinstance(who, Member))
+    return {b.key: b.size_bytes for member in members for b in member.uses.values() if b.card is card}

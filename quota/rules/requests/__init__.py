@@ -1,0 +1,1 @@
+"""Answers the command and the Python API."""

@@ -1,0 +1,202 @@
+"""Requests of the command and the Python API, and who may make them."""
+
+import msgspec
+
+from gpuquota.quota import messages as say
+from gpuquota.quota.bounds import MAX_PENDING_PER_USER, STOP_SLACK_SECONDS
+from gpuquota.quota.errors import InvalidValue, NoSuchBuffer, NoSuchJob, NotPermitted
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.inputs import Control, Peer
+from gpuquota.quota.rules.jobs import lifecycle
+from gpuquota.quota.rules.memory import buffers, credit, pressure
+from gpuquota.quota.rules.requests import report, reserving, resizing
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Errand, Job, Member
+from gpuquota.quota.rules.state.tuning import (
+    FRESH_SAMPLE_SECONDS,
+    GIVE_BACK_SECONDS,
+    RECLAIM_LOOK_SECONDS,
+)
+from gpuquota.quota.sizes import MAX_SECONDS
+from gpuquota.quota.text import MAX_NAME_CHARS, printable, quoted
+
+
+def request(ledger: Ledger, event: Control) -> None:
+    peer, body = event.peer, event.body
+    reply: say.ReplyBody | None = None
+    match body:
+        case say.Reserve():
+            reserving.reserve(ledger, event.ticket, peer, body)
+        case say.Started():
+            reply = reserving.started(ledger, peer, body, event.child)
+        case say.Release():
+            reply = reserving.release(ledger, peer, body)
+        case say.GetStatus():
+            _begin(ledger, Errand("status", event.ticket, peer.uid, is_admin=_is_admin(ledger, peer)))
+            ledger.to_sample |= dict.fromkeys(ledger.cards.values())
+        case say.GetUsage():
+            reply = say.JobReply(report.job_status(ledger, _own_job(ledger, peer, body.token)))
+        case say.Why():
+            reply = say.Explanation(report.why(ledger, _find_one(ledger, peer, body.job)))
+        case say.Resize():
+            job = _permitted(ledger, peer, _find_one(ledger, peer, body.job))
+            resizing.resize(ledger, job, body)
+            reply = say.JobReply(report.job_status(ledger, job))
+        case say.Reclaim():
+            _reclaim(ledger, event, _permitted(ledger, peer, _find_one(ledger, peer, body.job)))
+        case say.Stop():
+            _stop(ledger, event, body)
+        case say.Remove():
+            reply = _remove(ledger, peer, body)
+        case _:
+            raise InvalidValue("the rules keep no subscribers and no history")
+    if reply:
+        ledger.answers.append(do.Respond(event.ticket, reply))
+
+
+def finish_errands(ledger: Ledger) -> None:
+    for errand in list(ledger.errands):
+        if reply := _outcome(ledger, errand):
+            ledger.errands.remove(errand)
+            ledger.answers.append(do.Respond(errand.ticket, reply))
+
+
+def _begin(ledger: Ledger, errand: Errand) -> None:
+    if sum(other.uid == errand.uid for other in ledger.errands) >= MAX_PENDING_PER_USER:
+        raise NotPermitted(f"you have {MAX_PENDING_PER_USER} requests waiting, the most allowed. Try again")
+    errand.since = ledger.now
+    ledger.errands.append(errand)
+    ledger.stirred = True
+
+
+def _outcome(ledger: Ledger, errand: Errand) -> say.ReplyBody | None:
+    if errand.kind == "status":
+        unread = any(card.sampled_at < errand.since for card in ledger.cards.values())
+        if unread and ledger.before(errand.since + FRESH_SAMPLE_SECONDS):
+            return None
+        return say.StatusReply(report.status(ledger, errand.uid, errand.is_admin))
+
+    if errand.kind == "stop":
+        remaining = [job.id for job in errand.jobs if job.key in ledger.jobs]
+        if remaining and ledger.before(errand.since + errand.grace_seconds + STOP_SLACK_SECONDS):
+            return None
+        return say.Stopped([job.id for job in errand.jobs], remaining)
+
+    if ledger.before(errand.look_at):
+        return None
+    job = errand.jobs[0]
+    used_bytes = _collect(ledger, job)
+    at_rest = errand.last_bytes == used_bytes < errand.before_bytes
+    if used_bytes and not at_rest and ledger.now < errand.since + GIVE_BACK_SECONDS:
+        errand.last_bytes, errand.look_at = used_bytes, ledger.now + RECLAIM_LOOK_SECONDS
+        ledger.wake(errand.look_at)
+        return None
+    return say.Reclaimed(job.id, errand.before_bytes, used_bytes)
+
+
+def _reclaim(ledger: Ledger, event: Control, job: Job) -> None:
+    used_bytes = _collect(ledger, job)
+    _begin(ledger, Errand("reclaim", event.ticket, event.peer.uid, jobs=[job], before_bytes=used_bytes))
+    for share in job.shares.values():
+        if share.admitted:
+            size_bytes = share.borrowed_bytes or share.charged_bytes
+            pressure.ask(ledger, share, size_bytes, f"{printable(event.peer.user)} ran reclaim")
+
+
+def _collect(ledger: Ledger, job: Job) -> int:
+    for share in job.shares.values():
+        if share.admitted:
+            credit.collect(ledger, share)
+    return sum(ledger.used_bytes(share) for share in job.shares.values())
+
+
+def _stop(ledger: Ledger, event: Control, body: say.Stop) -> None:
+    peer = event.peer
+    if not 0 <= body.grace_seconds <= MAX_SECONDS:
+        raise InvalidValue(f"{body.grace_seconds} seconds is not a grace period")
+    if body.job is not None:
+        chosen = _find(ledger, peer, body.job) if body.all else [_find_one(ledger, peer, body.job)]
+    elif body.all:
+        chosen = _jobs_of(ledger, peer)
+    else:
+        raise InvalidValue("name the job to stop, or stop all your own with --all")
+    chosen = [_permitted(ledger, peer, job) for job in chosen]
+    out_of_reach = [job for job in chosen if ledger.only_uid not in (None, job.user.uid)]
+    for job in out_of_reach:
+        if peer.uid not in (0, job.user.uid) and (job.members or job.root):
+            raise NotPermitted(
+                f"this broker lacks CAP_KILL, so only {job.user.name} or root can stop job {job.id}"
+            )
+    is_for_caller = bool(out_of_reach) and all(peer.uid in (0, job.user.uid) for job in chosen)
+    if not is_for_caller:
+        _begin(ledger, Errand("stop", event.ticket, peer.uid, jobs=chosen, grace_seconds=body.grace_seconds))
+    orders = [
+        lifecycle.stop(ledger, job, printable(peer.user), body.grace_seconds, peer.process) for job in chosen
+    ]
+    if is_for_caller:
+        ids, texts = [job.id for job in chosen], [msgspec.json.encode(order).decode() for order in orders]
+        ledger.answers.append(do.Respond(event.ticket, say.Stopped(ids, ids, texts)))
+    else:
+        ledger.actions += orders
+
+
+def _remove(ledger: Ledger, peer: Peer, body: say.Remove) -> say.Removed:
+    is_own = body.user in (None, peer.user)
+    if not (is_own or _is_admin(ledger, peer)):
+        raise NotPermitted("only an admin may remove another user's buffer")
+    listed = [
+        buffer
+        for buffer in ledger.buffers.values()
+        if buffer.is_listed and (buffer.user.uid == peer.uid if is_own else buffer.user.name == body.user)
+    ]
+    chosen = [buffer for buffer in listed if buffer.name == body.name]
+    if not chosen:
+        whose = "you have" if is_own else f"{quoted(str(body.user))} has"
+        raise NoSuchBuffer(f"{whose} no buffer named {quoted(body.name)}. List them with: gpuquota status")
+    for buffer in chosen:
+        buffers.remove(ledger, buffer)
+    return say.Removed([report.buffer_status(buffer) for buffer in chosen])
+
+
+def _is_admin(ledger: Ledger, peer: Peer) -> bool:
+    return peer.uid == 0 or peer.user in ledger.config.admins
+
+
+def _permitted(ledger: Ledger, peer: Peer, job: Job) -> Job:
+    if job.user.uid != peer.uid and not _is_admin(ledger, peer):
+        raise NotPermitted(f"job {job.id} belongs to {job.user.name}. Only they or an admin may do that")
+    return job
+
+
+def _jobs_of(ledger: Ledger, peer: Peer) -> list[Job]:
+    return list(ledger.users[peer.uid].jobs) if peer.uid in ledger.users else []
+
+
+def _find(ledger: Ledger, peer: Peer, text: str) -> list[Job]:
+    text = printable(text.strip(), MAX_NAME_CHARS)
+    found = [
+        job for job in ledger.jobs.values() if job.id == text or (job.name, job.user.uid) == (text, peer.uid)
+    ]
+    if not found:
+        raise NoSuchJob(f"no job has the id {quoted(text)}, and none of yours that name. See gpuquota status")
+    return found
+
+
+def _find_one(ledger: Ledger, peer: Peer, text: str) -> Job:
+    found = _find(ledger, peer, text)
+    # A job that is only waiting for its dead memory to come back does not make a name ambiguous.
+    found = [job for job in found if job.members or job.kept] or found
+    if len(found) > 1:
+        ids = ", ".join(job.id for job in found)
+        raise NoSuchJob(f"{len(found)} jobs go by {quoted(text)}, so nothing was done. Give an id: {ids}")
+    return found[0]
+
+
+def _own_job(ledger: Ledger, peer: Peer, token: str | None) -> Job:
+    members = [who for who in ledger.watched.get(peer.process, ()) if isinstance(who, Member)]
+    own = next((member.job for member in members if member.role == "cuda"), None)
+    if own and own.user.uid == peer.uid and token in (None, own.token):
+        return own
+    if job := ledger.by_token.get((peer.uid, token or "", "")):
+        return job
+    raise NoSuchJob("this process is in no job: it has no limit, or has not used a GPU yet")

@@ -1,0 +1,172 @@
+"""`status` and `why`."""
+
+from gpuquota.quota import messages as say
+from gpuquota.quota.rules.inputs import HOST, Process
+from gpuquota.quota.rules.jobs import admission, idle
+from gpuquota.quota.rules.memory import buffers, credit
+from gpuquota.quota.rules.state import room, wording
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Card, Job, Share, SharedBuffer, Stranger
+from gpuquota.quota.sizes import format_bytes as fmt
+from gpuquota.quota.sizes import format_duration
+from gpuquota.quota.text import MAX_NAME_CHARS, printable
+
+
+def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
+    credit.collect_borrowed(ledger)  # unspent, it would be taken back for a new job
+    cards = sorted(ledger.cards.values(), key=lambda card: card.index)
+    return say.Status(
+        say.STATUS_SCHEMA,
+        ledger.broker,
+        [_card(card) for card in cards],
+        [job_status(ledger, job, is_admin or job.user.uid == uid) for job in ledger.jobs.values()],
+        [
+            _stranger(ledger, card, stranger, is_admin or stranger.seen.uid == uid)
+            for card in cards
+            for stranger in card.strangers.values()
+        ],
+        buffers=[buffer_status(buffer) for buffer in ledger.buffers.values()],
+        host_spilled_bytes=ledger.host_bytes,
+        host_budget_bytes=ledger.host_budget_bytes,
+    )
+
+
+def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobStatus:
+    # A framework asks every GPU for its size. Those that it then leaves alone are not the job's.
+    order = [*job.order, *(uuid for uuid in job.shares if uuid not in job.order)]
+    order = [uuid for uuid in order if job.shares[uuid].claim_bytes or job.shares[uuid].active] or order
+    gpus = [_share(ledger, job.shares[uuid]) for uuid in order]
+    for waiter in job.waiters:
+        for card in wording.likeliest(waiter):
+            if card.uuid not in job.shares:
+                sizes = room.limit_bytes(job.settings, card), room.least_request_bytes(job.settings, card)
+                gpus.append(say.ShareStatus(card.uuid, *sizes, 0, 0, 0, 0, card.index))
+    reasons = [wording.waiting(waiter) for waiter in job.waiters]
+    reasons += [wording.over_limit(ledger, share) for share in job.shares.values() if share.over_limit]
+    orphaned = job.orphaned or not (job.members or job.kept or job.root)
+    processes = [job.root, *(member.process for member in job.members)]
+    idle_seconds = idle.job_seconds(ledger, job)
+    return say.JobStatus(
+        id=job.id,
+        name=job.name,
+        user=job.user.name,
+        state="waiting" if job.waiters else "orphaned" if orphaned else "running",
+        reason=reasons[0] if reasons else None,
+        pids=sorted({process.pid for process in processes if process}),
+        denials=job.denials,
+        idle_seconds=None if idle_seconds is None else int(idle_seconds),
+        gpus=gpus,
+        command=job.command if with_command else None,
+        age_seconds=int(ledger.now - job.submitted_at),
+    )
+
+
+def buffer_status(buffer: SharedBuffer) -> say.BufferStatus:
+    members = [member for member, _ in buffer.uses]
+    return say.BufferStatus(
+        name=buffer.name,
+        user=buffer.user.name,
+        uuid=buffer.card.uuid,
+        index=buffer.card.index,
+        size_bytes=buffer.size_bytes,
+        state="removed"
+        if not buffer.is_listed
+        else "loading"
+        if buffer.creator
+        else "ready"
+        if buffer.is_held
+        else "recovering",
+        kept=buffer.kept and buffer.is_listed,
+        jobs=sorted({member.job.id for member in members}, key=int),
+        pids=sorted({member.process.pid for member in members}),
+    )
+
+
+def why(ledger: Ledger, job: Job) -> list[str]:
+    lines = []
+    for waiter in job.waiters:
+        order = list(admission.in_order(ledger))
+        lines += [
+            f"{wording.named(job)} is {wording.waiting(waiter)}.",
+            f"It has waited {format_duration(ledger.now - waiter.since)}, and is number "
+            f"{order.index(waiter) + 1} of {len(order)} in the queue: users with less recent use go first.",
+        ]
+        lines += [f"{wording.card_use(card, job)}." for card in waiter.cards if card is not waiter.obstacle]
+    for share in job.shares.values():
+        if share.over_limit:
+            lines.append(f"{wording.named(job)} is {wording.over_limit(ledger, share)}.")
+        elif share.claim_bytes:
+            used_bytes, detail = ledger.used_bytes(share), wording.holdings(share)
+            lines.append(
+                f"{wording.named(job)} uses {fmt(used_bytes)} of its {fmt(share.limit_bytes)} limit on GPU "
+                f"{share.card.index}{f' ({detail})' if detail else ''}; "
+                f"{fmt(share.promised_bytes)} is guaranteed."
+            )
+    if job.last_denial:
+        lines += [f"Denials: {job.denials}. The latest:", *job.last_denial.split("\n")]
+    elif not job.waiters:
+        lines.append(f"{wording.named(job)} is not waiting, and has been refused nothing.")
+    return lines
+
+
+def _card(card: Card) -> say.GpuStatus:
+    return say.GpuStatus(
+        index=card.index,
+        uuid=card.uuid,
+        name=card.name,
+        total_bytes=card.total_bytes,
+        granted_bytes=card.claimed_bytes,
+        used_bytes=card.used_bytes,
+        broker_bytes=card.broker_bytes,
+        unmanaged_bytes=card.unmanaged_bytes,
+        available_bytes=0 if card.problem else max(0, card.available_bytes + card.evictable_bytes),
+        allocator="direct" if card.self_test == "failed" else "pool",
+        capacity_bytes=card.capacity_bytes,
+        reserved_bytes=card.reserved_bytes,
+        context_bytes=card.context_bytes,
+        self_test=card.self_test,
+        self_test_detail=card.self_test_detail,
+        problem=card.problem,
+        shared_bytes=card.shared_bytes,
+        spilled_bytes=sum(share.claim_bytes for share in card.shares if share.is_guest),
+    )
+
+
+def _share(ledger: Ledger, share: Share) -> say.ShareStatus:
+    used_bytes, spilled = ledger.used_bytes(share), share.spilled
+    return say.ShareStatus(
+        uuid=share.card.uuid,
+        limit_bytes=share.limit_bytes,
+        request_bytes=share.request_bytes,
+        used_bytes=used_bytes,
+        pooled_bytes=sum(account.reading.pooled for account in share.active),
+        spilled_bytes=spilled.total(),
+        host_spilled_bytes=spilled[HOST],
+        peak_bytes=share.peak_bytes,
+        index=share.card.index,
+        overhead_bytes=sum(account.overhead_bytes for account in share.active),
+        stranded_bytes=sum(account.reading.stranded for account in share.active),
+        held_bytes=share.ballast.size_bytes if share.ballast else 0,
+        estimated=any(account.estimated and account.contexts for account in share.active),
+    )
+
+
+def _stranger(ledger: Ledger, card: Card, stranger: Stranger, with_arguments: bool) -> say.UnmanagedStatus:
+    seen = stranger.seen
+    command = None
+    if seen.command and with_arguments:
+        command = printable(" ".join(seen.command))
+    elif seen.command:  # a program that sets its own title has its arguments in the first word
+        command = printable(seen.command[0].split(" ")[0].rpartition("/")[2], MAX_NAME_CHARS)
+    seconds = idle.stranger_seconds(ledger, seen.pid)
+    note = (
+        "it has GPUQUOTA_LIMIT set to no effect: start it with gpuquota run" if seen.carries_limit else None
+    )
+    user = printable(seen.user, MAX_NAME_CHARS) if seen.user else None
+    idle_seconds = None if seconds is None else int(seconds)
+    used_bytes = seen.used_bytes
+    mapped = buffers.mapped_sizes(ledger, Process(seen.pid, seen.started or 0), card)
+    for size_bytes in sorted(mapped.values(), reverse=True):
+        if used_bytes and used_bytes > max(size_bytes, card.unmanaged_bytes):  # NVML has included it
+            used_bytes -= size_bytes
+    return say.UnmanagedStatus(seen.pid, user, command, card.uuid, used_bytes, idle_seconds, note)

@@ -1,0 +1,123 @@
+"""Jobs that `run` or the Python API reserves: admitted before they start, and kept until released."""
+
+import math
+
+from gpuquota.quota import messages as say
+from gpuquota.quota import settings as read
+from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob, NotPermitted
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.inputs import Peer, Process, Ticket
+from gpuquota.quota.rules.jobs import admission, lifecycle, placement
+from gpuquota.quota.rules.memory import hold, spill
+from gpuquota.quota.rules.requests import report
+from gpuquota.quota.rules.state import wording
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Job, Waiter
+from gpuquota.quota.sizes import MAX_SECONDS, parse_size
+from gpuquota.quota.sizes import format_bytes as fmt
+from gpuquota.quota.text import message, printable
+
+
+def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> None:
+    job = ledger.by_token.get((peer.uid, read.parse_token(body.token), ""))
+    if job and job.owner not in (None, peer.process):
+        raise NotPermitted(f"{wording.named(job)} is reserved by another process")
+    if not (job and job.owner):
+        job = _begin(ledger, job, peer, body)
+    elif job.ticket not in (None, ticket) and not job.answered:
+        ledger.answers.append(do.Respond(job.ticket, say.Failure.of(Error("the request was sent again"))))
+    job.ticket, job.answered, job.visible = ticket, False, body.visible
+    if job.order:
+        ledger.reserving[job] = None
+    for waiter in job.waiters:
+        if waiter.reserves and waiter.announced_at is not None:
+            admission.announce(ledger, waiter)
+    ledger.stirred = True
+
+
+def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -> Job:
+    """`running` is the job as its processes made it again, if the store was lost."""
+    settings = _settings(ledger, body)
+    cards, count = placement.candidates(ledger, body)
+    job = running or lifecycle.draft(ledger, peer, body.token, settings, body.command)
+    placement.possible(job, job.settings, cards, count)
+    if not running:
+        lifecycle.enter(ledger, job)
+    job.reserved, job.runs_command, job.hold, job.orphaned = True, body.runs_command, body.hold, False
+    lifecycle.set_kin(ledger, job, None if job.root == peer.process else job.root, peer.process)
+    job.order = [uuid for uuid, share in job.shares.items() if share.admitted]
+    if not job.order:
+        admission.enqueue(ledger, Waiter(job, cards, count, ledger.now, body.wait_seconds, reserves=True))
+    for uuid in job.order:
+        if job.hold and not job.shares[uuid].ballast:
+            hold.begin(ledger, job.shares[uuid])
+    return job
+
+
+def _settings(ledger: Ledger, body: say.Reserve) -> read.Settings:
+    limit = ledger.config.default_limit if body.limit is None else parse_size(body.limit)
+    if limit is None:
+        raise InvalidValue("the job needs a limit: the config has no default. Try --limit 4GiB")
+    if body.wait_seconds is not None and not (math.isfinite(body.wait_seconds) and body.wait_seconds >= 0):
+        raise InvalidValue(f"cannot wait for {body.wait_seconds} seconds")
+    if body.wait_seconds is not None:
+        body.wait_seconds = min(body.wait_seconds, MAX_SECONDS)
+    if body.allocator:
+        read.parse_allocator(body.allocator)
+    if body.scope:
+        read.parse_scope(body.scope)
+    tiers = read.parse_spill(body.spill) if body.spill else read.NO_SPILL
+    request = None if body.request is None else parse_size(body.request)
+    return read.Settings(read.parse_name(body.name), limit, request, tiers)
+
+
+def confirm(ledger: Ledger) -> None:
+    """Answers admitted jobs, once their ballast is on the card."""
+    for job in list(ledger.reserving):
+        shares = [job.shares[uuid] for uuid in job.order]
+        if job.ticket is not None and any(hold.is_moving(ledger, share) for share in shares):
+            continue
+        del ledger.reserving[job]
+        if job.ticket is None:
+            continue
+        for share in shares:
+            if share.ballast and share.ballast.problem:
+                warning = (
+                    f"only {fmt(share.ballast.size_bytes)} of {fmt(share.request_bytes)} could be held on "
+                    f"GPU {share.card.index} ({printable(share.ballast.problem)}). It will be retried."
+                )
+                ledger.answers.append(do.Respond(job.ticket, say.Waiting(message(warning))))
+        peers = [card.uuid for card in spill.choose_peers(job, placement.visible(ledger, job.visible))]
+        if job.settings.spill.peer_bytes and not peers and len(shares) == 1:
+            warning = f"GPU {shares[0].card.index} can reach no other GPU, so nothing will spill to a peer."
+            ledger.answers.append(do.Respond(job.ticket, say.Waiting(message(warning))))
+        job.answered = True
+        reply = say.Reserved(report.job_status(ledger, job), str(job.settings.limit), peers)
+        ledger.answers.append(do.Respond(job.ticket, reply))
+
+
+def started(ledger: Ledger, peer: Peer, body: say.Started, root: Process | None) -> say.Done:
+    job = ledger.by_token.get((peer.uid, body.token, ""))
+    if job is None or job.owner != peer.process:
+        raise NoSuchJob("this process has reserved no such job")
+    if root:
+        lifecycle.set_kin(ledger, job, root, job.owner)
+    if job.stopped_by:  # while it was being started
+        ledger.actions.append(lifecycle.stop(ledger, job, job.stopped_by, 0.0, None))
+    return say.Done()
+
+
+def release(ledger: Ledger, peer: Peer, body: say.Release) -> say.Released:
+    job = ledger.by_token.get((peer.uid, body.token, ""))
+    if job is None:
+        return say.Released(None)
+    if job.owner not in (None, peer.process):
+        raise NotPermitted(f"{wording.named(job)} is reserved by another process")
+    job.exit_status = body.exit_status if abs(body.exit_status or 0) < 256 else None
+    for share in job.shares.values():
+        ledger.used_bytes(share)  # for the peak
+    lifecycle.disown(ledger, job, "was released")
+    # After a lost store, an owner that has not claimed the job again passes for its root.
+    lifecycle.set_kin(ledger, job, None if job.root == peer.process else job.root, None)
+    lifecycle.tidy(ledger, job)
+    return say.Released(lifecycle.record(ledger, job))

@@ -1,0 +1,87 @@
+"""`resize`: all of a job's shares change, or none does."""
+
+from dataclasses import replace
+
+from gpuquota.quota.errors import DeviceFull, InvalidValue, QuotaExceeded
+from gpuquota.quota.messages import Resize
+from gpuquota.quota.rules.jobs import placement
+from gpuquota.quota.rules.memory import credit, pressure
+from gpuquota.quota.rules.state import entries, room, wording
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Job, Share
+from gpuquota.quota.settings import Settings
+from gpuquota.quota.sizes import format_bytes as fmt
+from gpuquota.quota.sizes import parse_size
+
+
+def resize(ledger: Ledger, job: Job, body: Resize) -> None:
+    settings = _new_settings(ledger, job, body)
+    admitted = [share for share in job.shares.values() if share.admitted]
+    for waiter in job.waiters:
+        placement.possible(job, settings, waiter.cards, waiter.count)
+    for share in admitted:
+        if error := room.misfit(job, settings, share.card):
+            raise error
+    if not (admitted or job.waiters) and ledger.cards:
+        placement.possible(job, settings, list(ledger.cards.values()), 1)
+    credit.collect_borrowed(ledger)
+    growth = {share: _growth_bytes(share, settings) for share in admitted}
+    _check_room(job, growth)
+
+    job.settings, job.resized = settings, True
+    quota_spare_bytes = max(0, room.in_quotas(job) - sum(growth.values())) // max(1, len(admitted))
+    for share in job.shares.values():
+        if share in growth:
+            entries.set_sizes(ledger, share, min(_spare_bytes(share), growth[share] + quota_spare_bytes))
+            share.promised_bytes = share.request_bytes
+            ledger.recount(share)
+            credit.collect(ledger, share)
+            pressure.renew(share, ledger.now)
+        else:
+            entries.set_sizes(ledger, share)
+    ledger.unsaved[job] = None
+    ledger.stirred = True
+    request = f" and a request of {settings.request}" if settings.request else ""
+    text = f"{wording.named(job)} now has a limit of {settings.limit}{request}"
+    size_bytes = next((share.limit_bytes for share in job.shares.values()), None)
+    ledger.publish("resized", job, text, size_bytes=size_bytes)
+
+
+def _new_settings(ledger: Ledger, job: Job, body: Resize) -> Settings:
+    if body.limit is None and body.request is None:
+        raise InvalidValue("there is nothing to change. Give a limit, a request or both")
+    old = job.settings
+    new = old if body.limit is None else replace(old, limit=parse_size(body.limit))
+    if body.request is not None:
+        return replace(new, request=parse_size(body.request))
+    cards = [share.card for share in job.shares.values()] or ledger.cards.values()
+    too_large = any(room.least_request_bytes(new, card) > room.limit_bytes(new, card) for card in cards)
+    return replace(new, request=None) if too_large or old.request == old.limit else new
+
+
+def _growth_bytes(share: Share, settings: Settings) -> int:
+    """Borrowed memory counts as growth too: it is about to be asked back if others wait."""
+    return max(0, room.least_request_bytes(settings, share.card) - _own_bytes(share))
+
+
+def _own_bytes(share: Share) -> int:
+    return share.claim_bytes if room.may_borrow(share) else share.promised_bytes
+
+
+def _spare_bytes(share: Share) -> int:
+    if not room.may_borrow(share):
+        return -share.borrowed_bytes
+    return room.on_card(share.job, share.card) + share.card.evictable_bytes
+
+
+def _check_room(job: Job, growth: dict[Share, int]) -> None:
+    total_bytes = sum(growth.values())
+    start = f"{wording.named(job)} cannot be guaranteed {fmt(total_bytes)} more"
+    advice = "Keep its request with --request, and it borrows the rest when it can"
+    for budget in job.budgets:
+        if total_bytes > max(0, budget.available_bytes):
+            text = f"{start}: {wording.quota_use(budget)}. {advice}"
+            raise QuotaExceeded(text, total_bytes, budget.claimed_bytes, budget.quota_bytes)
+    for share, growth_bytes in growth.items():
+        if growth_bytes > max(0, _spare_bytes(share)):
+            raise DeviceFull(f"{start}: {wording.cannot_borrow(share, growth_bytes)}. {advice}")

@@ -1,0 +1,1 @@
+"""What the rules remember, and what can be read from it."""

@@ -1,0 +1,45 @@
+"""Finds the ledger's entry for a user, a quota or a share, and makes it if there is none."""
+
+from gpuquota.quota.rules.state import room
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Budget, Card, Job, Share, SharedBuffer, User
+from gpuquota.quota.text import MAX_NAME_CHARS, printable
+
+
+def user_of(ledger: Ledger, uid: int, name: str) -> User:
+    if uid not in ledger.users:
+        ledger.users[uid] = User(uid, printable(name, MAX_NAME_CHARS), averaged_at=ledger.now)
+    return ledger.users[uid]
+
+
+def budgets_of(ledger: Ledger, payer: Job | SharedBuffer) -> list[Budget]:
+    config, name = ledger.config, payer.user.name
+    quotas = {f"user {name}": config.user_quota_bytes.get(name, config.default_quota_bytes)}
+    quotas |= {f"group {printable(group)}": config.group_quota_bytes.get(group) for group in payer.groups}
+    return [
+        ledger.budgets.setdefault(label, Budget(label, quota_bytes))
+        for label, quota_bytes in quotas.items()
+        if quota_bytes is not None
+    ]
+
+
+def share_of(ledger: Ledger, job: Job, card: Card) -> Share:
+    if card.uuid not in job.shares:
+        share = job.shares[card.uuid] = Share(job, card, 0, 0, slot=room.slot_of(job, card))
+        card.shares[share] = None
+        set_sizes(ledger, share)
+    return job.shares[card.uuid]
+
+
+def set_sizes(ledger: Ledger, share: Share, spare_bytes: int | None = None) -> None:
+    """Turns the job's settings into bytes. `max` asks for its claim and `spare_bytes`."""
+    job, card = share.job, share.card
+    share.limit_bytes = room.limit_bytes(job.settings, card)
+    request_bytes = room.least_request_bytes(job.settings, card)
+    if room.takes_available(job.settings):
+        if spare_bytes is None:
+            spare_bytes = min(room.on_card(job, card), room.in_quotas(job))
+        request_bytes = max(request_bytes, share.claim_bytes + spare_bytes)
+    share.request_bytes = min(request_bytes, share.limit_bytes)
+    ledger.unsaved[job] = None
+    ledger.recount(share)

@@ -1,0 +1,208 @@
+"""The state of the rules, the sums in it, and what the current event has changed."""
+
+from collections.abc import Iterator
+
+from gpuquota.quota.config import Config
+from gpuquota.quota.messages import BrokerStatus, Event, EventKind
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.inputs import Process, Reading, Rows
+from gpuquota.quota.rules.state.model import (
+    Account,
+    Budget,
+    Card,
+    Errand,
+    Job,
+    Member,
+    Remains,
+    Share,
+    SharedBuffer,
+    User,
+    Waiter,
+    Wish,
+)
+from gpuquota.quota.rules.state.tuning import USAGE_HALF_LIFE_SECONDS
+
+Stored = Card | User | Job | Member | SharedBuffer
+
+
+class Ledger:
+    def __init__(self, config: Config, rows: Rows, broker: BrokerStatus, epoch: float, salt: str) -> None:
+        self.config = config
+        self.rows = rows
+        self.broker = broker
+        self.epoch = epoch
+        self.salt = salt
+        self.now = 0.0
+        self.deadline: float | None = None
+        self.last_id = 0
+        self.only_uid: int | None = None  # see `HostFound`
+        self.host_total_bytes = 0
+        self.host_bytes = 0  # spilled there, by all jobs
+
+        self.cards: dict[str, Card] = {}
+        self.users: dict[int, User] = {}
+        self.budgets: dict[str, Budget] = {}
+        self.jobs: dict[str, Job] = {}
+        self.by_token: dict[tuple[int, str, str], Job] = {}  # by uid, token and branch
+        self.members: dict[str, Member] = {}
+        self.watched: dict[Process, dict[Job | Member, None]] = {}
+        self.queue: dict[Waiter, None] = {}
+        self.errands: list[Errand] = []
+        self.buffers: dict[str, SharedBuffer] = {}
+        self.wishes: dict[Wish, None] = {}
+        self.borrowers: dict[Share, None] = {}  # admitted, and charged more than their promise
+        self.short: dict[Share, None] = {}  # admitted, and promised less than their request
+        self.stalled: dict[Share, None] = {}  # with demands
+        self.holding: dict[Share, None] = {}  # with ballast
+        self.reserving: dict[Job, None] = {}  # admitted, and owed their `Reserved`
+
+        # Of the current event.
+        self.stirred = False  # something has happened that whoever waits should look at
+        self.unsaved: dict[Stored, None] = {}
+        self.unwritten: dict[Account, None] = {}
+        self.unshown: dict[Share, None] = {}
+        self.moved: dict[Card, None] = {}  # their available memory has changed
+        self.to_sample: dict[Card, None] = {}
+        self.actions: list[do.Instruction] = []
+        self.answers: list[do.Instruction] = []
+
+    @property
+    def host_budget_bytes(self) -> int:
+        set_bytes = self.config.host_spill_bytes
+        return self.host_total_bytes // 2 if set_bytes is None else set_bytes
+
+    def wake(self, at: float) -> None:
+        """Asks for a `Tick`. That forgets all such wishes, so whoever still waits then asks again."""
+        self.deadline = at if self.deadline is None else min(self.deadline, at)
+
+    def before(self, deadline: float) -> bool:
+        """Whether there is time left. If so, there will be a `Tick` when it is up."""
+        if self.now < deadline:
+            self.wake(deadline)
+        return self.now < deadline
+
+    def poll(self, card: Card) -> None:
+        """Memory is expected back on the card: look now, and often for a while."""
+        card.polling_since = self.now
+        self.to_sample[card] = None
+
+    def watch(self, process: Process, who: Job | Member) -> None:
+        if process not in self.watched:
+            self.actions.append(do.Watch(process))
+        self.watched.setdefault(process, {})[who] = None
+
+    def unwatch(self, process: Process | None, who: Job | Member) -> None:
+        if process in self.watched:
+            self.watched[process].pop(who, None)
+            if not self.watched[process]:
+                del self.watched[process]
+
+    def publish(
+        self, kind: EventKind, job: Job, text: str, card: Card | None = None, size_bytes: int | None = None
+    ) -> Event:
+        uuid = card.uuid if card else None
+        event = Event(kind, self.epoch + self.now, text, job.id, job.name, job.user.name, uuid, size_bytes)
+        self.actions.append(do.Publish(event))
+        return event
+
+    def shares(self) -> Iterator[Share]:
+        return (share for card in self.cards.values() for share in card.shares)
+
+    def shares_of(self, budget: Budget) -> Iterator[Share]:
+        return (share for share in self.shares() if budget in share.job.budgets)
+
+    # Sums.
+
+    def update(self, account: Account) -> None:
+        """Carries a change in an account's figures into the sums, the page and the store."""
+        share = account.share
+        charge_bytes = account.counted_bytes + account.fixed_bytes
+        in_row_bytes = account.granted_bytes if account.has_row else 0
+        share.charged_bytes += charge_bytes - account.charge_bytes
+        share.in_rows_bytes += in_row_bytes - account.in_row_bytes
+        account.charge_bytes, account.in_row_bytes = charge_bytes, in_row_bytes
+        self.unwritten[account] = self.unsaved[account.member] = None
+        self.recount(share)
+
+    def recount(self, share: Share) -> None:
+        """Works out a share's claim again, after a change in its charge, promise or limit."""
+        job, card = share.job, share.card
+        self.unshown[share] = None
+        _include(self.borrowers, share, share.admitted and share.charged_bytes > share.promised_bytes)
+        _include(self.short, share, share.admitted and share.promised_bytes < share.request_bytes)
+        _include(card.elastic, share, share.limit_bytes > share.request_bytes)
+        change_bytes = max(share.promised_bytes, share.charged_bytes) - share.claim_bytes
+        if not change_bytes:
+            return
+        job.byte_seconds, job.integrated_at = self.byte_seconds(job), self.now
+        job.user.average_bytes, job.user.averaged_at = self.average_bytes(job.user), self.now
+        share.claim_bytes += change_bytes
+        for total in (card, job, job.user, share.slot, *job.budgets):
+            if total is not None:
+                total.claimed_bytes += change_bytes
+        self.moved[card] = None
+        self.stirred |= change_bytes < 0
+
+    def charge_buffer(self, buffer: SharedBuffer, change_bytes: int) -> None:
+        user = buffer.user
+        user.average_bytes, user.averaged_at = self.average_bytes(user), self.now
+        user.claimed_bytes += change_bytes
+        buffer.card.shared_bytes += change_bytes
+        for budget in buffer.budgets:
+            budget.claimed_bytes += change_bytes
+        self.unsaved[buffer] = self.moved[buffer.card] = None
+        self.stirred = True
+
+    def bury(self, share: Share, process: Process, size_bytes: int) -> None:
+        """Notes what a dead process may still hold. The caller charges it to the share."""
+        card, remains = share.card, Remains(share, process, size_bytes, self.now)
+        share.remains.append(remains)
+        card.remains.append(remains)
+        card.estimates = [estimate + size_bytes for estimate in card.estimates]
+        self.poll(card)
+
+    def byte_seconds(self, job: Job) -> float:
+        return job.byte_seconds + job.claimed_bytes * max(0.0, self.now - job.integrated_at)
+
+    def average_bytes(self, user: User) -> float:
+        weight: float = 0.5 ** (max(0.0, self.now - user.averaged_at) / USAGE_HALF_LIFE_SECONDS)
+        return user.average_bytes * weight + user.claimed_bytes * (1 - weight)
+
+    # Reading the pages.
+
+    def read(self, account: Account) -> Reading:
+        """An account's row, with nothing believed beyond its grant. A silent one is at its grant."""
+        if not account.has_row:
+            account.reading = Reading(account.counted_bytes)
+            return account.reading
+        row = self.rows.read(account.member.key, account.share.card.uuid)
+        used = max(0, min(row.used - account.asked_bytes, account.counted_bytes))
+        pooled = min(row.pooled, used)
+        peak = max(account.reading.peak, min(row.peak, account.counted_bytes))
+        parts = min(row.idle, used), min(row.cached, used), min(row.unseen, used)
+        account.reading = Reading(used, peak, pooled, min(row.stranded, pooled), *parts)
+        return account.reading
+
+    def note_peak(self, account: Account) -> None:
+        """The row keeps its process's peak, but not the overhead that went with it."""
+        share = account.share
+        share.peak_bytes = max(share.peak_bytes, self.read(account).peak + account.overhead_bytes)
+
+    def used_bytes(self, share: Share) -> int:
+        """What counts against the limit now. Reads every row of the share, and notes the peak."""
+        used_bytes = heard_bytes = 0
+        for account in share.active:
+            reading = self.read(account)
+            used_bytes += reading.used + account.overhead_bytes
+            if account.has_row:  # a silent process's grant is no peak
+                # `used` may include a block that is about to be refused. The row's peak never does.
+                heard_bytes += min(reading.used, reading.peak) + account.overhead_bytes
+                share.peak_bytes = max(share.peak_bytes, heard_bytes, reading.peak + account.overhead_bytes)
+        return used_bytes + sum(remains.size_bytes for remains in share.remains)
+
+
+def _include(shares: dict[Share, None], share: Share, included: bool) -> None:
+    if included:
+        shares[share] = None
+    else:
+        shares.pop(share, None)

@@ -1,0 +1,388 @@
+"""What the rules remember. Sums are kept by `ledger.py`, so that no grant has to add anything up.
+
+    Job ── Member       one process, in one way: its CUDA calls, its buffers, or only looking
+     │       │
+    Share ── Account    a job on a card; a member on a card
+     │
+    Card
+
+A share is *charged* its accounts' credit and overhead, and what its dead left behind. Its *claim* is
+the larger of that and its promise. Claims are what count against a card and against quotas.
+Dicts with no values are sets that keep their order, so that a history always replays the same way.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpuquota.quota.rules.inputs import Process, Reading, Seen, Ticket, WantBuffer
+from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, HEADROOM_BEYOND_CONTEXT_BYTES
+from gpuquota.quota.settings import Settings
+
+NEVER = float("-inf")
+Role = Literal["cuda", "buffers", "observer"]
+
+
+@dataclass(slots=True, eq=False)
+class Card:
+    uuid: str
+    index: int
+    name: str
+    total_bytes: int
+    usable_bytes: int  # without the driver's reserve
+    set_headroom_bytes: int | None = None
+    context_bytes: int | None = None  # the least that a context was measured to cost
+    self_test: Literal["untested", "running", "passed", "failed"] = "untested"
+    self_test_detail: str | None = None
+    unreachable: frozenset[str] = frozenset()
+
+    claimed_bytes: int = 0
+    shares: dict[Share, None] = field(default_factory=dict)
+    elastic: dict[Share, None] = field(default_factory=dict)  # those whose limit is above their promise
+    slots: dict[tuple[str, str], Slot] = field(default_factory=dict)  # by user and job name
+    remains: list[Remains] = field(default_factory=list)  # oldest first
+    contested: bool = False  # a job waits for it
+    buffers: dict[SharedBuffer, None] = field(default_factory=dict)
+    shared_bytes: int = 0  # their sizes, which are in no share's claim
+
+    broker_bytes: int = 0
+    broker_can_leave: bool = True
+    evicting: bool = False
+
+    problem: str | None = "it has not been read yet"
+    sampled_at: float = NEVER
+    used_bytes: int | None = None
+    unmanaged_bytes: int = 0
+    unlisted_bytes: int = 0  # of unmanaged: what NVML puts down to no process that can be seen from here
+    estimates: list[int] = field(default_factory=list)  # see `watch._unexplained_bytes`
+    doubted_since: float | None = None  # see `watch._allow_for_doubt`
+    spilled_at: float = NEVER  # when what guests have here last changed
+    unspilled_bytes: int = 0  # what they have freed since the last sample
+    strangers: dict[int, Stranger] = field(default_factory=dict)
+    polling_since: float = NEVER
+    poll_at: float | None = None
+
+    @property
+    def headroom_bytes(self) -> int:
+        if self.set_headroom_bytes is not None:
+            return self.set_headroom_bytes
+        # It only ever shrinks, or the fourth job of 25% might not fit.
+        context_bytes = min(self.context_bytes or CONTEXT_GUESS_BYTES, CONTEXT_GUESS_BYTES)
+        return context_bytes + HEADROOM_BEYOND_CONTEXT_BYTES
+
+    @property
+    def capacity_bytes(self) -> int:
+        return max(0, self.usable_bytes - self.headroom_bytes)
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(slot.unused_bytes for slot in self.slots.values())
+
+    @property
+    def holder_excess_bytes(self) -> int:
+        """The part of the broker's own use that the headroom does not absorb."""
+        return max(0, self.broker_bytes - self.headroom_bytes)
+
+    @property
+    def evictable_bytes(self) -> int:
+        return self.holder_excess_bytes if self.broker_can_leave else 0
+
+    @property
+    def available_bytes(self) -> int:
+        """Below zero when memory that cannot be refused has eaten into promises."""
+        taken_bytes = self.claimed_bytes + self.shared_bytes + self.reserved_bytes + self.unmanaged_bytes
+        return self.capacity_bytes - taken_bytes - self.holder_excess_bytes
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """A reservation of the config, on its card."""
+
+    size_bytes: int
+    claimed_bytes: int = 0
+
+    @property
+    def unused_bytes(self) -> int:
+        return max(0, self.size_bytes - self.claimed_bytes)
+
+
+@dataclass(slots=True, eq=False)
+class Budget:
+    """A user's or a group's quota."""
+
+    label: str
+    quota_bytes: int
+    claimed_bytes: int = 0
+    contested: bool = False  # a job waits for it
+
+    @property
+    def available_bytes(self) -> int:
+        return self.quota_bytes - self.claimed_bytes
+
+
+@dataclass(slots=True, eq=False)
+class User:
+    uid: int
+    name: str
+    claimed_bytes: int = 0
+    average_bytes: float = 0.0  # a moving average of `claimed_bytes`, as of `averaged_at`
+    averaged_at: float = 0.0
+    jobs: dict[Job, None] = field(default_factory=dict)
+    names: Counter[str] = field(default_factory=Counter)
+    member_count: int = 0
+    buffers: dict[SharedBuffer, None] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    key: str
+    id: str
+    user: User
+    groups: tuple[str, ...]
+    token: str
+    settings: Settings
+    command: str
+    submitted_at: float
+    branch: str = ""  # set if it split off from the job that has the token
+    root: Process | None = None
+    owner: Process | None = None  # who reserved it, until they let go
+    reserved: bool = False
+    runs_command: bool = False
+    hold: bool = False
+    order: list[str] = field(default_factory=list)  # the GPUs that were reserved
+    orphaned: bool = False
+    resized: bool = False
+    stopped_by: str | None = None
+    exit_status: int | None = None
+    denials: int = 0
+    last_denial: str | None = None
+    waited_seconds: float = 0.0
+    claimed_bytes: int = 0
+    byte_seconds: float = 0.0  # the integral of `claimed_bytes`, up to `integrated_at`
+    integrated_at: float = 0.0
+    idle_reported: bool = False
+
+    budgets: list[Budget] = field(default_factory=list)
+    shares: dict[str, Share] = field(default_factory=dict)
+    guests: dict[str, Share] = field(default_factory=dict)  # on the cards that it spills to: see spill.py
+    host_bytes: int = 0  # spilled to the host
+    visible: str | None = None  # of the latest `Reserve`: the cards that it may be shown to spill to
+    members: dict[Member, None] = field(default_factory=dict)
+    waiters: list[Waiter] = field(default_factory=list)
+    ticket: Ticket | None = None  # of the latest `Reserve`
+    answered: bool = False  # that ticket has had its final answer
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @property
+    def all_shares(self) -> tuple[Share, ...]:
+        return (*self.shares.values(), *self.guests.values())
+
+    @property
+    def kept(self) -> bool:
+        """Its reserved GPUs stay its own, used or not."""
+        return self.owner is not None or (self.reserved and self.root is not None)
+
+
+@dataclass(slots=True, eq=False)
+class Share:
+    job: Job
+    card: Card
+    limit_bytes: int
+    request_bytes: int
+    admitted_at: float | None = None
+    promised_bytes: int = 0  # the request once admitted; less only while a lost store is made up for
+    charged_bytes: int = 0
+    claim_bytes: int = 0
+    in_rows_bytes: int = 0  # of charged: credit that the job can see in its page
+    peak_bytes: int = 0
+    over_limit: bool = False
+    frozen: bool = False  # it holds more than it may, so its credit is less than its use
+    pressed_at: float = NEVER
+    idle_since: float | None = None  # None: unknown
+    slot: Slot | None = None
+    accounts: dict[Account, None] = field(default_factory=dict)
+    active: dict[Account, None] = field(default_factory=dict)  # those that use the card, or wait to
+    remains: list[Remains] = field(default_factory=list)
+    demands: list[Demand] = field(default_factory=list)
+    ballast: BallastState | None = None
+    shown: tuple[int, int, int, int] | None = None
+    is_guest: bool = False
+
+    @property
+    def admitted(self) -> bool:
+        return self.admitted_at is not None
+
+    @property
+    def spilled(self) -> Counter[str]:
+        """What has gone from this card, by the place that it went to."""
+        places: Counter[str] = Counter()
+        for account in self.accounts:
+            for (gpu, place), size_bytes in account.member.spilled.items():
+                places[place] += size_bytes * (gpu == self.card.uuid)
+        return places
+
+    @property
+    def borrowed_bytes(self) -> int:
+        return self.claim_bytes - self.promised_bytes
+
+
+@dataclass(slots=True, eq=False)
+class BallastState:
+    size_bytes: int = 0
+    asked_bytes: int = 0
+    lost_bytes: int = 0  # of the request: what the card did not have to give
+    unanswered: int = 0
+    asked_at: float = NEVER
+    problem: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    key: str
+    job: Job
+    process: Process
+    role: Role
+    allocator: str = "direct"
+    wait_seconds: float | None = None
+    connected: bool = False
+    uses: dict[int, SharedBuffer] = field(default_factory=dict)
+    accounts: dict[str, Account] = field(default_factory=dict)
+    spilled: dict[tuple[str, str], int] = field(default_factory=dict)  # by GPU and the place it went to
+    guests: dict[str, Account] = field(default_factory=dict)  # its accounts in `Job.guests`
+
+
+@dataclass(slots=True, eq=False)
+class Account:
+    member: Member
+    share: Share
+    granted_bytes: int = 0  # what the process may spend up to
+    counted_bytes: int = 0  # the most that it can hold: above `granted_bytes` only while frozen
+    overhead_bytes: int = 0
+    expected: list[int] = field(default_factory=list)  # the estimates for contexts not yet measured
+    contexts: int = 0
+    estimated: bool = False
+    has_row: bool = False  # False from a restart until the process is back
+    demand_count: int = 0
+    asked_bytes: int = 0  # what its row's `used` includes for demands
+    touched_at: float = NEVER
+    reading: Reading = field(default_factory=lambda: Reading(0))  # the latest, cut down to what is counted
+    charge_bytes: int = 0  # its part of the share's sums
+    in_row_bytes: int = 0
+    written: tuple[int, int] | None = None
+    spill_obstacles: dict[str, str] = field(default_factory=dict)  # by place, for the denial that follows
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.overhead_bytes + sum(self.expected)
+
+
+@dataclass(slots=True, eq=False)
+class Remains:
+    """What a dead process may still hold on the card."""
+
+    share: Share
+    process: Process
+    size_bytes: int
+    since: float
+
+
+@dataclass(slots=True, eq=False)
+class Demand:
+    """A request for a context or for credit that has had no answer yet."""
+
+    ticket: Ticket
+    account: Account
+    since: float
+    total_bytes: int | None = None  # None for a context
+    block_bytes: int = 0
+    quiet: bool = False
+    trimming: set[Account] | None = None  # the siblings that were asked to trim and have not answered
+    pressed: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    """A place in the queue: for `count` of `cards`, all or none."""
+
+    job: Job
+    cards: list[Card]
+    count: int
+    since: float
+    wait_seconds: float | None
+    reserves: bool  # for a `Reserve`, not for a process's first use of a card
+    passes: int = 0  # jobs that filled a gap and may have delayed it
+    overtakes: int = 0  # later jobs that went first, for any reason
+    obstacle: Card | Budget | None = None
+    behind: Waiter | None = None
+    announced_at: float | None = None
+
+
+@dataclass(slots=True, eq=False)
+class SharedBuffer:
+    """See shared.py."""
+
+    id: int
+    name: str
+    user: User
+    groups: tuple[str, ...]
+    card: Card
+    asked_bytes: int
+    size_bytes: int
+    kept: bool
+    budgets: list[Budget] = field(default_factory=list)
+    uses: dict[tuple[Member, int], None] = field(default_factory=dict)
+    creator: tuple[Member, int] | None = None  # until it is published
+    is_listed: bool = True  # its name leads to it
+    is_held: bool = False
+    is_leaving: bool = False
+    made_at: float | None = None
+    dropped_at: float | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.user.uid}.{self.id}"
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.uses) or (self.kept and self.is_listed and self.is_held)
+
+
+@dataclass(slots=True, eq=False)
+class Wish:
+    """A request for a shared buffer that has had no answer yet."""
+
+    asked: WantBuffer
+    member: Member
+    card: Card
+    since: float
+    short_since: float | None = None  # when it began to look for room
+
+
+@dataclass(slots=True, eq=False)
+class Stranger:
+    """An unmanaged process on a card."""
+
+    seen: Seen
+    idle_since: float | None = None
+    idle_reported: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Errand:
+    """A control request whose answer takes a moment."""
+
+    kind: Literal["status", "stop", "reclaim"]
+    ticket: Ticket
+    uid: int
+    since: float = 0.0
+    grace_seconds: float = 0.0
+    is_admin: bool = False
+    jobs: list[Job] = field(default_factory=list)
+    before_bytes: int = 0
+    last_bytes: int = 0
+    look_at: float = 0.0

@@ -1,0 +1,99 @@
+"""How much a job may have on a card. Nothing here changes anything."""
+
+from gpuquota.quota import errors
+from gpuquota.quota.rules.state.model import Card, Job, Share, Slot
+from gpuquota.quota.rules.state.tuning import SMALLEST_MAX_REQUEST_BYTES
+from gpuquota.quota.settings import Settings
+from gpuquota.quota.sizes import MAX_BYTES
+from gpuquota.quota.sizes import format_bytes as fmt
+
+
+def takes_available(settings: Settings) -> bool:
+    """Its request is whatever is available when it is admitted."""
+    return (settings.request or settings.limit).is_max
+
+
+def limit_bytes(settings: Settings, card: Card) -> int:
+    return settings.limit.of(card.capacity_bytes)
+
+
+def least_request_bytes(settings: Settings, card: Card) -> int:
+    if takes_available(settings):
+        return min(limit_bytes(settings, card), SMALLEST_MAX_REQUEST_BYTES)
+    return (settings.request or settings.limit).of(card.capacity_bytes)
+
+
+def slot_of(job: Job, card: Card) -> Slot | None:
+    return card.slots.get((job.user.name, job.name))
+
+
+def on_card(job: Job, card: Card) -> int:
+    """By how much the job's claim could grow, for all that the card cares."""
+    slot = slot_of(job, card)
+    return card.available_bytes + (slot.unused_bytes if slot else 0)
+
+
+def in_quotas(job: Job) -> int:
+    return min((budget.available_bytes for budget in job.budgets), default=MAX_BYTES)
+
+
+def ever_on_card(job: Job, card: Card) -> int:
+    """What the job could be promised if nothing else ran."""
+    own = slot_of(job, card)
+    return card.capacity_bytes - sum(slot.size_bytes for slot in card.slots.values() if slot is not own)
+
+
+def may_borrow(share: Share) -> bool:
+    """Not while someone waits for the same memory, nor while more is promised than there is."""
+    card = share.card
+    if card.contested or card.available_bytes + card.evictable_bytes < 0:
+        return False
+    return not any(budget.contested or budget.available_bytes < 0 for budget in share.job.budgets)
+
+
+def ceiling_bytes(share: Share) -> int:
+    """What it may hold now without being asked to give back."""
+    return share.limit_bytes if share.admitted and may_borrow(share) else share.promised_bytes
+
+
+def reach_bytes(share: Share) -> int:
+    """What it could really get to: the total behind the free memory that it is told."""
+    floor_bytes = share.promised_bytes if share.admitted else share.request_bytes
+    if floor_bytes == share.limit_bytes or not may_borrow(share):
+        return floor_bytes
+    more_bytes = min(on_card(share.job, share.card) + share.card.evictable_bytes, in_quotas(share.job))
+    return max(floor_bytes, min(share.limit_bytes, share.claim_bytes + more_bytes))
+
+
+def misfit(job: Job, settings: Settings, card: Card) -> errors.Error | None:
+    """Why these settings can never be served on this card."""
+    limit, request = limit_bytes(settings, card), least_request_bytes(settings, card)
+    if request > limit:
+        return errors.InvalidValue(
+            f"the request of {fmt(request)} is above the limit of {fmt(limit)}. Lower it, or raise the limit"
+        )
+    if not 0 < limit <= card.capacity_bytes:
+        kept = fmt(card.total_bytes - card.capacity_bytes)
+        return errors.DeviceFull(
+            f"a limit of {settings.limit} can never fit: GPU {card.index} has "
+            f"{fmt(card.capacity_bytes)} to give ({fmt(card.total_bytes)}, less {kept} for the driver and "
+            "headroom). Ask for less, or for max"
+        )
+    if request > (ever_bytes := ever_on_card(job, card)):
+        return errors.DeviceFull(
+            f"a request of {fmt(request)} can never fit: reservations for other jobs leave "
+            f"{fmt(max(0, ever_bytes))} of GPU {card.index}. Ask for less"
+        )
+    return None
+
+
+def over_quota(job: Job, total_bytes: int) -> errors.Error | None:
+    """Why requests that add up to this can never be served."""
+    for budget in job.budgets:
+        if total_bytes > budget.quota_bytes:
+            return errors.QuotaExceeded(
+                f"a request of {fmt(total_bytes)} can never fit: {budget.label} has a quota of "
+                f"{fmt(budget.quota_bytes)}. Ask for less, or ask an admin for more",
+                *(total_bytes, budget.claimed_bytes, budget.quota_bytes),
+            )
+    return None

@@ -1,0 +1,148 @@
+"""What the rules say about a denial or a wait: what happened, the numbers, and what to do."""
+
+from gpuquota.quota.rules.state import room
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Account, Budget, Card, Job, Share, Waiter
+from gpuquota.quota.sizes import GIB, spell_bytes
+from gpuquota.quota.sizes import format_bytes as fmt
+
+
+def named(job: Job) -> str:
+    return f'job "{job.name}"'
+
+
+def named_with_user(job: Job) -> str:
+    return f"{named(job)} ({job.user.name})"
+
+
+def handle(job: Job) -> str:
+    """How to name the job in a command that someone will paste into a shell."""
+    plain = job.name[0].isalpha() and all(c.isascii() and (c.isalnum() or c in "-_.") for c in job.name)
+    return job.name if plain and job.user.names[job.name] == 1 else job.id
+
+
+def gpus(cards: list[Card]) -> str:
+    return ("GPU " if len(cards) == 1 else "GPUs ") + ", ".join(str(card.index) for card in cards)
+
+
+def holdings(share: Share, asker: Account | None = None) -> str:
+    """What the share's use consists of, by the latest readings."""
+    own = [account for account in share.active if asker in (None, account)]
+    others = [account for account in share.active if asker not in (None, account)]
+    context = "context (estimated)" if any(account.estimated for account in own) else "context"
+    parts = {
+        context: sum(account.fixed_bytes for account in own),
+        "blocks": sum(account.reading.used - account.reading.stranded for account in own),
+        "unused parts of slabs": sum(account.reading.stranded for account in own),
+        "its other processes": sum(account.reading.used + account.fixed_bytes for account in others),
+        "ended processes": sum(remains.size_bytes for remains in share.remains),
+    }
+    return ", ".join(f"{label} {fmt(size_bytes)}" for label, size_bytes in parts.items() if size_bytes)
+
+
+def denial(
+    account: Account, what: str, used_bytes: int, wanted_bytes: int, cause: str | None
+) -> tuple[str, ...]:
+    """Lines for a call that would take the job to `wanted_bytes`. With no `cause`, the limit is it."""
+    share = account.share
+    job, card = share.job, share.card
+    detail = holdings(share, account)
+    first = (
+        f"{named(job)} was refused {what} on GPU {card.index}: it uses {fmt(used_bytes)} of its "
+        f"{fmt(share.limit_bytes)} limit{f' ({detail})' if detail else ''}."
+    )
+    enough_bytes = -(-wanted_bytes // GIB) * GIB
+    tightest = min(job.budgets, key=lambda budget: budget.quota_bytes, default=None)
+    quota_bytes = tightest.quota_bytes if tightest else enough_bytes
+    enough_bytes = min(enough_bytes, quota_bytes)
+    if tightest and quota_bytes < wanted_bytes <= card.capacity_bytes:
+        lines = [
+            f"It would need {fmt(wanted_bytes)}, and {tightest.label} has a quota of {fmt(quota_bytes)}."
+        ]
+        lines.append("Use less, or ask an admin for more.")
+    elif cause:
+        enough = spell_bytes(min(enough_bytes, share.limit_bytes))
+        lines = [
+            f"Only {fmt(share.promised_bytes)} is guaranteed, and it cannot borrow more: {cause}.",
+            f"Guarantee more with: gpuquota resize {handle(job)} --request {enough}",
+        ]
+    elif wanted_bytes > card.capacity_bytes:
+        lines = [f"No limit would be enough: the GPU has {fmt(card.capacity_bytes)} to give."]
+    else:
+        enough = spell_bytes(min(enough_bytes, card.capacity_bytes))
+        lines = [f"Raise it with: gpuquota resize {handle(job)} --limit {enough}"]
+        if (
+            not used_bytes and account.member.role == "cuda"
+        ):  # a program with no context does not live to be resized
+            lines = [f"The context counts against the limit. Start the job with {enough} or more."]
+    if obstacles := [text for text in dict.fromkeys(account.spill_obstacles.values()) if text]:
+        lines.insert(0, f"Nor can it spill: {'; '.join(obstacles)}.")
+    if any(other.reading.stranded for other in share.active):
+        lines.append("A partly used slab counts in full. GPUQUOTA_ALLOCATOR=direct uses no slabs.")
+    return (first, *lines)
+
+
+def cannot_borrow(share: Share, more_bytes: int) -> str:
+    if share.card.contested:
+        return "another job waits for this GPU"
+    for budget in share.job.budgets:
+        if budget.contested:
+            return f"another job waits for the quota of {budget.label}"
+        if budget.available_bytes < more_bytes:
+            return quota_use(budget)
+    return card_use(share.card, share.job)
+
+
+def quota_use(budget: Budget) -> str:
+    return f"{budget.label} has {fmt(budget.claimed_bytes)} of a {fmt(budget.quota_bytes)} quota in use"
+
+
+def card_use(card: Card, job: Job) -> str:
+    """What is available to the job on a card, and who has the rest."""
+    if card.problem:
+        return f"GPU {card.index} cannot be read ({card.problem})"
+    others = [share for share in card.shares if share.claim_bytes and share.job is not job]
+    others.sort(key=lambda share: -share.claim_bytes)
+    own = room.slot_of(job, card)
+    parts = [(named_with_user(share.job), share.claim_bytes) for share in others[:3]] + [
+        (f"{len(others) - 3} more jobs", sum(share.claim_bytes for share in others[3:])),
+        ("shared buffers", card.shared_bytes),
+        ("unmanaged processes", card.unmanaged_bytes),
+        ("reservations", card.reserved_bytes - (own.unused_bytes if own else 0)),
+        ("the broker", card.holder_excess_bytes - card.evictable_bytes),
+    ]
+    rest = ", ".join(f"{label} {fmt(size_bytes)}" for label, size_bytes in parts if size_bytes)
+    available = fmt(max(0, room.on_card(job, card) + card.evictable_bytes))
+    return f"GPU {card.index} has {available} available" + (f" (held by {rest})" if rest else "")
+
+
+def wanted(waiter: Waiter) -> str:
+    card = likeliest(waiter)[0]
+    size = fmt(room.least_request_bytes(waiter.job.settings, card))
+    if waiter.count == len(waiter.cards):
+        return f"{size} on {'each of ' if waiter.count > 1 else ''}{gpus(waiter.cards)}"
+    return f"{size} on {'any' if waiter.count == 1 else f'each of {waiter.count}'} of {gpus(waiter.cards)}"
+
+
+def likeliest(waiter: Waiter) -> list[Card]:
+    return sorted(waiter.cards, key=lambda card: -room.on_card(waiter.job, card))[: waiter.count]
+
+
+def obstacle(waiter: Waiter) -> str:
+    if isinstance(waiter.obstacle, Budget):
+        cause = quota_use(waiter.obstacle)
+    else:
+        cause = card_use(waiter.obstacle or likeliest(waiter)[0], waiter.job)
+    return cause + (f"; it is behind {named_with_user(waiter.behind.job)}" if waiter.behind else "")
+
+
+def waiting(waiter: Waiter) -> str:
+    return f"waiting for {wanted(waiter)}: {obstacle(waiter)}"
+
+
+def over_limit(ledger: Ledger, share: Share) -> str:
+    used_bytes = ledger.used_bytes(share)
+    return (
+        f"over its limit on GPU {share.card.index}: it uses {fmt(used_bytes)} of {fmt(share.limit_bytes)} "
+        f"({holdings(share)}), and gets no more until it is back under"
+    )

@@ -1,0 +1,67 @@
+"""A job's tree of processes: its default name, and its forks' mark.
+
+The start-up hook imports this, so it imports nothing.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+RLIMIT_LOCKS = 10
+
+_PRIME = (1 << 61) - 1
+_MAX_NAME_CHARS = 64
+_LAUNCHERS = ("bash", "sh", "zsh", "env", "nice", "nohup", "time")
+
+
+def default_name(command: "Sequence[str]") -> str:
+    """What people would call a command: `train` for `python -u jobs/train.py --fast`.
+
+    Other users see the name, so it never comes from the program's own arguments.
+    """
+    program = command[0].rpartition("/")[2] if command else ""
+    if program in _LAUNCHERS:
+        # Only their plainest form: an option may take a value, or be a script's text.
+        start = next((at for at, word in enumerate(command) if at and "=" not in word), 0)
+        if start and not any(word.startswith("-") for word in command[1 : start + 1]):
+            command = command[start:]
+            program = command[0].rpartition("/")[2]
+    if program.startswith(("python", "pypy")):
+        kind, target = python_target(command)
+        if kind == "module":
+            program = target
+        elif kind == "script":
+            program = target.rstrip("/").rpartition("/")[2].removesuffix(".py") or program
+    else:
+        program = program.removesuffix(".py").removesuffix(".sh")
+    return "".join(c if c.isprintable() else "_" for c in program[:_MAX_NAME_CHARS]).strip() or "job"
+
+
+def python_target(command: "Sequence[str]") -> tuple[str, str]:
+    """What a Python command line runs: ("script", path), ("module", name) or ("", "")."""
+    arguments = iter(command[1:])
+    for argument in arguments:
+        if argument == "-":
+            break
+        if argument == "--" or not argument.startswith("-"):
+            return "script", next(arguments, "") if argument == "--" else argument
+        if argument == "--check-hash-based-pycs":
+            next(arguments, "")
+        elif not argument.startswith("--"):
+            # Short options can be run together, up to the first that takes a value.
+            at = next((at for at, letter in enumerate(argument) if letter in "cmWX"), 0)
+            value = (argument[at + 1 :] or next(arguments, "")) if at else ""
+            if argument[at] in "cm":
+                return ("module", value) if argument[at] == "m" else ("", "")
+    return "", ""
+
+
+def mark_of(token: str) -> int:
+    """The mark by which `stop` knows a forked worker whose parent has died.
+
+    Such a worker pins its parent's GPU memory, yet has no connection to the broker. Nor does /proc show its
+    token, which was set after the exec, and which a broker without root could not read anyway. So the mark
+    is the soft RLIMIT_LOCKS: Linux has ignored that limit since 2.4, and shows it to every user. It is far
+    above any limit that someone would set.
+    """
+    return (1 << 62) + int.from_bytes(token.encode(errors="surrogateescape")) % _PRIME
