@@ -9,8 +9,8 @@ import os
 import signal
 import sys
 
-from gpuquota.broker.environment import leave_job
-from gpuquota.broker.starting import serve_unless_served
+from gpuquota.broker.daemon.environment import leave_job
+from gpuquota.broker.daemon.starting import serve_unless_served
 from gpuquota.quota.errors import Error
 from gpuquota.quota.text import message, printable
 

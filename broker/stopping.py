@@ -12,8 +12,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from gpuquota.broker import processes
-from gpuquota.broker.background import in_thread
+from gpuquota.broker.host import processes
+from gpuquota.broker.host.background import in_thread
 from gpuquota.quota.rules.inputs import Process
 from gpuquota.quota.rules.instructions import Terminate
 

@@ -6,9 +6,10 @@ import sys
 
 import psutil
 
-from gpuquota.broker import preview, store
-from gpuquota.broker.nvml import CardReading, read_cards
-from gpuquota.broker.settings import Settings
+from gpuquota.broker.cards.nvml import CardReading, read_cards
+from gpuquota.broker.core import store
+from gpuquota.broker.daemon import preview
+from gpuquota.broker.daemon.paths import Settings
 from gpuquota.cli.output import plain, print_json, say
 from gpuquota.cli.report import process_row, table
 from gpuquota.cli.table import Style

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuquota.broker import nvml
+from gpuquota.broker.cards import nvml
 from gpuquota.cli import sim
 from gpuquota.cli.output import plain, wants_colour
 from gpuquota.clients.environment import without_job

@@ -5,8 +5,8 @@ On a machine of your own this is optional: the first job starts a broker, and th
 
 import argparse
 
-from gpuquota.broker.environment import leave_job
-from gpuquota.broker.folder import find_group
+from gpuquota.broker.daemon.environment import leave_job
+from gpuquota.broker.daemon.folder import find_group
 from gpuquota.cli.output import plain, say
 from gpuquota.quota.errors import InvalidValue
 
@@ -29,18 +29,18 @@ def main(options: argparse.Namespace) -> int:
     leave_job()
     gid = None if options.group is None else find_group(options.group)
     if options.metrics is not None:
-        from gpuquota.broker.metrics import parse_address
+        from gpuquota.broker.serving.metrics import parse_address
 
         try:
             parse_address(options.metrics)
         except InvalidValue as error:
             raise argparse.ArgumentError(None, str(error)) from None
     if not options.check:
-        from gpuquota.broker.starting import serve
+        from gpuquota.broker.daemon.starting import serve
 
         serve(options.config, gid, options.metrics)
         return 0
-    from gpuquota.broker.check import findings
+    from gpuquota.broker.daemon.check import findings
 
     for topic, text in findings(options.config, gid):
         if topic == "warning":

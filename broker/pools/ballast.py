@@ -6,11 +6,11 @@ It has a holder of its own, which needs no context and so costs the card nothing
 import asyncio
 import logging
 
-from gpuquota.broker.background import finishes, spawn
-from gpuquota.broker.engine import Engine
+from gpuquota.broker.cards.watch import CardWatch
+from gpuquota.broker.core.engine import Engine
+from gpuquota.broker.host.background import finishes, spawn
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import ORDER_SECONDS, START_SECONDS, Child, HolderGone
-from gpuquota.broker.watch import CardWatch
 from gpuquota.quota.rules import inputs
 
 _SLOWEST_BYTES_PER_SECOND = 2 << 30

@@ -11,9 +11,9 @@ import time
 
 import msgspec
 
-from gpuquota.broker import processes
-from gpuquota.broker.background import finishes, in_thread
-from gpuquota.broker.observer import OwnUse
+from gpuquota.broker.cards.observer import OwnUse
+from gpuquota.broker.host import processes
+from gpuquota.broker.host.background import finishes, in_thread
 from gpuquota.broker.pools import orders
 
 START_SECONDS = 30.0

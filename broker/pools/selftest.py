@@ -15,7 +15,7 @@ import traceback
 import msgspec
 from setproctitle import setproctitle
 
-from gpuquota.broker import nvml
+from gpuquota.broker.cards import nvml
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.holder import Holder, end_with_parent
 from gpuquota.quota.errors import Error

@@ -12,12 +12,12 @@ from typing import cast
 
 import msgspec
 
-from gpuquota.broker.background import finishes, spawn
-from gpuquota.broker.engine import Engine
-from gpuquota.broker.link import Request
+from gpuquota.broker.cards.watch import CardWatch
+from gpuquota.broker.core.engine import Engine
+from gpuquota.broker.core.link import Request
+from gpuquota.broker.host.background import finishes, spawn
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import ORDER_SECONDS, START_SECONDS, Child, HolderGone
-from gpuquota.broker.watch import CardWatch
 from gpuquota.quota import wire
 from gpuquota.quota.rules import inputs, instructions
 from gpuquota.quota.wire import Flag, Kind

@@ -11,13 +11,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpuquota.broker.background import spawn
-from gpuquota.broker.link import Request
-from gpuquota.broker.members import Row
+from gpuquota.broker.cards.watch import CardWatch
+from gpuquota.broker.core.link import Request
+from gpuquota.broker.core.rows import Row
+from gpuquota.broker.host.background import spawn
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import Child, HolderGone
 from gpuquota.broker.pools.supervisor import Pools
-from gpuquota.broker.watch import CardWatch
 from gpuquota.quota import wire
 from gpuquota.quota.wire import Flag, Kind
 

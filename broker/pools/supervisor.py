@@ -11,13 +11,13 @@ from collections.abc import Callable
 
 import msgspec
 
-from gpuquota.broker import nvml
-from gpuquota.broker.background import finishes, spawn
-from gpuquota.broker.engine import Engine
+from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.watch import CardWatch
+from gpuquota.broker.core.engine import Engine
+from gpuquota.broker.host.background import finishes, spawn
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import START_SECONDS, Child, HolderGone
 from gpuquota.broker.pools.verdicts import Verdicts
-from gpuquota.broker.watch import CardWatch
 from gpuquota.quota import wire
 from gpuquota.quota.rules import inputs
 from gpuquota.quota.rules.overhead import Charging

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from gpuquota.broker import nvml
+from gpuquota.broker.cards import nvml
 from gpuquota.cli.checks.finding import Finding, from_error, probe
 from gpuquota.clients.environment import without_job
 from gpuquota.quota.errors import Error

@@ -39,11 +39,11 @@ def plant(box):
 @pytest.mark.parametrize(
     "function",
     [
-        "broker.page.Page.__init__",  # while an answer is carried out
-        "broker.accounts.identify",  # in a task
+        "broker.core.page.Page.__init__",  # while an answer is carried out
+        "broker.host.peers.identify",  # in a task
         "quota.rules.jobs.joining.hello",  # in the rules
-        "broker.members.Members.add_row",  # as a request is read
-        "broker.watch.CardWatch._try_to_answer",  # during a look at the card
+        "broker.core.rows.Members.add_row",  # as a request is read
+        "broker.cards.watch.CardWatch._try_to_answer",  # during a look at the card
     ],
 )
 def test_job_that_is_starting_hears_the_cause_and_the_next_is_served(box, plant, function):
@@ -70,9 +70,9 @@ def test_block_whose_slab_meets_a_fault_goes_direct(box, plant, function):
 @pytest.mark.parametrize(
     ("function", "command"),
     [
-        ("broker.accounts.identify", ["run", "--limit", "1GiB", "--", "true"]),
+        ("broker.host.peers.identify", ["run", "--limit", "1GiB", "--", "true"]),
         ("quota.rules.requests.reserving.reserve", ["run", "--limit", "1GiB", "--", "true"]),
-        ("broker.store.Store.history", ["history"]),
+        ("broker.core.store.Store.history", ["history"]),
     ],
 )
 def test_command_fails_with_the_cause(box, plant, function, command):

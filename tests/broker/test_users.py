@@ -116,7 +116,7 @@ def test_job_is_warned_of_another_users_broker_on_its_card(box):
 
 
 def test_reused_pid_is_never_signalled(box):
-    from gpuquota.broker import processes
+    from gpuquota.broker.host import processes
 
     sleeper = box.start("sleep", "600")
     process = processes.find(sleeper.pid)

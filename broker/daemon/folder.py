@@ -16,7 +16,7 @@ import stat
 import time
 from collections.abc import Iterator
 
-from gpuquota.broker.credentials import credentials_of, kernel_names_peers
+from gpuquota.broker.host.credentials import credentials_of, kernel_names_peers
 from gpuquota.quota import wire
 from gpuquota.quota.errors import Error, InvalidValue, NotPermitted
 from gpuquota.quota.folder import CONTROL_SOCKET_NAME, LOCK_NAME, Folder, choose_folder

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from gpuquota.broker.page import Page, fence
+from gpuquota.broker.core.page import Page, fence
 from gpuquota.quota import wire
 from gpuquota.quota.rules import instructions
 from gpuquota.quota.rules.inputs import Process, Reading

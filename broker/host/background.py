@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import TypeVar
 
-from gpuquota.broker import faults
+from gpuquota.broker.host import faults
 
 T = TypeVar("T")
 

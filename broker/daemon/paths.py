@@ -4,7 +4,7 @@ import os
 import socket
 import zlib
 
-from gpuquota.broker import accounts
+from gpuquota.broker.host import peers
 from gpuquota.quota import folder as folders
 from gpuquota.quota.bounds import MAX_CONFIG_BYTES
 from gpuquota.quota.config import Config, parse_config
@@ -32,4 +32,4 @@ class Settings:
                 return Config()
             raise ConfigError(f"{printable(self.config_path)} cannot be read: {error.strerror}") from None
         self._must_exist = True
-        return parse_config(data, self.config_path, accounts.user_exists, accounts.group_exists)
+        return parse_config(data, self.config_path, peers.user_exists, peers.group_exists)

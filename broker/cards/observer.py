@@ -5,7 +5,8 @@ import os
 import time
 from typing import NamedTuple
 
-from gpuquota.broker import accounts, nvml, processes
+from gpuquota.broker.cards import nvml
+from gpuquota.broker.host import peers, processes
 from gpuquota.quota.rules import inputs
 from gpuquota.quota.rules.overhead import Charging
 
@@ -89,7 +90,7 @@ class Observer:
         if process is None:
             return inputs.Seen(pid, None), group
         uid = processes.uid_of(pid)
-        user = None if uid is None else accounts.user_name(uid)
+        user = None if uid is None else peers.user_name(uid)
         carries_limit = bool(processes.variable_of(pid, "GPUQUOTA_LIMIT"))
         command = processes.arguments_of(pid)
         return inputs.Seen(pid, None, None, process.started, uid, user, command, carries_limit), group

@@ -12,12 +12,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from gpuquota.broker import nvml, processes
-from gpuquota.broker.background import finishes, in_thread, spawn
-from gpuquota.broker.engine import Engine
-from gpuquota.broker.members import Member
-from gpuquota.broker.troubles import Troubles
-from gpuquota.broker.watch import HUNG_SECONDS
+from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.watch import HUNG_SECONDS
+from gpuquota.broker.core.engine import Engine
+from gpuquota.broker.core.rows import Member
+from gpuquota.broker.core.troubles import Troubles
+from gpuquota.broker.host import processes
+from gpuquota.broker.host.background import finishes, in_thread, spawn
 from gpuquota.quota.rules import instructions
 
 _PREFIX = "gpuquota-job-"

@@ -14,25 +14,27 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import gpuquota
-from gpuquota.broker import accounts, nvml, rivals, systemd
-from gpuquota.broker.background import finishes, in_thread, spawn
-from gpuquota.broker.cgroups import DriverLimits
-from gpuquota.broker.control import Control
-from gpuquota.broker.engine import Engine
-from gpuquota.broker.folder import SocketFolder
-from gpuquota.broker.log import logging_to
-from gpuquota.broker.members import Member, Members
+from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.cgroups import DriverLimits
+from gpuquota.broker.cards.watch import CardWatch
+from gpuquota.broker.core.engine import Engine
+from gpuquota.broker.core.rows import Member, Members
+from gpuquota.broker.core.store import Store
+from gpuquota.broker.core.troubles import Troubles
+from gpuquota.broker.daemon import rivals, systemd
+from gpuquota.broker.daemon.folder import SocketFolder
+from gpuquota.broker.daemon.log import logging_to
+from gpuquota.broker.daemon.paths import Settings
+from gpuquota.broker.host import peers
+from gpuquota.broker.host.background import finishes, in_thread, spawn
 from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.ballast import Ballast
 from gpuquota.broker.pools.slabs import Slabs
 from gpuquota.broker.pools.supervisor import Pools
 from gpuquota.broker.pools.verdicts import Verdicts
-from gpuquota.broker.settings import Settings
-from gpuquota.broker.shims import Shims
+from gpuquota.broker.serving.control import Control
+from gpuquota.broker.serving.shims import Shims
 from gpuquota.broker.stopping import may_signal_everyone, terminate
-from gpuquota.broker.store import Store
-from gpuquota.broker.troubles import Troubles
-from gpuquota.broker.watch import CardWatch
 from gpuquota.quota import wire
 from gpuquota.quota.config import Config
 from gpuquota.quota.errors import Error, InvalidValue
@@ -44,7 +46,7 @@ from gpuquota.quota.sizes import parse_duration
 from gpuquota.quota.text import printable
 
 if TYPE_CHECKING:
-    from gpuquota.broker.metrics import Metrics
+    from gpuquota.broker.serving.metrics import Metrics
 
 LOG_NAME = "broker.log"
 IDLE_SECONDS = 60.0
@@ -258,7 +260,7 @@ class Broker:
 
     async def _look_for_rivals(self) -> None:
         found = await in_thread(
-            lambda: [(gpu, accounts.user_name(uid)) for gpu, uid in rivals.find(self._cards)]
+            lambda: [(gpu, peers.user_name(uid)) for gpu, uid in rivals.find(self._cards)]
         )
         if not found:
             return self._troubles.clear("rivals")

@@ -4,7 +4,7 @@ import contextlib
 import signal
 from collections.abc import Callable
 
-from gpuquota.broker.folder import SELF_STARTED_NAME, SocketFolder
+from gpuquota.broker.daemon.folder import SELF_STARTED_NAME, SocketFolder
 from gpuquota.quota.errors import Error
 from gpuquota.quota.text import printable
 
@@ -17,8 +17,9 @@ def serve(config_path: str | None, gid: int | None, metrics_address: str | None 
     folder.prepare()
     with contextlib.ExitStack() as turn:
         turn.enter_context(folder.turn_to_start())
-        from gpuquota.broker import processes, service
-        from gpuquota.broker.settings import Settings
+        from gpuquota.broker.daemon import service
+        from gpuquota.broker.daemon.paths import Settings
+        from gpuquota.broker.host import processes
 
         settings = Settings(folder.choice, config_path)
         config = settings.read_config()  # before a working broker is ended for this one's sake
@@ -28,7 +29,7 @@ def serve(config_path: str | None, gid: int | None, metrics_address: str | None 
             raise Error(f"a broker already serves {printable(folder.path)} (pid {pid or 'unknown'})")
         metrics = None
         if metrics_address is not None:
-            from gpuquota.broker.metrics import Metrics
+            from gpuquota.broker.serving.metrics import Metrics
 
             metrics = Metrics(metrics_address)
         if process is not None:
@@ -53,8 +54,8 @@ def serve_unless_served(ready: Callable[[], object]) -> None:
                 break
         else:
             raise _locked(folder)
-        from gpuquota.broker import service
-        from gpuquota.broker.settings import Settings
+        from gpuquota.broker.daemon import service
+        from gpuquota.broker.daemon.paths import Settings
 
         def listening() -> None:
             turn.close()

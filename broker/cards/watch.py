@@ -14,12 +14,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-from gpuquota.broker import nvml
-from gpuquota.broker.background import finishes, in_thread, spawn
-from gpuquota.broker.engine import Engine
-from gpuquota.broker.link import Request
-from gpuquota.broker.members import Member, Members, Row
-from gpuquota.broker.observer import PERIOD_SECONDS, Observer, OwnUse
+from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.observer import PERIOD_SECONDS, Observer, OwnUse
+from gpuquota.broker.core.engine import Engine
+from gpuquota.broker.core.link import Request
+from gpuquota.broker.core.rows import Member, Members, Row
+from gpuquota.broker.host.background import finishes, in_thread, spawn
 from gpuquota.broker.overhead import overhead_of, without_imports
 from gpuquota.quota.rules import inputs, instructions
 

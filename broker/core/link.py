@@ -9,10 +9,10 @@ import os
 import socket
 from collections.abc import Callable
 
-from gpuquota.broker import faults
-from gpuquota.broker.accounts import Connections
-from gpuquota.broker.credentials import Credentials, credentials_of
-from gpuquota.broker.members import Member, Row
+from gpuquota.broker.core.rows import Member, Row
+from gpuquota.broker.host import faults
+from gpuquota.broker.host.credentials import Credentials, credentials_of
+from gpuquota.broker.host.peers import Connections
 from gpuquota.quota import wire
 from gpuquota.quota.text import message
 

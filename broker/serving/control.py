@@ -13,10 +13,10 @@ from typing import NamedTuple, cast
 
 import zmq
 
-from gpuquota.broker import accounts, faults, processes
-from gpuquota.broker.background import spawn
-from gpuquota.broker.credentials import Credentials, credentials_of
-from gpuquota.broker.engine import Engine
+from gpuquota.broker.core.engine import Engine
+from gpuquota.broker.host import faults, peers, processes
+from gpuquota.broker.host.background import spawn
+from gpuquota.broker.host.credentials import Credentials, credentials_of
 from gpuquota.quota import messages
 from gpuquota.quota.bounds import MAX_PENDING_PER_USER
 from gpuquota.quota.rules import inputs, instructions
@@ -45,7 +45,7 @@ class Control:
         self._engine = engine
         self._catch_up = catch_up
         self._loop = asyncio.get_running_loop()
-        self._connections = accounts.Connections()
+        self._connections = peers.Connections()
         self._uid_by_fd: dict[int, int] = {}
         self._unread_bytes: Counter[int] = Counter()
         self._subscribers: defaultdict[int, dict[_Caller, bool]] = defaultdict(dict)  # has it fallen behind?
@@ -156,7 +156,7 @@ class Control:
         if self._unread_bytes[who.uid] + size_bytes > _MAX_UNREAD_BYTES_PER_USER:
             return "you have sent requests faster than the broker answers them. Wait for the answers"
         if isinstance(body, messages.Reserve) and not who.pid:
-            return accounts.NOT_VISIBLE
+            return peers.NOT_VISIBLE
         if isinstance(body, messages.Subscribe) and not self._has_room_for_subscriber(who.uid):
             return f"you have reached the limit of {MAX_SUBSCRIBERS_PER_USER} subscriptions to events"
         # What ends jobs must work at the limit, or there would be no way back under it.
@@ -168,7 +168,7 @@ class Control:
         self, caller: _Caller, who: Credentials, body: messages.RequestBody, size_bytes: int
     ) -> None:
         try:
-            peer = await accounts.identify(who, fully=False)
+            peer = await peers.identify(who, fully=False)
         finally:
             self._unread_bytes[who.uid] -= size_bytes
         self._catch_up()

@@ -10,9 +10,9 @@ import time
 import weakref
 from collections import Counter
 
-from gpuquota.broker import processes
-from gpuquota.broker.background import in_thread
-from gpuquota.broker.credentials import Credentials
+from gpuquota.broker.host import processes
+from gpuquota.broker.host.background import in_thread
+from gpuquota.broker.host.credentials import Credentials
 from gpuquota.quota.bounds import MAX_CONNECTIONS_PER_USER
 from gpuquota.quota.rules.inputs import Peer, Process
 

@@ -4,15 +4,15 @@ import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from typing import cast
 
-from gpuquota.broker import accounts, faults, processes
-from gpuquota.broker.background import spawn
-from gpuquota.broker.engine import Engine
-from gpuquota.broker.link import Link, Listener, Request
-from gpuquota.broker.members import Member, Members, Row
-from gpuquota.broker.page import PageFull
+from gpuquota.broker.cards.watch import CardWatch
+from gpuquota.broker.core.engine import Engine
+from gpuquota.broker.core.link import Link, Listener, Request
+from gpuquota.broker.core.page import PageFull
+from gpuquota.broker.core.rows import Member, Members, Row
+from gpuquota.broker.host import faults, peers, processes
+from gpuquota.broker.host.background import spawn
 from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.slabs import Slabs
-from gpuquota.broker.watch import CardWatch
 from gpuquota.quota import wire
 from gpuquota.quota.bounds import MAX_DEMANDS_PER_MEMBER
 from gpuquota.quota.rules import inputs, instructions
@@ -160,9 +160,9 @@ class Shims:
         refusal = self.listener.connections.refusal(link.credentials.uid)
         link.credentials = link.credentials.or_claimed(request.frame.count)
         if refusal or not link.credentials.pid:
-            request.refuse(refusal or accounts.NOT_VISIBLE)
+            request.refuse(refusal or peers.NOT_VISIBLE)
             return link.close()
-        peer = await accounts.identify(link.credentials, fully=True)
+        peer = await peers.identify(link.credentials, fully=True)
         self.watcher.catch_up()
         if not link.is_open:
             return

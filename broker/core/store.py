@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from gpuquota.broker.troubles import Troubles
+from gpuquota.broker.core.troubles import Troubles
 from gpuquota.quota.bounds import HISTORY_DAYS, MAX_HISTORY_JOBS
 from gpuquota.quota.errors import Error
 from gpuquota.quota.messages import Failure, GetHistory, History, JobRecord

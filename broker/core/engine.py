@@ -10,8 +10,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gpuquota.broker import faults
-from gpuquota.broker.store import Store
+from gpuquota.broker.core.store import Store
+from gpuquota.broker.host import faults
 from gpuquota.quota.messages import Failure
 from gpuquota.quota.rules import inputs, instructions
 from gpuquota.quota.rules.machine import Rules

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuquota.broker.members import Members
-from gpuquota.broker.nvml import CardReading
+from gpuquota.broker.cards.nvml import CardReading
+from gpuquota.broker.core.rows import Members
 from gpuquota.quota.config import Config
 from gpuquota.quota.messages import BrokerStatus, GpuStatus
 from gpuquota.quota.rules import inputs

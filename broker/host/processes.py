@@ -11,7 +11,7 @@ import select
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from gpuquota.broker import linux
+from gpuquota.broker.host import linux
 from gpuquota.quota.rules.inputs import Process
 from gpuquota.quota.tree import mark_of
 

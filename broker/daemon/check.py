@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator
 
-from gpuquota.broker import cgroups, nvml, preview, store
-from gpuquota.broker.folder import SocketFolder
+from gpuquota.broker.cards import cgroups, nvml
+from gpuquota.broker.core import store
+from gpuquota.broker.daemon import preview
+from gpuquota.broker.daemon.folder import SocketFolder
+from gpuquota.broker.daemon.paths import Settings
 from gpuquota.broker.pools.verdicts import Verdicts
-from gpuquota.broker.settings import Settings
 from gpuquota.quota.config import Config
 from gpuquota.quota.errors import Error
 from gpuquota.quota.sizes import format_bytes

@@ -11,7 +11,7 @@ import os
 import threading
 from ctypes import sizeof
 
-from gpuquota.broker import linux
+from gpuquota.broker.host import linux
 from gpuquota.quota import wire
 from gpuquota.quota.rules.instructions import ShowShare
 

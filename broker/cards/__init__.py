@@ -1,0 +1,1 @@
+"""What NVML says of the cards, and the driver's own limits."""

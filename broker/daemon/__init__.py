@@ -1,0 +1,1 @@
+"""The broker as a program: its start, its files, its log and its end."""

@@ -1,0 +1,1 @@
+"""Linux as the broker needs it: processes, users and background work."""

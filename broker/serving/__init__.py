@@ -1,0 +1,1 @@
+"""What the broker listens to: jobs' processes, commands, and Prometheus."""
