@@ -13,9 +13,9 @@ import msgspec
 
 from gpuquota.cli.output import plain, print_json, say
 from gpuquota.cli.table import Style
-from gpuquota.clients.control import Control
-from gpuquota.clients.events import Events
-from gpuquota.clients.rendezvous import Rendezvous
+from gpuquota.clients.api.channel import Control
+from gpuquota.clients.api.events import Events
+from gpuquota.clients.api.rendezvous import Rendezvous
 
 EXAMPLES = """\
   gpuquota events

@@ -18,7 +18,7 @@ from gpuquota.cli.options import checked
 from gpuquota.cli.output import print_json
 from gpuquota.cli.report import Row, outcome, table
 from gpuquota.cli.table import Style
-from gpuquota.clients.client import Client
+from gpuquota.clients.api.client import Client
 from gpuquota.quota.bounds import HISTORY_DAYS, MAX_HISTORY_JOBS
 from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.messages import STATUS_SCHEMA, JobRecord

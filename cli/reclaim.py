@@ -8,7 +8,7 @@ import argparse
 import shlex
 
 from gpuquota.cli.options import add_job
-from gpuquota.clients.client import Client
+from gpuquota.clients.api.client import Client
 from gpuquota.quota.sizes import format_bytes
 
 EXAMPLES = "  gpuquota reclaim notebook\n"

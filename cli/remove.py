@@ -7,7 +7,7 @@ lets go. `gpuquota status` lists the buffers.
 import argparse
 
 from gpuquota.cli.output import plain
-from gpuquota.clients.client import Client
+from gpuquota.clients.api.client import Client
 from gpuquota.quota.sizes import format_bytes
 
 EXAMPLES = "  gpuquota remove weights\n  gpuquota remove weights --user user1\n"

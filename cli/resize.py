@@ -8,7 +8,7 @@ import argparse
 
 from gpuquota.cli.options import add_job, checked
 from gpuquota.cli.output import plain
-from gpuquota.clients.client import Client
+from gpuquota.clients.api.client import Client
 from gpuquota.quota.sizes import format_bytes, parse_size
 
 EXAMPLES = """\

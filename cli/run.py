@@ -17,11 +17,11 @@ from collections.abc import Mapping, Sequence
 from gpuquota.cli.options import add_command, checked, command_of
 from gpuquota.cli.output import say
 from gpuquota.cli.supervisor import Supervisor, exit_like
-from gpuquota.clients import terms
-from gpuquota.clients.control import Control
+from gpuquota.clients.api import terms
+from gpuquota.clients.api.channel import Control
+from gpuquota.clients.api.rendezvous import CannotStart, Rendezvous
+from gpuquota.clients.api.reservation import Reservation, environment_for
 from gpuquota.clients.environment import without_job
-from gpuquota.clients.rendezvous import CannotStart, Rendezvous
-from gpuquota.clients.reservation import Reservation, environment_for
 from gpuquota.quota import messages
 from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.sizes import parse_duration, parse_size

@@ -9,8 +9,8 @@ import sys
 
 from gpuquota.cli.output import print_json, say
 from gpuquota.cli.table import Style
-from gpuquota.clients.control import Control
-from gpuquota.clients.rendezvous import BrokerLost, Rendezvous
+from gpuquota.clients.api.channel import Control
+from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous
 from gpuquota.quota import messages
 from gpuquota.quota.errors import BrokerUnavailable, NotPermitted
 

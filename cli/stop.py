@@ -8,9 +8,9 @@ import argparse
 
 from gpuquota.cli.options import add_job, checked
 from gpuquota.cli.output import plain, say
-from gpuquota.clients.control import Control
-from gpuquota.clients.rendezvous import Rendezvous
-from gpuquota.clients.stopping import stop
+from gpuquota.clients.api.channel import Control
+from gpuquota.clients.api.rendezvous import Rendezvous
+from gpuquota.clients.api.stopping import stop
 from gpuquota.quota import messages
 from gpuquota.quota.sizes import parse_duration
 

@@ -4,7 +4,7 @@ import argparse
 
 from gpuquota.cli.options import add_job
 from gpuquota.cli.output import plain
-from gpuquota.clients.client import Client
+from gpuquota.clients.api.client import Client
 
 EXAMPLES = "  gpuquota why train\n"
 

@@ -8,8 +8,8 @@ import gpuquota
 from gpuquota.cli.checks import crossing, path_python
 from gpuquota.cli.checks.finding import Finding, from_error, probe
 from gpuquota.clients import environment
-from gpuquota.clients.client import Client
-from gpuquota.clients.rendezvous import Rendezvous
+from gpuquota.clients.api.client import Client
+from gpuquota.clients.api.rendezvous import Rendezvous
 from gpuquota.quota.errors import Error, NotPermitted
 from gpuquota.quota.messages import GpuStatus, Status
 from gpuquota.quota.sizes import spell_bytes

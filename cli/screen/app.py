@@ -16,7 +16,7 @@ from textual.widgets import DataTable, Footer, Input, Static
 from gpuquota.cli.output import plain
 from gpuquota.cli.report import outcome
 from gpuquota.cli.screen import bars, rows
-from gpuquota.clients.client import Client
+from gpuquota.clients.api.client import Client
 from gpuquota.quota.errors import Error
 from gpuquota.quota.messages import JobRecord, JobStatus, Status
 from gpuquota.quota.sizes import format_bytes

@@ -18,12 +18,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gpuquota import pins
+from gpuquota.clients.api.channel import Control
 from gpuquota.clients.buffers.account import Account, NoSlab, Ticket
 from gpuquota.clients.buffers.driver import Device, DriverError, DriverOutOfMemory, Event, Release
 from gpuquota.clients.buffers.link import Link, Session, is_reading_thread
 from gpuquota.clients.buffers.shared import Use, Uses, Wanted
 from gpuquota.clients.buffers.slab import Slab
-from gpuquota.clients.control import Control
 from gpuquota.quota import wire
 from gpuquota.quota.errors import DeviceFull, Error, QuotaExceeded
 from gpuquota.quota.sizes import format_bytes

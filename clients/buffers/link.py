@@ -19,7 +19,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gpuquota.clients.rendezvous import BrokerLost, Rendezvous, tell_user
+from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous, tell_user
 from gpuquota.quota import wire
 from gpuquota.quota.errors import BrokerUnavailable, Error
 

@@ -13,16 +13,16 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuquota.clients.batch import fit_batch as fit_batch
+    from gpuquota.clients.adapters.notebook import load_ipython_extension as load_ipython_extension
+    from gpuquota.clients.api.batch import fit_batch as fit_batch
+    from gpuquota.clients.api.client import Client as Client
+    from gpuquota.clients.api.events import Events as Events
+    from gpuquota.clients.api.job import Job as Job
+    from gpuquota.clients.api.usage import Usage as Usage
+    from gpuquota.clients.api.usage import usage as usage
     from gpuquota.clients.buffers.buffer import Buffer as Buffer
-    from gpuquota.clients.client import Client as Client
-    from gpuquota.clients.events import Events as Events
-    from gpuquota.clients.job import Job as Job
-    from gpuquota.clients.notebook import load_ipython_extension as load_ipython_extension
     from gpuquota.clients.pressure import on_pressure as on_pressure
     from gpuquota.clients.startup import limit as limit
-    from gpuquota.clients.usage import Usage as Usage
-    from gpuquota.clients.usage import usage as usage
     from gpuquota.quota.errors import BrokerUnavailable as BrokerUnavailable
     from gpuquota.quota.errors import BufferExists as BufferExists
     from gpuquota.quota.errors import DeviceFull as DeviceFull
@@ -36,16 +36,16 @@ if TYPE_CHECKING:
     from gpuquota.quota.messages import Status as Status
 
 _HOMES = {
-    "fit_batch": "clients.batch",
+    "fit_batch": "clients.api.batch",
     "Buffer": "clients.buffers.buffer",
-    "Client": "clients.client",
-    "Events": "clients.events",
-    "Job": "clients.job",
-    "load_ipython_extension": "clients.notebook",
+    "Client": "clients.api.client",
+    "Events": "clients.api.events",
+    "Job": "clients.api.job",
+    "load_ipython_extension": "clients.adapters.notebook",
     "on_pressure": "clients.pressure",
     "limit": "clients.startup",
-    "Usage": "clients.usage",
-    "usage": "clients.usage",
+    "Usage": "clients.api.usage",
+    "usage": "clients.api.usage",
     "BrokerUnavailable": "quota.errors",
     "BufferExists": "quota.errors",
     "DeviceFull": "quota.errors",

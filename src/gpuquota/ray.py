@@ -3,7 +3,7 @@
 import json
 import sys
 
-from gpuquota.clients.ray import RESOURCE, remote, resources, status
+from gpuquota.clients.adapters.ray import RESOURCE, remote, resources, status
 from gpuquota.quota.errors import Error
 
 __all__ = ["RESOURCE", "remote", "resources", "status"]

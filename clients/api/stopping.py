@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from gpuquota.clients.control import RETRY_SECONDS, Control
+from gpuquota.clients.api.channel import RETRY_SECONDS, Control
 from gpuquota.clients.environment import without_job
 from gpuquota.quota import messages
 from gpuquota.quota.bounds import STOP_SLACK_SECONDS

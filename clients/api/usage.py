@@ -5,8 +5,8 @@ from typing import Self
 
 import msgspec
 
-from gpuquota.clients.control import Control
-from gpuquota.clients.rendezvous import Rendezvous
+from gpuquota.clients.api.channel import Control
+from gpuquota.clients.api.rendezvous import Rendezvous
 from gpuquota.quota import messages
 from gpuquota.quota.errors import NoSuchJob
 from gpuquota.quota.sizes import parse_size

@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
-from gpuquota.clients.client import Client
+from gpuquota.clients.api.client import Client
+from gpuquota.clients.api.usage import Usage, usage
 from gpuquota.clients.startup import limit
-from gpuquota.clients.usage import Usage, usage
 from gpuquota.quota.errors import Error, NoSuchJob
 from gpuquota.quota.sizes import format_bytes, parse_size
 

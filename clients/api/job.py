@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from gpuquota.clients.control import RETRY_SECONDS, Control
-from gpuquota.clients.reservation import Reservation
-from gpuquota.clients.terms import seconds, size_text
-from gpuquota.clients.usage import Usage
+from gpuquota.clients.api.channel import RETRY_SECONDS, Control
+from gpuquota.clients.api.reservation import Reservation
+from gpuquota.clients.api.terms import seconds, size_text
+from gpuquota.clients.api.usage import Usage
 from gpuquota.quota import messages
 from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob
 from gpuquota.quota.settings import parse_buffer_name

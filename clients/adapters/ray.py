@@ -16,8 +16,8 @@ from typing import Any
 import msgspec
 
 from gpuquota.clients import loading, pressure
-from gpuquota.clients.client import Client
-from gpuquota.clients.job import Job
+from gpuquota.clients.api.client import Client
+from gpuquota.clients.api.job import Job
 from gpuquota.quota import messages
 from gpuquota.quota.errors import DeviceFull, Error, InvalidValue, QuotaExceeded
 from gpuquota.quota.sizes import MIB, parse_bytes, parse_duration

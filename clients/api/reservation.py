@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from gpuquota.clients.control import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
+from gpuquota.clients.api.channel import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
+from gpuquota.clients.api.rendezvous import BrokerLost
 from gpuquota.clients.environment import job_environment
-from gpuquota.clients.rendezvous import BrokerLost
 from gpuquota.quota import messages
 from gpuquota.quota.errors import Error
 

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Callable
 from typing import Self
 
-from gpuquota.clients import terms
-from gpuquota.clients.control import DEFAULT_TIMEOUT_SECONDS, Control
-from gpuquota.clients.events import Events
-from gpuquota.clients.job import Job, resize_request
-from gpuquota.clients.rendezvous import Rendezvous, tell_user
-from gpuquota.clients.reservation import Reservation
-from gpuquota.clients.usage import Usage
+from gpuquota.clients.api import terms
+from gpuquota.clients.api.channel import DEFAULT_TIMEOUT_SECONDS, Control
+from gpuquota.clients.api.events import Events
+from gpuquota.clients.api.job import Job, resize_request
+from gpuquota.clients.api.rendezvous import Rendezvous, tell_user
+from gpuquota.clients.api.reservation import Reservation
+from gpuquota.clients.api.usage import Usage
 from gpuquota.quota import messages
 from gpuquota.quota.errors import Error, InvalidValue
 from gpuquota.quota.text import printable
@@ -109,7 +109,7 @@ class Client:
 
         With `all`, stops every job of that name, or with no `job` all of the caller's own.
         """
-        from gpuquota.clients import stopping
+        from gpuquota.clients.api import stopping
 
         if job is None and not all:
             raise InvalidValue("name the job to stop, or pass all=True for all of your own")

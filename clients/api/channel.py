@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 
 import zmq
 
-from gpuquota.clients.rendezvous import BrokerLost, Rendezvous
+from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous
 from gpuquota.quota import messages
 from gpuquota.quota.errors import BrokerUnavailable
 from gpuquota.quota.folder import CONTROL_SOCKET_NAME

@@ -96,7 +96,7 @@ def _shortage(error: Exception) -> QuotaExceeded:
     if isinstance(error, QuotaExceeded):
         refused_bytes, used_bytes, limit_bytes = error.requested_bytes, error.used_bytes, error.limit_bytes
     else:
-        from gpuquota.clients.usage import usage
+        from gpuquota.clients.api.usage import usage
 
         with contextlib.suppress(Error):
             if found := _REFUSED_SIZE.search(str(error)):

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-from gpuquota.clients.control import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
-from gpuquota.clients.rendezvous import BrokerLost, Silence
+from gpuquota.clients.api.channel import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
+from gpuquota.clients.api.rendezvous import BrokerLost, Silence
 from gpuquota.quota import messages
 
 

@@ -1,0 +1,1 @@
+"""gpuquota inside other programs: Ray and IPython."""

@@ -1,0 +1,1 @@
+"""The Python API, and the command's way to the broker."""
