@@ -1,13 +1,5 @@
 """The `gpuquota` command: picks the subcommand, loads only its module, and turns errors into messages.
 
-A subcommand is a line in `COMMANDS` and the module `gpuquota.cli.<name>`, which has
-
-    __doc__              the text of its --help
-    EXAMPLES             optional: shown below the options
-    configure(parser)    adds its options
-    main(options)        does the work, and returns the exit status
-    FAILURE              optional: the exit status of every failure, in place of 1 and 2
-
 The parser is argparse because `run` and `status` must start within 150 ms, and Typer alone takes longer.
 """
 
@@ -22,26 +14,8 @@ from types import ModuleType
 from typing import NoReturn
 
 import gpuquota
+from gpuquota.cli.commands import COMMANDS
 from gpuquota.cli.output import say
-
-COMMANDS = {
-    "demo": "Watch a greedy job starve its neighbour, then the same two jobs capped",
-    "run": "Run a command under a GPU memory limit",
-    "status": "Show the GPUs, the jobs on them and the queue",
-    "top": "The same, live, with keys to sort, filter, resize and stop",
-    "history": "List the jobs that have ended, and each user's GiB-hours",
-    "why": "Explain why a job waits or was refused memory",
-    "resize": "Change the limit or the request of a job while it runs",
-    "reclaim": "Ask a job to give back the memory that it does not need",
-    "stop": "End a job and all its processes",
-    "remove": "Remove a buffer that jobs share",
-    "events": "Follow what the broker decides, as it happens",
-    "serve": "Run the broker",
-    "doctor": "Check that limits work on this machine",
-    "integrate": "Print the steps for systemd, login shells, containers, Jupyter, Slurm or Ray",
-    "sim": "Run a command on simulated GPUs",
-    "completion": "Print the completion script for bash, zsh or fish",
-}
 
 _OVERVIEW = """\
 usage: gpuquota COMMAND [options]
@@ -150,7 +124,7 @@ def _load(name: str) -> ModuleType:
     try:
         if name in _HURRIED:
             _import_msgspec_alone()
-        return importlib.import_module(f"gpuquota.cli.{name}")
+        return importlib.import_module(f"gpuquota.cli.commands.{name}")
     finally:
         gc.freeze()
         gc.enable()

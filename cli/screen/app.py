@@ -14,8 +14,8 @@ from textual.binding import Binding, BindingType
 from textual.widgets import DataTable, Footer, Input, Static
 
 from gpuquota.cli.output import plain
-from gpuquota.cli.report import outcome
 from gpuquota.cli.screen import bars, rows
+from gpuquota.cli.views.report import outcome
 from gpuquota.clients.api.client import Client
 from gpuquota.quota.errors import Error
 from gpuquota.quota.messages import JobRecord, JobStatus, Status

@@ -8,7 +8,8 @@ from importlib import metadata
 
 import pytest
 
-from gpuquota.cli.main import COMMANDS, main
+from gpuquota.cli.commands import COMMANDS
+from gpuquota.cli.main import main
 from harness import OUT_OF_MEMORY, GiB, wait_for_value, wait_until
 from harness.box import GPUQUOTA
 

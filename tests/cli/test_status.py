@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from gpuquota.cli.report import render
-from gpuquota.cli.table import Style
+from gpuquota.cli.views.report import render
+from gpuquota.cli.views.table import Style
 from gpuquota.quota import messages
 from harness import GiB, MiB, wait_for_value, wait_until
 from harness.box import GPUQUOTA

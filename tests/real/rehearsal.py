@@ -2,7 +2,7 @@
 
 import sys
 
-from gpuquota.cli.sim import run_on
+from gpuquota.cli.commands.sim import run_on
 from gpuquota.simulator.machine import Machine
 from harness import GiB, MiB
 

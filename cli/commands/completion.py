@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-from gpuquota.cli.main import COMMANDS
+from gpuquota.cli.commands import COMMANDS
 
 EXAMPLES = """\
   gpuquota completion bash > ~/.local/share/bash-completion/completions/gpuquota
@@ -24,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
     commands = whole.add_subparsers()
     for name, summary in COMMANDS.items():
         parser = commands.add_parser(name, help=summary, description=summary)
-        importlib.import_module(f"gpuquota.cli.{name}").configure(parser)
+        importlib.import_module(f"gpuquota.cli.commands.{name}").configure(parser)
         for action in parser._actions:
             if isinstance(action.choices, dict):  # shtab up to 1.14.0 takes a dict for subcommands
                 action.choices = list(action.choices)

@@ -12,7 +12,7 @@ import time
 import msgspec
 
 from gpuquota.cli.output import plain, print_json, say
-from gpuquota.cli.table import Style
+from gpuquota.cli.views.table import Style
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.events import Events
 from gpuquota.clients.api.rendezvous import Rendezvous

@@ -11,8 +11,8 @@ from gpuquota.broker.core import store
 from gpuquota.broker.daemon import preview
 from gpuquota.broker.daemon.paths import Settings
 from gpuquota.cli.output import plain, print_json, say
-from gpuquota.cli.report import process_row, table
-from gpuquota.cli.table import Style
+from gpuquota.cli.views.report import process_row, table
+from gpuquota.cli.views.table import Style
 from gpuquota.quota.errors import ConfigError
 from gpuquota.quota.folder import choose_folder
 from gpuquota.quota.messages import STATUS_SCHEMA, GpuStatus, Status, UnmanagedStatus

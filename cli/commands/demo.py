@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuquota.broker.cards import nvml
-from gpuquota.cli import sim
+from gpuquota.cli.commands import sim
 from gpuquota.cli.output import plain, wants_colour
 from gpuquota.clients.environment import without_job
 from gpuquota.quota.errors import Error
@@ -25,7 +25,7 @@ from gpuquota.quota.sizes import GIB, format_bytes, spell_bytes
 from gpuquota.simulator.machine import Machine
 
 _GPUQUOTA = [sys.executable, "-P", "-m", "gpuquota"]
-_JOB = [sys.executable, "-P", str(Path(__file__).with_name("demo_job.py"))]
+_JOB = [sys.executable, "-P", str(Path(__file__).parent.with_name("demo_job.py"))]
 _SIMULATED_CARD_BYTES = 16 * GIB
 _LEAST_FREE_BYTES = 4 * GIB  # an eighth must hold a context
 _VERDICT_LOOKS = 200

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from gpuquota.cli.measure import advised_bytes
 from gpuquota.cli.options import checked
 from gpuquota.cli.output import print_json
-from gpuquota.cli.report import Row, outcome, table
-from gpuquota.cli.table import Style
+from gpuquota.cli.views.measure import advised_bytes
+from gpuquota.cli.views.report import Row, outcome, table
+from gpuquota.cli.views.table import Style
 from gpuquota.clients.api.client import Client
 from gpuquota.quota.bounds import HISTORY_DAYS, MAX_HISTORY_JOBS
 from gpuquota.quota.errors import InvalidValue

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuquota.cli.output import plain
-from gpuquota.cli.table import Style, align
+from gpuquota.cli.views.table import Style, align
 from gpuquota.quota.messages import (
     BufferStatus,
     GpuStatus,

@@ -92,7 +92,7 @@ def main(options: argparse.Namespace) -> int:
     finally:
         record = reservation.release(status)
     if options.measure:
-        from gpuquota.cli.measure import report
+        from gpuquota.cli.views.measure import report
 
         say(report(record))
     return exit_like(status)

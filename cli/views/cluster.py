@@ -4,8 +4,8 @@ import logging
 import sys
 
 from gpuquota.cli.output import plain, print_json, say
-from gpuquota.cli.report import render
-from gpuquota.cli.table import Style
+from gpuquota.cli.views.report import render
+from gpuquota.cli.views.table import Style
 from gpuquota.clients.adapters import ray as nodes
 from gpuquota.quota.errors import Error
 from gpuquota.quota.messages import STATUS_SCHEMA

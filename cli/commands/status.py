@@ -8,7 +8,7 @@ import argparse
 import sys
 
 from gpuquota.cli.output import print_json, say
-from gpuquota.cli.table import Style
+from gpuquota.cli.views.table import Style
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous
 from gpuquota.quota import messages
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if options.ray:
-        from gpuquota.cli.cluster import show_cluster
+        from gpuquota.cli.views.cluster import show_cluster
 
         return show_cluster(options.ray, options.json)
     rendezvous = Rendezvous()
@@ -40,7 +40,7 @@ def main(options: argparse.Namespace) -> int:
         with control.open() as channel:
             status = channel.call(messages.GetStatus(), messages.StatusReply, control.timeout).status
     except (BrokerUnavailable, NotPermitted) as error:
-        from gpuquota.cli.cards import show_cards
+        from gpuquota.cli.views.cards import show_cards
 
         is_normal = isinstance(error, BrokerLost) and rendezvous.is_own()
         if not is_normal:
@@ -54,7 +54,7 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         print_json(status)
     else:
-        from gpuquota.cli.report import render
+        from gpuquota.cli.views.report import render
 
         print("\n".join(render(status, Style.of(sys.stdout))))
     return 0

@@ -16,7 +16,7 @@ import gpuquota
 from gpuquota.cli.checks import machine, path_python, product
 from gpuquota.cli.checks.finding import Finding
 from gpuquota.cli.output import plain, print_json
-from gpuquota.cli.table import Style
+from gpuquota.cli.views.table import Style
 from gpuquota.quota.messages import STATUS_SCHEMA
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "dim"}
