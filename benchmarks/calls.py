@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from benchmarks.figures import Figure, differences, ratios
 from benchmarks.rig import BACKINGS, Options, Rig, Worker, simulated
 from gpuquota.clients.environment import new_token
-from harness import GiB, MiB
+from support import GiB, MiB
 
 ORDERS = ("the newest", "the oldest", "at random")
 SIZES = {"4 KiB": 4096, "20 MiB": 20 * MiB}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, ratios
 from benchmarks.rig import BACKINGS, Options, Rig, Worker
-from harness import GiB, MiB
-from harness.box import Box
+from support import GiB, MiB
+from support.box import Box
 
 LIMIT_BYTES = 6 * GiB
 
@@ -55,7 +55,7 @@ def training_step(rig: Rig, allocator: str) -> Iterator[Figure]:
 def on_a_real_card(options: Options) -> Iterator[Figure]:
     import pynvml
 
-    from harness.real_machine import RealMachine
+    from support.real_machine import RealMachine
 
     try:
         machine = RealMachine()

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from gpuquota.clients.environment import job_environment, new_token
 from gpuquota.simulator.machine import Machine
-from harness import GiB, MiB
-from harness.box import Box
+from support import GiB, MiB
+from support.box import Box
 
 BACKINGS = ("direct", "pool")
 

@@ -11,7 +11,7 @@ import psutil
 from benchmarks.figures import Figure, ratios
 from benchmarks.rig import Options, Rig, simulated
 from gpuquota.clients.environment import new_token
-from harness import GiB, MiB
+from support import GiB, MiB
 
 LIMIT_BYTES = GiB
 CONTEXT_BYTES = 2 * MiB

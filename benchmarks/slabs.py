@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.figures import Figure
 from benchmarks.rig import Options, Rig, simulated
-from harness import GiB, MiB, wait_until
+from support import GiB, MiB, wait_until
 
 TRACES = Path(__file__).with_name("traces")
 ROOMY_BYTES = 160 * GiB

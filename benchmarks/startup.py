@@ -11,8 +11,8 @@ from pathlib import Path
 import gpuquota
 from benchmarks.figures import Figure, differences
 from benchmarks.rig import Options, simulated
-from harness import GiB, wait_until
-from harness.box import GPUQUOTA
+from support import GiB, wait_until
+from support.box import GPUQUOTA
 
 FIRST_CONTEXT = """
 import ctypes

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from benchmarks.figures import Figure
 from benchmarks.rig import Options
 from gpuquota.simulator.machine import Machine
-from harness import GiB, MiB, wait_until
-from harness.box import Box
-from harness.puppet import Puppet
+from support import GiB, MiB, wait_until
+from support.box import Box
+from support.puppet import Puppet
 
 CONTEXT_BYTES = 256 * MiB
 NVML_SECONDS = 0.1

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from harness import GiB, MiB
-from harness.box import Box
+from support import GiB, MiB
+from support.box import Box
 
 # These are about the broker's files and sockets, and the command's arguments and signals.
 CARDLESS = ("tests/broker/", "tests/cli/", "tests/shim/test_wire.py")
@@ -41,8 +41,8 @@ def box(request):
     `box.context_bytes` and `box.card_bytes`, and compares NVML's figures by `box.about`.
     """
     if request.config.getoption("--gpu"):
-        from harness.real_machine import RealMachine, describe_card
         from real.verdict import known_pass
+        from support.real_machine import RealMachine, describe_card
 
         request.node.user_properties.append(("card", describe_card()))
         machine = RealMachine(known_pass())

@@ -20,8 +20,8 @@ from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.core.link import Request
 from gpuquota.broker.core.rows import Member, Members, Row
 from gpuquota.broker.host.background import finishes, in_thread, spawn
-from gpuquota.broker.overhead import overhead_of, without_imports
 from gpuquota.quota.rules import inputs, instructions
+from gpuquota.quota.rules.overhead import overhead_of, without_imports
 
 HUNG_SECONDS = 3.0
 _PROCESSES_PER_SECOND = 250  # on a crowded card the period grows, so that idling stays cheap

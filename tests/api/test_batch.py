@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuquota
-from harness import GiB, MiB
+from support import GiB, MiB
 
 
 @pytest.fixture(scope="module", autouse=True)

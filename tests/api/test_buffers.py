@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import gpuquota
-from harness import GiB, MiB, wait_for_value, wait_until
+from support import GiB, MiB, wait_for_value, wait_until
 
 
 def buffer_bytes(box, contexts=1):

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import gpuquota
-from harness import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
-from harness.puppet import PROGRAM, Puppet
+from support import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
+from support.puppet import PROGRAM, Puppet
 
 
 def start_in_job(box, owner):

@@ -3,7 +3,7 @@
 import pytest
 
 import gpuquota
-from harness import GiB, MiB, wait_for_value
+from support import GiB, MiB, wait_for_value
 
 pytestmark = pytest.mark.frameworks
 

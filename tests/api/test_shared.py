@@ -12,8 +12,8 @@ import pytest
 
 import gpuquota
 from gpuquota.quota import wire
-from harness import GiB, MiB, wait_for_value, wait_until
-from harness.raw import holders, raw_shim, status
+from support import GiB, MiB, wait_for_value, wait_until
+from support.raw import holders, raw_shim, status
 
 SIZE = 5 * GiB
 CONTEXT = 256 * MiB

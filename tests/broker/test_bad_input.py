@@ -11,8 +11,8 @@ import pytest
 
 from gpuquota.quota import wire
 from gpuquota.quota.wire import Kind
-from harness import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
-from harness.raw import raw_control, raw_shim, status, used_by_name
+from support import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
+from support.raw import raw_control, raw_shim, status, used_by_name
 
 pytestmark = pytest.mark.simulated
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
-from harness.raw import folder_of, holders, raw_control, status, used_by_name
+from support import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
+from support.raw import folder_of, holders, raw_control, status, used_by_name
 
 LIMIT = 4 * GiB
 

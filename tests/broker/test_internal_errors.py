@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from harness import OUT_OF_MEMORY, SUCCESS, GiB, wait_until
+from support import OUT_OF_MEMORY, SUCCESS, GiB, wait_until
 
 pytestmark = pytest.mark.simulated
 

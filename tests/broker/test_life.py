@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
-from harness.raw import folder_of, holders, status, used_by_name
+from support import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
+from support.raw import folder_of, holders, status, used_by_name
 
 DETACH = (sys.executable, "-P", "-m", "gpuquota.broker", "--detach")
 

@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from harness import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
-from harness.puppet import PROGRAM, Puppet
-from harness.raw import holders, status, used_by_name
+from support import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
+from support.puppet import PROGRAM, Puppet
+from support.raw import holders, status, used_by_name
 
 LIMIT = 4 * GiB
 

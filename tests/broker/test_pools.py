@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from gpuquota.quota.wire import Flag, Kind
-from harness import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
-from harness.raw import holders, raw_shim, status
+from support import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
+from support.raw import holders, raw_shim, status
 
 LIMIT = 4 * GiB
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value
-from harness.raw import folder_of, raw_shim, status, used_by_name
+from support import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value
+from support.raw import folder_of, raw_shim, status, used_by_name
 
 pytestmark = pytest.mark.simulated
 

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from gpuquota.quota.wire import Flag, Kind
-from harness import SUCCESS, GiB, MiB, wait_for_value, wait_until
-from harness.raw import holders, raw_shim, status
+from support import SUCCESS, GiB, MiB, wait_for_value, wait_until
+from support.raw import holders, raw_shim, status
 
 LIMIT = 4 * GiB
 

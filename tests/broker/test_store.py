@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import OUT_OF_MEMORY, GiB, wait_for_value, wait_until
-from harness.raw import raw_control, status, used_by_name
+from support import OUT_OF_MEMORY, GiB, wait_for_value, wait_until
+from support.raw import raw_control, status, used_by_name
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
-from harness.raw import raw_control, status, used_by_name
+from support import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
+from support.raw import raw_control, status, used_by_name
 
 pytestmark = pytest.mark.simulated
 
@@ -83,7 +83,7 @@ def test_own_folder_that_another_user_made_first_is_refused(box):
     done = box.python(
         """
         import os, sys
-        from gpuquota.broker import starting
+        from gpuquota.broker.daemon import starting
         from gpuquota.quota import errors, folder
         folder.OWN_FOLDER_PREFIX = sys.argv[1] + "/own-"
         path = folder.OWN_FOLDER_PREFIX + "0"

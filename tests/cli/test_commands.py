@@ -10,8 +10,8 @@ import pytest
 
 from gpuquota.cli.commands import COMMANDS
 from gpuquota.cli.main import main
-from harness import OUT_OF_MEMORY, GiB, wait_for_value, wait_until
-from harness.box import GPUQUOTA
+from support import OUT_OF_MEMORY, GiB, wait_for_value, wait_until
+from support.box import GPUQUOTA
 
 
 def serve_without_root(box):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import GiB, MiB, wait_until
+from support import GiB, MiB, wait_until
 
 
 def test_neighbour_starves_without_gpuquota_and_runs_with_it(box):

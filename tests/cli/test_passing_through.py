@@ -13,8 +13,8 @@ import termios
 import psutil
 import pytest
 
-from harness import wait_for_value, wait_until
-from harness.box import GPUQUOTA
+from support import wait_for_value, wait_until
+from support.box import GPUQUOTA
 
 RUN = (GPUQUOTA, "run", "--limit", "1GiB", "--")
 # Takes signals one at a time, so that a second copy of one would show.

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from harness import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
-from harness.box import GPUQUOTA
+from support import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
+from support.box import GPUQUOTA
 
 SHOW_GPUS = ("--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
 

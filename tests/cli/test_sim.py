@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import GiB, MiB, wait_until
-from harness.box import GPUQUOTA
+from support import ROOT, GiB, MiB, wait_until
+from support.box import GPUQUOTA
 
 pytestmark = pytest.mark.simulated
 
@@ -23,7 +23,7 @@ print([pynvml.nvmlDeviceGetMemoryInfo(card).total >> 30 for card in cards])
 """
 
 FREE_AND_TOTAL = f"""
-import sys; sys.path.insert(0, {str(Path(__file__).parents[1] / "harness")!r})
+import sys; sys.path.insert(0, {str(ROOT / "tests/support")!r})
 import puppet_main
 puppet_main.open_context()
 print(*puppet_main.mem_info())

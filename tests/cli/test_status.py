@@ -9,8 +9,8 @@ import pytest
 from gpuquota.cli.views.report import render
 from gpuquota.cli.views.table import Style
 from gpuquota.quota import messages
-from harness import GiB, MiB, wait_for_value, wait_until
-from harness.box import GPUQUOTA
+from support import GiB, MiB, wait_for_value, wait_until
+from support.box import GPUQUOTA
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b\n\u202e%s{0}"
 

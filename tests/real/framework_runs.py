@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from harness import SUCCESS, GiB
-from harness.box import Box
-from harness.puppet import Puppet, PuppetError
 from real import findings
 from real.workloads import BLOCK_BYTES
+from support import SUCCESS, GiB
+from support.box import Box
+from support.puppet import Puppet, PuppetError
 
 FILE = "frameworks.json"
 # The first of each is the plainest use, so where that one hangs the others are not tried.

@@ -10,8 +10,8 @@ import statistics
 import time
 from pathlib import Path
 
-from harness import GiB, MiB, wait_until
-from harness.puppet import PuppetError
+from support import GiB, MiB, wait_until
+from support.puppet import PuppetError
 
 SLAB_BYTES = 256 * MiB
 CHUNK_BYTES = 32 * MiB

@@ -4,7 +4,7 @@ import sys
 
 from gpuquota.cli.commands.sim import run_on
 from gpuquota.simulator.machine import Machine
-from harness import GiB, MiB
+from support import GiB, MiB
 
 # None was measured here. Each is of one call, whatever its size.
 DELAYS_SECONDS = {

@@ -4,9 +4,9 @@ import importlib.util
 
 import pytest
 
-from harness.real_machine import describe_card
 from real import findings
 from real.framework_runs import FILE, WORKLOADS, Run, slack_bytes, start
+from support.real_machine import describe_card
 
 FIRST_SECONDS = 90  # for a workload with no limit, which meets cold disks and empty compiler caches
 LEAST_SECONDS = 30

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from harness import MiB
 from real.findings import record
 from real.probes import PROBES, SLAB_BYTES
+from support import MiB
 
 
 @pytest.mark.real

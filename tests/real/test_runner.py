@@ -5,18 +5,16 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import wait_until
 from real.runner import results
 from real.runner.stages import STAGES
+from support import ROOT, wait_until
 
 pytestmark = pytest.mark.cardless
 
-ROOT = Path(__file__).parents[2]
 
 CONFTEST = """
 import pytest
@@ -184,4 +182,4 @@ def test_stages_choose_what_their_names_say_and_nothing_that_needs_no_card():
     assert len(speed) == 2 and all("training_step" in test for test in speed)
     assert [test.split("[")[1] for test in pool[:2]] == ["torch-auto]", "torch-pool]"]
     assert {*direct, *probes, *speed, *pool, *behaviour} < set(rest)
-    assert not any(test.startswith(("tests/quota", "tests/fuzz", "tests/real/test_runner")) for test in rest)
+    assert not any(test.startswith(("tests/rules", "tests/real/test_runner")) for test in rest)

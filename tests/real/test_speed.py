@@ -5,13 +5,13 @@ claims to be.
 """
 
 import sys
-from pathlib import Path
 
 import pytest
 
 from real import findings
+from support import ROOT
 
-sys.path.append(str(Path(__file__).parents[2]))
+sys.path.append(str(ROOT))
 
 from benchmarks import card
 from benchmarks.figures import HEADER

@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness import MiB
-from harness.real_machine import every_uuid
 from real.findings import record
+from support import MiB
+from support.real_machine import every_uuid
 
 TIMING = """
 import statistics, time

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from gpuquota.broker.pools.orders import Verdict
-from harness import GiB, wait_until
-from harness.box import Box
-from harness.real_machine import describe_card
 from real import findings
+from support import GiB, wait_until
+from support.box import Box
+from support.real_machine import describe_card
 
 PATIENCE_SECONDS = 70  # the broker gives the test a minute
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness import INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
+from support import INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
 
 LIMIT = 4 * GiB
 SIZES = [1, 511, 513, 4096, 70_000, MiB, MiB + 1, 2 * MiB, 21 * MiB + 5]

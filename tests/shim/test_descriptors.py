@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import GiB, MiB, wait_for_value, wait_until
+from support import GiB, MiB, wait_for_value, wait_until
 
 pytestmark = pytest.mark.simulated
 

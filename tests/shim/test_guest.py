@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
+from support import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
 
 PROGRAMS = Path(__file__).with_name("programs")
 LIMIT = 4 * GiB

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value
+from support import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value
 
 pytestmark = pytest.mark.machine(switches={"module_bytes": 400 * MiB})
 

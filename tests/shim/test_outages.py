@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
+from support import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
 
 LIMIT = 4 * GiB
 

@@ -4,14 +4,13 @@ import random
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from gpuquota.quota import wire
 from gpuquota.quota.sizes import parse_duration
+from support import ROOT
 
-ROOT = Path(__file__).parents[2]
 FRAME, VARIABLES, PAGE, DURATION = (bytes([number]) for number in range(4))
 SEEDS = [
     FRAME + bytes(wire.Frame(version=1, kind=wire.Kind.DENIED, id=3)) + b"gpuquota: no\n",
@@ -34,7 +33,7 @@ def parse(tmp_path_factory):
     )
     sources = [f"clients/shim/link/{name}.c" for name in ("folder", "frame", "settings", "standing")]
     flags = ["-D_GNU_SOURCE", "-DREPLAY", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    command = ["cc", *flags, "-I", out, "-Iclients/shim", "tests/fuzz/shim_parsers.c", *sources]
+    command = ["cc", *flags, "-I", out, "-Iclients/shim", "tests/shim/programs/parsers.c", *sources]
     subprocess.run([*command, "-o", out / "target"], cwd=ROOT, check=True)
 
     def parse(inputs):

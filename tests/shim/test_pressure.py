@@ -1,8 +1,8 @@
-"""What reaches a Python job when others want what it has borrowed. tests/frameworks has PyTorch's part."""
+"""What reaches a Python job when others want what it has borrowed. PyTorch is tested in tests/system."""
 
 import pytest
 
-from harness import GiB, wait_until
+from support import GiB, wait_until
 
 
 @pytest.fixture

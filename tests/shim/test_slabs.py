@@ -1,15 +1,14 @@
 """When slabs come and go, and that trouble with one never fails a job."""
 
 import csv
-from pathlib import Path
 
 import pytest
 
-from harness import SUCCESS, GiB, MiB, wait_for_value, wait_until
+from support import ROOT, SUCCESS, GiB, MiB, wait_for_value, wait_until
 
 pytestmark = pytest.mark.simulated
 
-TRACES = sorted((Path(__file__).parents[2] / "benchmarks" / "traces").glob("*.csv"))
+TRACES = sorted((ROOT / "benchmarks" / "traces").glob("*.csv"))
 CONTEXT = 256 * MiB
 
 

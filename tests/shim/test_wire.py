@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuquota.quota import wire
-from harness import SUCCESS, GiB
+from support import SUCCESS, GiB
 
 KEPT = json.loads(Path(__file__).with_name("wire-v1.json").read_text())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import GiB, MiB, wait_for_value, wait_until
+from support import GiB, MiB, wait_for_value, wait_until
 
 pytestmark = pytest.mark.simulated
 CONTEXT = 256 * MiB

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from harness import OUT_OF_MEMORY, GiB, MiB, wait_for_value
+from support import OUT_OF_MEMORY, GiB, MiB, wait_for_value
 
 pytestmark = pytest.mark.simulated
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from harness import GiB, MiB
+from support import GiB, MiB
 
 pytestmark = pytest.mark.simulated
 CONTEXT = 256 * MiB

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from harness import GiB, MiB, wait_for_value
-from harness.puppet import PuppetError
+from support import GiB, MiB, wait_for_value
+from support.puppet import PuppetError
 
 pytestmark = pytest.mark.simulated
 CONTEXT = 256 * MiB

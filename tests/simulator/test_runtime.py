@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import GiB, MiB
+from support import GiB, MiB
 
 pytestmark = pytest.mark.simulated
 

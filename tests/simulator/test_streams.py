@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import GiB, MiB, wait_for_value
+from support import GiB, MiB, wait_for_value
 
 pytestmark = pytest.mark.simulated
 CONTEXT = 256 * MiB

@@ -8,7 +8,7 @@
 #define MOST_LATER_VERSIONS 3
 
 /* The releases that brought NAME_v2, NAME_v3 and so on, from cudaTypedefs.h. A new hook of a function
- * that has versions needs a row: tests/loader/test_layers.py compares every look-up with the header's. */
+ * that has versions needs a row: tests/shim/loader/test_layers.py compares every look-up with the header's. */
 static const struct family {
     const char *name;
     int since[MOST_LATER_VERSIONS];

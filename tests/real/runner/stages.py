@@ -18,7 +18,9 @@ STAGES = (
     Stage("direct", (_FRAMEWORKS, "-k", "uncapped or direct"), 120),
     Stage("probes", ("tests/real/test_probes.py", "tests/real/test_self_test.py"), 120),
     Stage("speed", (_SPEED, "-k", "training"), 45),
-    Stage("pool", (_FRAMEWORKS, _SPEED, "tests/frameworks/test_processes.py", "-k", "pool or auto"), 120),
-    Stage("behaviour", ("tests/acceptance", "tests/shim", "tests/frameworks", "tests/real")),
+    Stage(
+        "pool", (_FRAMEWORKS, _SPEED, "tests/system/frameworks/test_processes.py", "-k", "pool or auto"), 120
+    ),
+    Stage("behaviour", ("tests/system/acceptance", "tests/shim", "tests/system/frameworks", "tests/real")),
     Stage("rest", ("tests",)),
 )

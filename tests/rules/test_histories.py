@@ -1,0 +1,59 @@
+"""Random histories. `CheckedRules` checks the ledger after every event, and `World` the promises."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+
+from gpuquota.quota.rules.invariants import BrokenInvariant
+from gpuquota.quota.rules.memory import credit
+from support.model.chaos import WEIGHTS, Chaos, play
+
+
+class Promises(RuleBasedStateMachine):
+    """The same acts as the seeded histories, chosen by Hypothesis, which shrinks a failure."""
+
+    chaos = None
+
+    @initialize(data=st.data(), prompt=st.booleans())
+    def begin(self, data, prompt):
+        self.chaos = Chaos(lambda options: options[data.draw(st.integers(0, len(options) - 1))], prompt)
+        for _ in range(3):
+            self.chaos.start()
+
+    @rule(act=st.sampled_from([*WEIGHTS, "allocate", "allocate", "start"]))
+    def act(self, act):
+        getattr(self.chaos, act)()
+        self.chaos.deliver()
+
+    def teardown(self):
+        if self.chaos:
+            self.chaos.world.end()
+
+
+TestPromises = Promises.TestCase
+TestPromises.settings = settings(
+    max_examples=40,
+    stateful_step_count=60,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_seeded_history_breaks_no_promise(seed):
+    assert play(seed).event_count > 100
+
+
+def test_history_replays_from_its_seed():
+    first, second = play(3, acts=400), play(3, acts=400)
+    assert first.events and (first.events, first.store) == (second.events, second.store)
+
+
+def test_histories_notice_credit_that_is_never_taken_back(monkeypatch):
+    monkeypatch.setattr(credit, "take_back", lambda ledger, account: None)
+    with pytest.raises(BrokenInvariant, match="can always reach its request"):
+        for seed in range(8):
+            play(seed)

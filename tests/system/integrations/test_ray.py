@@ -1,0 +1,43 @@
+"""A real Ray cluster of two nodes, each with its own cards and broker."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuquota.simulator.machine import Machine
+from support import GiB, greedy
+from support.puppet import PROGRAM
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.machine(gpus=[8 * GiB]), pytest.mark.timeout(400)]
+
+LOOPBACK = 'ip link set lo up; ip address add 127.0.0.2/8 dev lo; hostname localhost; "$@"'
+QUIET = {
+    "RAY_AUTH_TOKEN": os.urandom(32).hex(),
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_idle_worker_killing_time_threshold_ms": "600000",
+    "PYTHONPATH": str(Path(PROGRAM).parent),
+}
+
+
+def test_ray_places_by_size_and_the_limit_holds_in_reused_workers(box):
+    if os.geteuid():
+        pytest.skip("only root can make a private network")
+    greedy.need("ip")
+    with Machine([12 * GiB] * 2) as second:
+        nodes = json.dumps([box.machine.env | QUIET, second.env | QUIET])
+        # With no route out, nothing can report usage or look for a cloud. The pid namespace ends the nodes.
+        private = [
+            "unshare",
+            "-npuf",
+            "--kill-child",
+            "--mount-proc",
+            "sh",
+            "-c",
+            LOOPBACK,
+            "-",
+        ]
+        done = box.run(*private, sys.executable, Path(__file__).with_name("ray_cluster.py"), nodes, **QUIET)
+    assert done.stdout.endswith("all held\n")
