@@ -203,6 +203,7 @@ class Reserve(_Body):
     spill: str | None = None
     command: str = ""
     runs_command: bool = False  # `run`: after `stop` the owner will release the job, with an exit status
+    options: dict[str, str] = {}  # those of `options.OPTIONS` that have no field above, as text
 
 
 class Started(_Body):
