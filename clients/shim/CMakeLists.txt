@@ -20,7 +20,11 @@ add_library(shim_link STATIC ${link_sources} "${wire_h}")
 target_include_directories(shim_link PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}" "${CMAKE_CURRENT_BINARY_DIR}/generated")
 target_link_libraries(shim_link PUBLIC pthread)
 
-file(GLOB shim_sources CONFIGURE_DEPENDS core/*.c memory/*.c paths/*.c spill/*.c loader/*.c)
+# Keepers register in the order of linking, which one glob would leave to the folders' names.
+foreach(folder core loader memory hooks spill)
+  file(GLOB folder_sources CONFIGURE_DEPENDS ${folder}/*.c)
+  list(APPEND shim_sources ${folder_sources})
+endforeach()
 add_library(shim SHARED ${shim_sources})
 target_link_libraries(shim PRIVATE shim_link ${CMAKE_DL_LIBS})
 # An allocation passes through a dozen small functions in several files. One partition keeps the symbol

@@ -1,10 +1,10 @@
 /* Questions about an address. The driver would describe the slab; the program must hear of its block. */
 #include <string.h>
 
+#include "hooks/virtual.h"
 #include "loader/driver.h"
 #include "memory/ipc.h"
 #include "memory/pool.h"
-#include "paths/virtual.h"
 #include "spill/blocks.h"
 
 /* Stands for an address in a slab that is in no block, so that the driver gives its usual answer. */

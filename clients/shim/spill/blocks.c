@@ -8,8 +8,8 @@
 #include "core/account.h"
 #include "core/capture.h"
 #include "core/keeper.h"
+#include "hooks/ranges.h"
 #include "loader/driver.h"
-#include "paths/ranges.h"
 #include "spill/pieces.h"
 #include "spill/pytorch.h"
 

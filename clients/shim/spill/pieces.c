@@ -2,10 +2,10 @@
 
 #include <stdio.h>
 
+#include "hooks/common.h"
 #include "link/log.h"
 #include "loader/driver.h"
 #include "memory/block.h"
-#include "paths/common.h"
 
 DRIVER_FUNCTION(cuDeviceGetAttribute);
 DRIVER_FUNCTION(cuMemCreate);

@@ -3,10 +3,10 @@
 #include <stdlib.h>
 
 #include "core/keeper.h"
+#include "hooks/graph_memory.h"
+#include "hooks/ranges.h"
+#include "hooks/streams.h"
 #include "loader/driver.h"
-#include "paths/graph_memory.h"
-#include "paths/ranges.h"
-#include "paths/streams.h"
 
 /* Only of a graph that has memory nodes. */
 struct executable {

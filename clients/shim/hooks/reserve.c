@@ -1,6 +1,6 @@
-#include "paths/reserve.h"
+#include "hooks/reserve.h"
 
-#include "paths/common.h"
+#include "hooks/common.h"
 
 void reserve_init(struct reserve *reserve, CUresult (*read)(struct reserve *, uint64_t *)) {
     *reserve =

@@ -1,4 +1,4 @@
-#include "paths/ranges.h"
+#include "hooks/ranges.h"
 
 #include <search.h>
 #include <stddef.h>

@@ -3,15 +3,15 @@
  *
  * What keeps it on the card after that is an importer or a binding (to a multicast object, an endpoint or a
  * sparse array). NVML sees those, so a measurement takes over the charge. */
-#include "paths/virtual.h"
+#include "hooks/virtual.h"
 
 #include <stdlib.h>
 
 #include "core/keeper.h"
+#include "hooks/common.h"
+#include "hooks/descriptors.h"
+#include "hooks/ranges.h"
 #include "loader/driver.h"
-#include "paths/common.h"
-#include "paths/descriptors.h"
-#include "paths/ranges.h"
 #include "spill/pieces.h"
 #include "spill/pytorch.h"
 

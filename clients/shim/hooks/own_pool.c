@@ -1,12 +1,12 @@
-#include "paths/own_pool.h"
+#include "hooks/own_pool.h"
 
 #include <stdlib.h>
 
 #include "core/keeper.h"
+#include "hooks/common.h"
+#include "hooks/streams.h"
 #include "loader/driver.h"
 #include "memory/block.h"
-#include "paths/common.h"
-#include "paths/streams.h"
 
 DRIVER_FUNCTION(cuLaunchHostFunc);
 DRIVER_FUNCTION(cuMemPoolDestroy);

@@ -1,9 +1,9 @@
 /* The program's own stream-ordered pools, as opposed to the broker's, from which slabs come. */
 #pragma once
+#include "hooks/descriptors.h"
+#include "hooks/ranges.h"
+#include "hooks/reserve.h"
 #include "memory/block.h"
-#include "paths/descriptors.h"
-#include "paths/ranges.h"
-#include "paths/reserve.h"
 
 /* The step in which a pool is expected to grow. A wrong guess is corrected by reading the pool. */
 #define POOL_CHUNK_BYTES (UINT64_C(32) << 20)

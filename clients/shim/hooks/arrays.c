@@ -3,11 +3,11 @@
 
 #include "core/capture.h"
 #include "core/keeper.h"
+#include "hooks/array_size.h"
+#include "hooks/common.h"
+#include "hooks/ranges.h"
 #include "loader/driver.h"
 #include "memory/block.h"
-#include "paths/array_size.h"
-#include "paths/common.h"
-#include "paths/ranges.h"
 
 /* The descriptor of the old 32-bit interface. The two-dimensional one lacks `depth` and `flags`. */
 struct old_shape {

@@ -1,9 +1,9 @@
 /* Every call that gives the program a pool, shares one, or makes one smaller. */
 #include "core/capture.h"
 #include "core/keeper.h"
+#include "hooks/common.h"
+#include "hooks/own_pool.h"
 #include "loader/driver.h"
-#include "paths/common.h"
-#include "paths/own_pool.h"
 
 DRIVER_FUNCTION(cuDeviceSetMemPool);
 DRIVER_FUNCTION(cuMemPoolSetAttribute);

@@ -1,12 +1,12 @@
-#include "paths/graph_memory.h"
+#include "hooks/graph_memory.h"
 
 #include "core/capture.h"
 #include "core/keeper.h"
+#include "hooks/common.h"
+#include "hooks/reserve.h"
+#include "hooks/streams.h"
 #include "loader/driver.h"
 #include "memory/block.h"
-#include "paths/common.h"
-#include "paths/reserve.h"
-#include "paths/streams.h"
 
 DRIVER_FUNCTION(cuDeviceGetGraphMemAttribute);
 DRIVER_FUNCTION(cuGraphUpload);

@@ -1,7 +1,7 @@
-#include "paths/array_size.h"
+#include "hooks/array_size.h"
 
+#include "hooks/common.h"
 #include "loader/driver.h"
-#include "paths/common.h"
 
 DRIVER_FUNCTION(cuArray3DCreate_v2);
 DRIVER_FUNCTION(cuArrayDestroy);

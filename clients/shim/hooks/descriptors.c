@@ -1,7 +1,7 @@
 /* A number may have been used again, and all of the driver's descriptors are of one device file. So each is
  * marked with a lock on a byte of its own, which the kernel drops with the open file. The shim holds no
  * descriptor for this, and nothing else locks a byte so far out. */
-#include "paths/descriptors.h"
+#include "hooks/descriptors.h"
 
 #include <errno.h>
 #include <fcntl.h>

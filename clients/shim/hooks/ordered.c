@@ -1,11 +1,11 @@
 /* Stream-ordered allocation. What is charged is not the allocation but its pool's growth. */
 #include "core/capture.h"
 #include "core/keeper.h"
+#include "hooks/common.h"
+#include "hooks/own_pool.h"
+#include "hooks/streams.h"
 #include "loader/driver.h"
 #include "memory/block.h"
-#include "paths/common.h"
-#include "paths/own_pool.h"
-#include "paths/streams.h"
 
 DRIVER_FUNCTION(cuDeviceGetMemPool);
 DRIVER_FUNCTION(cuMemPoolTrimTo);

@@ -1,11 +1,11 @@
-#include "paths/graph_needs.h"
+#include "hooks/graph_needs.h"
 
 #include <stdlib.h>
 
+#include "hooks/common.h"
+#include "hooks/ranges.h"
 #include "loader/driver.h"
 #include "memory/block.h"
-#include "paths/common.h"
-#include "paths/ranges.h"
 
 DRIVER_FUNCTION(cuGraphChildGraphNodeGetGraph);
 DRIVER_FUNCTION(cuGraphGetNodes);

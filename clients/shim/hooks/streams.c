@@ -1,4 +1,4 @@
-#include "paths/streams.h"
+#include "hooks/streams.h"
 
 #include "core/capture.h"
 #include "core/keeper.h"

@@ -1,8 +1,8 @@
 /* Blocks that cuMemAlloc does not make: pitched and managed ones.
  * The driver always allocates them, and they are freed like any other block. */
+#include "hooks/common.h"
 #include "loader/driver.h"
 #include "memory/block.h"
-#include "paths/common.h"
 
 enum { USUAL_PITCH_BYTES = 512 };
 

@@ -1,6 +1,6 @@
 /* The memory that the driver keeps on each GPU for the allocation nodes of all graphs. */
 #pragma once
-#include "paths/graph_needs.h"
+#include "hooks/graph_needs.h"
 
 typedef CUresult graph_call(CUgraphExec executable, CUstream stream);
 
