@@ -7,7 +7,7 @@
 #include "hooks/common.h"
 #include "hooks/ranges.h"
 #include "loader/driver.h"
-#include "memory/block.h"
+#include "memory/backing.h"
 
 /* The descriptor of the old 32-bit interface. The two-dimensional one lacks `depth` and `flags`. */
 struct old_shape {

@@ -1,4 +1,4 @@
-/* Small things that several paths need. */
+/* Small things that several hooks need. */
 #pragma once
 #include "core/account.h"
 

@@ -6,7 +6,7 @@
 #include "hooks/reserve.h"
 #include "hooks/streams.h"
 #include "loader/driver.h"
-#include "memory/block.h"
+#include "memory/backing.h"
 
 DRIVER_FUNCTION(cuDeviceGetGraphMemAttribute);
 DRIVER_FUNCTION(cuGraphUpload);

@@ -5,7 +5,7 @@
 #include "hooks/common.h"
 #include "hooks/ranges.h"
 #include "loader/driver.h"
-#include "memory/block.h"
+#include "memory/backing.h"
 
 DRIVER_FUNCTION(cuGraphChildGraphNodeGetGraph);
 DRIVER_FUNCTION(cuGraphGetNodes);

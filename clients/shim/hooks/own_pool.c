@@ -6,7 +6,7 @@
 #include "hooks/common.h"
 #include "hooks/streams.h"
 #include "loader/driver.h"
-#include "memory/block.h"
+#include "memory/backing.h"
 
 DRIVER_FUNCTION(cuLaunchHostFunc);
 DRIVER_FUNCTION(cuMemPoolDestroy);

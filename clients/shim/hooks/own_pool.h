@@ -3,7 +3,7 @@
 #include "hooks/descriptors.h"
 #include "hooks/ranges.h"
 #include "hooks/reserve.h"
-#include "memory/block.h"
+#include "memory/backing.h"
 
 /* The step in which a pool is expected to grow. A wrong guess is corrected by reading the pool. */
 #define POOL_CHUNK_BYTES (UINT64_C(32) << 20)

@@ -45,10 +45,6 @@ HOOK(cuMemFree_v2, CUdeviceptr address) {
     return block_release(address);
 }
 
-CUresult block_release(CUdeviceptr address) {
-    return REAL(cuMemFree_v2)(address);
-}
-
 bool block_owns(CUdeviceptr address) {
     return page_at(address) || direct_owns(address) || spill_owns(address);
 }

@@ -1,6 +1,6 @@
 /* The `direct` backing: the driver allocates, and the shim keeps count. */
 #pragma once
-#include "memory/block.h"
+#include "memory/backing.h"
 
 CUresult direct_make(struct context *context, uint64_t bytes, bool unseen, block_maker *make, void *argument,
                      CUdeviceptr *address);

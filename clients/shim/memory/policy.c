@@ -2,7 +2,7 @@
 
 #include <stdbool.h>
 
-#include "memory/block.h"
+#include "memory/backing.h"
 
 #define PAGES(mib) (((uint64_t)(mib) << 20) / PAGE_BYTES)
 #define UNIT (WIRE_SLAB_UNIT_BYTES / PAGE_BYTES)

@@ -1,6 +1,6 @@
 /* A slab: the one allocation in one of the broker's pools, imported into this process. */
 #pragma once
-#include "memory/block.h"
+#include "memory/backing.h"
 #include "memory/table.h"
 
 enum { MAX_SLAB_PAGES = WIRE_MAX_SLAB_BYTES / PAGE_BYTES };

@@ -5,7 +5,7 @@
 #include "hooks/common.h"
 #include "link/log.h"
 #include "loader/driver.h"
-#include "memory/block.h"
+#include "memory/backing.h"
 
 DRIVER_FUNCTION(cuDeviceGetAttribute);
 DRIVER_FUNCTION(cuMemCreate);
