@@ -17,3 +17,8 @@ CUresult capture_safe_synchronize(void);
 /* Keeps captures from beginning until capture_allow. False, with nothing to undo, if one is underway. */
 bool capture_hold_off(void);
 void capture_allow(void);
+
+/* For the hooks that begin and end captures. Counting one in waits for those who hold it off. */
+void capture_count_in(void);
+void capture_count_out(void);
+void capture_forget_counts(void);

@@ -188,6 +188,20 @@ void gpu_measure_soon(struct gpu *gpu) {
     chore_start(&settling);
 }
 
+static bool refresh_all(void) {
+    bool again = false;
+    for (CUdevice device = 0; device < gpus_count(); device++) {
+        struct gpu *gpu = gpu_if_open(device);
+        again |= gpu && keepers_refresh(gpu);
+    }
+    return again;
+}
+
+void gpus_poll(void) {
+    static struct chore poll = {.step = refresh_all, .delay_ms = 50};
+    chore_start(&poll);
+}
+
 static bool resume(struct gpu *gpu, struct session *session) {
     struct wire_frame request = {.kind = KIND_OPEN, .flags = FLAG_RESUMED, .count = gpu->contexts};
     struct message reply;

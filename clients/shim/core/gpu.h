@@ -69,6 +69,9 @@ static inline void gpu_settle(struct gpu *gpu) {
         gpu_measure(gpu);
 }
 
+/* Has the keepers' `refresh` called in the background for every open GPU, until none returns true. Cheap. */
+void gpus_poll(void);
+
 /* Lets gpu_of_device work, once the process has joined its job. */
 void gpus_start(int count);
 int gpus_count(void);

@@ -1,7 +1,6 @@
 #include "core/keeper.h"
 
 #include "core/capture.h"
-#include "core/chore.h"
 
 /* Written only by constructors. */
 static struct keeper *keepers;
@@ -27,20 +26,6 @@ bool keepers_refresh(struct gpu *gpu) {
     EACH_KEEPER_WITH(refresh) again |= keeper->refresh(gpu);
     capture_restore(mode);
     return again;
-}
-
-static bool refresh_all(void) {
-    bool again = false;
-    for (CUdevice device = 0; device < gpus_count(); device++) {
-        struct gpu *gpu = gpu_if_open(device);
-        again |= gpu && keepers_refresh(gpu);
-    }
-    return again;
-}
-
-void keepers_poll(void) {
-    static struct chore poll = {.step = refresh_all, .delay_ms = 50};
-    chore_start(&poll);
 }
 
 void keepers_context_ending(struct context *context) {

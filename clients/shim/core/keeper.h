@@ -8,7 +8,7 @@ struct keeper {
     /* Give back what is held but unused: before a denial, and when the broker asks. */
     void (*trim)(struct gpu *gpu);
     /* Bring the account up to date, giving nothing back: before cuMemGetInfo and each measurement, and
-     * after keepers_poll. True asks for another call in 50 ms. */
+     * after gpus_poll. True asks for another call in 50 ms. */
     bool (*refresh)(struct gpu *gpu);
     /* The driver is about to end this context, which still works. */
     void (*context_ending)(struct context *context);
@@ -31,9 +31,6 @@ struct keeper {
         keepers_add(&keeper);                                                                                \
     }
 void keepers_add(struct keeper *keeper);
-
-/* Has `refresh` called in the background for every open GPU, until no keeper returns true. Cheap. */
-void keepers_poll(void);
 
 void keepers_trim(struct gpu *gpu);
 bool keepers_refresh(struct gpu *gpu);

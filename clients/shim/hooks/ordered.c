@@ -51,7 +51,7 @@ static CUresult free_on_stream(CUdeviceptr address, CUstream stream,
         own_pool_freed(fixed, result == CUDA_SUCCESS ? &stream : NULL);
     if (result == CUDA_SUCCESS) {
         frees_queued(stream);
-        keepers_poll();
+        gpus_poll();
     }
     return result;
 }

@@ -237,7 +237,7 @@ static bool notice_free(CUdeviceptr address, CUresult (*release)(CUdeviceptr), C
         own_pool_freed(pool, NULL);
     }
     if (pools)
-        keepers_poll();
+        gpus_poll();
     return pool != NULL;
 }
 

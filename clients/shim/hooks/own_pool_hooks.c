@@ -68,7 +68,7 @@ static void destroy_later(struct own_pool *pool) {
     }
     REAL(cuMemPoolSetAttribute)(pool->handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &(cuuint64_t){0});
     pool->destroyed = true;
-    keepers_poll();
+    gpus_poll();
 }
 
 HOOK(cuMemPoolDestroy, CUmemoryPool handle) {

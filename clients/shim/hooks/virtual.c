@@ -59,7 +59,7 @@ static void let_go(struct memory *memory) {
     if (descriptors_open(&memory->descriptors)) {
         memory->next = lingering;
         lingering = memory;
-        keepers_poll();
+        gpus_poll();
     } else {
         retire(memory);
     }

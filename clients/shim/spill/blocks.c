@@ -210,7 +210,7 @@ static void destroy_later(struct extent *extent) {
     extent->next = emptied;
     emptied = extent;
     pthread_mutex_unlock(&lock);
-    keepers_poll();
+    gpus_poll();
 }
 
 bool spill_free(CUdeviceptr address, CUresult *result) {
