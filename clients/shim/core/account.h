@@ -1,34 +1,13 @@
-/* What this process uses on a GPU, against the credit that the broker has granted it.
- *
- * Charge first, call the driver, refund on failure. On free, release first and refund after.
- * A charge may run the keepers' `trim` and `refresh`, so hold no lock that those take. */
+/* What this process uses on a GPU, against the credit that the broker has granted it. Nothing here sends a
+ * message: charge.h asks for more credit. */
 #pragma once
 #include <stddef.h>
 
 #include "core/gpu.h"
 #include "link/standing.h"
 
-/* Asks the broker if short, and trims before it takes no for an answer. A denial is counted and
- * explained to the user. May wait as long as GPUQUOTA_WAIT allows. On false, return out-of-memory. */
-bool account_charge(struct gpu *gpu, uint64_t bytes);
-
-/* The same for memory that is on the card already, which a measurement would count a second time. */
-bool account_charge_taken(struct gpu *gpu, uint64_t bytes);
-
-/* Waits for a measurement that is due, unless the credit would still be ample after these bytes. */
-void account_settle(struct gpu *gpu, uint64_t bytes);
-
-/* While set, this thread's account_charge is denied at once, and neither counted nor explained. */
-void account_hush(bool hushed);
-
-/* For a caller with another way: may ask the broker, but neither trims, waits nor explains. */
-bool account_try_charge(struct gpu *gpu, uint64_t bytes);
-
 /* From credit alone: never sends a message. */
 bool account_spend(struct gpu *gpu, uint64_t bytes);
-
-/* For memory that is already taken and cannot be given back. Past the limit, the job gets no more. */
-void account_force(struct gpu *gpu, uint64_t bytes);
 
 void account_refund(struct gpu *gpu, uint64_t bytes);
 

@@ -27,7 +27,7 @@ struct gpu {
 
     pthread_mutex_t asking; /* one thread at a time asks for credit */
 
-    /* The rest belongs to account.c. */
+    /* The rest belongs to account.c and charge.c. */
     _Alignas(64) spin_t lock;
     bool moving;          /* a new broker is being told `used`, so it must not grow */
     uint64_t asked_bytes; /* of `used`: what has not been granted yet */

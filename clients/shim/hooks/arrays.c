@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "core/capture.h"
+#include "core/charge.h"
 #include "core/keeper.h"
 #include "hooks/array_size.h"
 #include "hooks/common.h"

@@ -1,5 +1,6 @@
 #include "hooks/reserve.h"
 
+#include "core/charge.h"
 #include "hooks/common.h"
 
 void reserve_init(struct reserve *reserve, CUresult (*read)(struct reserve *, uint64_t *)) {

@@ -7,6 +7,7 @@
 
 #include <stdlib.h>
 
+#include "core/charge.h"
 #include "core/keeper.h"
 #include "hooks/common.h"
 #include "hooks/descriptors.h"

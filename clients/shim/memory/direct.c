@@ -2,7 +2,7 @@
  * many blocks start there, and how many pages they cover. The driver itself judges each free. */
 #include "memory/direct.h"
 
-#include "core/account.h"
+#include "core/charge.h"
 #include "core/keeper.h"
 #include "memory/table.h"
 

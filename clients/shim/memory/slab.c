@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/account.h"
 #include "core/capture.h"
+#include "core/charge.h"
 #include "core/keeper.h"
 #include "loader/driver.h"
 #include "memory/pins.h"

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/account.h"
 #include "core/capture.h"
+#include "core/charge.h"
 #include "core/keeper.h"
 #include "hooks/ranges.h"
 #include "loader/driver.h"

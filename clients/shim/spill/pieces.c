@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "core/charge.h"
 #include "hooks/common.h"
 #include "link/log.h"
 #include "loader/driver.h"
