@@ -9,7 +9,6 @@
 #include "core/account.h"
 #include "core/chore.h"
 #include "core/keeper.h"
-#include "core/process.h"
 #include "link/log.h"
 #include "loader/driver.h"
 
@@ -72,7 +71,7 @@ static void set_backing(struct gpu *gpu, uint32_t flags) {
     gpu->pools = flags & FLAG_POOL || (flags & FLAG_POOL_PYTORCH && gpu->suits_a_holder);
 }
 
-static CUresult open_gpu(struct gpu *gpu, CUdevice device, uint32_t flags) {
+static CUresult ask_for_row(struct gpu *gpu, CUdevice device, uint32_t flags) {
     /* The first version names the card, as NVML does, also where the process sees a MIG slice of it. */
     CUuuid uuid;
     CUresult result = REAL(cuDeviceGetUuid)(&uuid, device);
@@ -99,29 +98,14 @@ static CUresult open_gpu(struct gpu *gpu, CUdevice device, uint32_t flags) {
     return CUDA_SUCCESS;
 }
 
-static CUresult find_or_open(CUdevice device, struct gpu **gpu, uint32_t flags) {
-    if ((*gpu = gpu_if_open(device)))
-        return CUDA_SUCCESS;
-    CUresult result = process_join();
-    if (result != CUDA_SUCCESS)
-        return result;
+CUresult gpu_open(CUdevice device, struct gpu **gpu, uint32_t flags) {
     if (device < 0 || device >= gpu_count)
         return CUDA_ERROR_INVALID_DEVICE;
     pthread_mutex_lock(&opening);
-    result = gpus[device].open ? CUDA_SUCCESS : open_gpu(&gpus[device], device, flags);
+    CUresult result = gpus[device].open ? CUDA_SUCCESS : ask_for_row(&gpus[device], device, flags);
     pthread_mutex_unlock(&opening);
     *gpu = gpu_if_open(device);
     return result;
-}
-
-CUresult gpu_of_device(CUdevice device, struct gpu **gpu) {
-    return find_or_open(device, gpu, 0);
-}
-
-struct gpu *gpu_unless_refused(CUdevice device) {
-    struct gpu *gpu;
-    find_or_open(device, &gpu, FLAG_QUIET);
-    return gpu;
 }
 
 void gpu_standing(struct gpu *gpu, uint64_t *total_bytes, uint64_t *free_bytes) {

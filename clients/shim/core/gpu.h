@@ -36,13 +36,6 @@ struct gpu {
     struct wire_row own; /* the true figures, of which `row` is a copy for the current broker */
 };
 
-/* The GPU with this ordinal. Needs no context. Fails before cuInit, for a bad ordinal, and where the
- * broker refuses the GPU; a hook then returns that result and takes no memory. */
-CUresult gpu_of_device(CUdevice device, struct gpu **gpu);
-
-/* The same for a program that only looks at the GPU: a refusal gives NULL, and is not explained. */
-struct gpu *gpu_unless_refused(CUdevice device);
-
 /* The GPU with this ordinal if the process has used it, else NULL. For loops up to WIRE_MAX_GPUS. */
 struct gpu *gpu_if_open(CUdevice device);
 
@@ -72,9 +65,12 @@ static inline void gpu_settle(struct gpu *gpu) {
 /* Has the keepers' `refresh` called in the background for every open GPU, until none returns true. Cheap. */
 void gpus_poll(void);
 
-/* Lets gpu_of_device work, once the process has joined its job. */
+/* Lets gpu_open work, once the process has joined its job. */
 void gpus_start(int count);
 int gpus_count(void);
+
+/* For gpu_of_device: opens the GPU unless it is open, with the flags of an OPEN. */
+CUresult gpu_open(CUdevice device, struct gpu **gpu, uint32_t flags);
 
 /* Sends a request about this GPU: see link_ask. */
 bool gpu_ask(struct gpu *gpu, struct wire_frame *frame, int *fd, enum need need);

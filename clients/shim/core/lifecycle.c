@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "core/keeper.h"
+#include "core/process.h"
 #include "link/log.h"
 #include "loader/driver.h"
 

@@ -1,4 +1,4 @@
-/* The process's life in its job: cuInit, fork and exit. */
+/* The process's life in its job: cuInit, its first use of each GPU, fork and exit. */
 #include "core/process.h"
 
 #include <errno.h>
@@ -86,6 +86,23 @@ CUresult process_join(void) {
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
     return result;
+}
+
+static CUresult find_or_open(CUdevice device, struct gpu **gpu, uint32_t flags) {
+    if ((*gpu = gpu_if_open(device)))
+        return CUDA_SUCCESS;
+    CUresult result = process_join();
+    return result == CUDA_SUCCESS ? gpu_open(device, gpu, flags) : result;
+}
+
+CUresult gpu_of_device(CUdevice device, struct gpu **gpu) {
+    return find_or_open(device, gpu, 0);
+}
+
+struct gpu *gpu_unless_refused(CUdevice device) {
+    struct gpu *gpu;
+    find_or_open(device, &gpu, FLAG_QUIET);
+    return gpu;
 }
 
 static bool gpus_are_hidden_on_purpose(void) {

@@ -2,6 +2,7 @@
 
 #include "core/capture.h"
 #include "core/keeper.h"
+#include "core/process.h"
 #include "hooks/common.h"
 #include "hooks/reserve.h"
 #include "hooks/streams.h"

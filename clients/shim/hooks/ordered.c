@@ -1,6 +1,7 @@
 /* Stream-ordered allocation. What is charged is not the allocation but its pool's growth. */
 #include "core/capture.h"
 #include "core/keeper.h"
+#include "core/process.h"
 #include "hooks/common.h"
 #include "hooks/own_pool.h"
 #include "hooks/streams.h"

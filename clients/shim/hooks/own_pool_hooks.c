@@ -1,6 +1,7 @@
 /* Every call that gives the program a pool, shares one, or makes one smaller. */
 #include "core/capture.h"
 #include "core/keeper.h"
+#include "core/process.h"
 #include "hooks/common.h"
 #include "hooks/own_pool.h"
 #include "loader/driver.h"

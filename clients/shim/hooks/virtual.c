@@ -9,6 +9,7 @@
 
 #include "core/charge.h"
 #include "core/keeper.h"
+#include "core/process.h"
 #include "hooks/common.h"
 #include "hooks/descriptors.h"
 #include "hooks/ranges.h"

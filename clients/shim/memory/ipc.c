@@ -8,6 +8,7 @@
 #include "core/account.h"
 #include "core/capture.h"
 #include "core/keeper.h"
+#include "core/process.h"
 #include "link/log.h"
 #include "loader/driver.h"
 #include "memory/pool.h"
