@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "core/capture.h"
+#include "core/current.h"
 #include "core/keeper.h"
 #include "loader/driver.h"
 

@@ -7,7 +7,6 @@
 DRIVER_FUNCTION(cuCtxGetCurrent);
 DRIVER_FUNCTION(cuCtxPushCurrent_v2);
 DRIVER_FUNCTION(cuCtxPopCurrent_v2);
-DRIVER_FUNCTION(cuStreamGetCtx);
 
 /* Searched without a lock: a record's handle is written last and cleared first. */
 static struct context contexts[MAX_CONTEXTS];
@@ -23,28 +22,6 @@ struct context *context_find(CUcontext handle) {
 
 struct context *context_at(unsigned index) {
     return index < high_water && contexts[index].handle ? &contexts[index] : NULL;
-}
-
-CUresult context_of_handle(CUcontext handle, struct context **context) {
-    struct context *found = context_find(handle);
-    if (!found)
-        return handle ? context_adopt(handle, context) : CUDA_ERROR_INVALID_CONTEXT;
-    *context = found->green ? found->primary : found;
-    return CUDA_SUCCESS;
-}
-
-CUresult context_current(struct context **context) {
-    CUcontext handle;
-    CUresult result = REAL(cuCtxGetCurrent)(&handle);
-    return result == CUDA_SUCCESS ? context_of_handle(handle, context) : result;
-}
-
-CUresult context_of_stream(CUstream stream, struct context **context) {
-    if (!stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD)
-        return context_current(context);
-    CUcontext handle;
-    CUresult result = REAL(cuStreamGetCtx)(stream, &handle);
-    return result == CUDA_SUCCESS ? context_of_handle(handle, context) : result;
 }
 
 bool context_enter(struct context *context) {

@@ -16,10 +16,11 @@ struct context {
     struct context *_Atomic primary;
 };
 
-/* The calling thread's context. With none, or before cuInit, a hook returns the failure it gets here. */
-CUresult context_current(struct context **context);
-CUresult context_of_handle(CUcontext handle, struct context **context);
-CUresult context_of_stream(CUstream stream, struct context **context);
+/* The context that owns this one's memory. */
+static inline struct context *context_owner(struct context *context) {
+    return context->green ? context->primary : context;
+}
+
 struct context *context_at(unsigned index);
 
 /* Makes `context` current for the shim's own calls, until context_leave is given what this returned. */
@@ -27,10 +28,7 @@ bool context_enter(struct context *context);
 void context_leave(bool entered);
 
 /* For the hooks that make and end contexts. */
-struct context *context_find(CUcontext handle); /* a green context's own record, unlike the above */
+struct context *context_find(CUcontext handle); /* a green context's own record, not its owner's */
 struct context *context_add(CUcontext handle, struct context details);
 void context_remove(struct context *context);
 void contexts_forget(void);
-
-/* Admits and records a context that the shim did not see being made. In lifecycle.c. */
-CUresult context_adopt(CUcontext handle, struct context **context);

@@ -1,5 +1,7 @@
 /* The calls that make and end contexts. A context has no size: the broker admits the job and charges an
  * estimate, the driver makes the context, and the broker measures what it really took. */
+#include "core/lifecycle.h"
+
 #include <string.h>
 
 #include "core/keeper.h"
@@ -97,8 +99,9 @@ CUresult context_adopt(CUcontext handle, struct context **context) {
     if (result != CUDA_SUCCESS || (result = gpu_of_device(device, &gpu)) != CUDA_SUCCESS)
         return result;
     lock_device(gpu);
-    if (context_find(handle))
-        result = context_of_handle(handle, context);
+    struct context *found = context_find(handle);
+    if (found)
+        *context = context_owner(found);
     else if ((result = admit(gpu)) == CUDA_SUCCESS && !(*context = record_if_it_fits(gpu, handle, true)))
         result = withdraw(gpu, CUDA_ERROR_OUT_OF_MEMORY);
     return unlock_device(gpu, result);

@@ -1,6 +1,7 @@
 /* The job sees its share as the whole card. */
 #include <limits.h>
 
+#include "core/current.h"
 #include "core/keeper.h"
 #include "core/process.h"
 #include "loader/driver.h"

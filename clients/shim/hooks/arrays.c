@@ -3,6 +3,7 @@
 
 #include "core/capture.h"
 #include "core/charge.h"
+#include "core/current.h"
 #include "core/keeper.h"
 #include "hooks/array_size.h"
 #include "hooks/common.h"

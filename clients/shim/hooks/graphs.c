@@ -2,6 +2,7 @@
  * or launched. So the nodes are read at instantiation, however they were made. */
 #include <stdlib.h>
 
+#include "core/current.h"
 #include "core/keeper.h"
 #include "hooks/graph_memory.h"
 #include "hooks/ranges.h"

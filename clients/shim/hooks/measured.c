@@ -1,6 +1,6 @@
 /* Calls that take or release memory with no size argument. They cannot be refused: the broker measures the
  * process through NVML afterwards, and before any charge that leaves little credit. */
-#include "core/context.h"
+#include "core/current.h"
 #include "loader/driver.h"
 
 /* For a call that works on the current context. */

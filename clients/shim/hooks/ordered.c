@@ -1,5 +1,6 @@
 /* Stream-ordered allocation. What is charged is not the allocation but its pool's growth. */
 #include "core/capture.h"
+#include "core/current.h"
 #include "core/keeper.h"
 #include "core/process.h"
 #include "hooks/common.h"

@@ -1,6 +1,7 @@
 #include "hooks/streams.h"
 
 #include "core/capture.h"
+#include "core/current.h"
 #include "core/keeper.h"
 #include "loader/driver.h"
 

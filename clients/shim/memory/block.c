@@ -1,6 +1,7 @@
 /* cuMemAlloc and cuMemFree: the choice of a backing. */
 #include "memory/block.h"
 
+#include "core/current.h"
 #include "core/keeper.h"
 #include "loader/driver.h"
 #include "memory/direct.h"

@@ -7,6 +7,7 @@
 
 #include "core/account.h"
 #include "core/capture.h"
+#include "core/current.h"
 #include "core/keeper.h"
 #include "core/process.h"
 #include "link/log.h"

@@ -1,6 +1,7 @@
 /* Questions about an address. The driver would describe the slab; the program must hear of its block. */
 #include <string.h>
 
+#include "core/current.h"
 #include "hooks/virtual.h"
 #include "loader/driver.h"
 #include "memory/ipc.h"
