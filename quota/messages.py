@@ -87,11 +87,14 @@ class ShareStatus(_Report):
     host_spilled_bytes: int = 0  # of spilled, which is not part of used. The rest is on other GPUs
 
 
+JobState = Literal["waiting", "running", "orphaned"]
+
+
 class JobStatus(_Report):
     id: str
     name: str
     user: str
-    state: Literal["waiting", "running", "orphaned"]
+    state: JobState
     reason: str | None  # why it waits, or why it gets no more memory
     pids: list[int]
     denials: int
@@ -204,6 +207,7 @@ class Reserve(_Body):
     command: str = ""
     runs_command: bool = False  # `run`: after `stop` the owner will release the job, with an exit status
     options: dict[str, str] = {}  # those of `options.OPTIONS` that have no field above, as text
+    detached: bool = False  # the job outlives the sender, and any process of its user may claim or release it
 
 
 class Started(_Body):

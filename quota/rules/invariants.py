@@ -10,6 +10,7 @@ from gpuquota.quota.rules.memory import credit
 from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Share
+from gpuquota.quota.rules.state.phases import Phase
 
 HISTORY_EVENTS = 60
 
@@ -113,12 +114,23 @@ def _card_facts(card: Card) -> Facts:
 def _job_facts(ledger: Ledger, job: Job) -> Facts:
     admitted = [uuid for uuid, share in job.shares.items() if share.admitted]
     yield job.claimed_bytes == sum(share.claim_bytes for share in job.all_shares), "a job's claims add up"
+    yield from _phase_facts(job)
     yield from _spill_facts(job)
-    yield not job.kept or set(job.order) <= set(admitted), "a reserved job has all its GPUs"
+    yield not job.kept or set(job.reserved_gpus) <= set(admitted), "a reserved job has all its GPUs"
     yield not (admitted and job.waiters) or ledger.deadline is not None, "a job with a GPU waits for no other"
     yield all(member.process in ledger.watched for member in job.members), "every member is watched"
     alive = job.members or job.owner or job.root or job.claimed_bytes
     yield bool(alive), "a job with nothing left has ended"
+
+
+def _phase_facts(job: Job) -> Facts:
+    """`phases.after` has allowed each change. These show that none was forgotten."""
+    yield job.phase not in (Phase.NEW, Phase.ENDED), "a job in the ledger has begun and has not ended"
+    waits = job.phase in (Phase.WAITING, Phase.ORPHAN_WAITING)
+    yield waits == bool(job.waiters), "a job waits while it is in the queue, and only then"
+    is_empty = not (job.members or job.owner or job.root)
+    drains = job.phase is Phase.DRAINING
+    yield job.phase is Phase.ORPHANED or drains == is_empty, "a job drains when nobody is left, and only then"
 
 
 def _spill_facts(job: Job) -> Facts:

@@ -10,9 +10,10 @@ from gpuquota.quota.errors import Error
 from gpuquota.quota.messages import BrokerStatus, Failure, Status
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules import records, samples
+from gpuquota.quota.rules import samples
 from gpuquota.quota.rules.jobs import admission, joining, members, placement
 from gpuquota.quota.rules.memory import buffers, credit, demands, hold, pressure, spill
+from gpuquota.quota.rules.records import restoring, saving
 from gpuquota.quota.rules.requests import dispatch, report, reserving
 from gpuquota.quota.rules.state import entries, room
 from gpuquota.quota.rules.state.ledger import Ledger
@@ -30,7 +31,6 @@ class Rules:
     def __init__(self, config: Config, rows: on.Rows, broker: BrokerStatus, epoch: float, salt: str) -> None:
         self.epoch = epoch
         self.ledger = Ledger(config, rows, broker, epoch, salt)
-        self._saved_id = 0
 
     @property
     def config(self) -> Config:
@@ -80,10 +80,7 @@ class Rules:
 
     def _instructions(self) -> list[do.Instruction]:
         ledger = self.ledger
-        out: list[do.Instruction] = [records.save(ledger, thing) for thing in ledger.unsaved]
-        if ledger.last_id != self._saved_id:
-            self._saved_id = ledger.last_id
-            out.append(records.save_last_id(ledger))
+        out: list[do.Instruction] = [saving.save(ledger, thing) for thing in ledger.unsaved]
         for card in ledger.moved:
             if len(card.elastic) <= FEW_ELASTIC_SHARES:
                 ledger.unshown |= card.elastic
@@ -136,7 +133,7 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
         case on.Tick():
             ledger.deadline, ledger.stirred = None, True
         case on.Restore():
-            records.restore(ledger, event)
+            restoring.restore(ledger, event)
         case on.Configure():
             _configure(ledger, event.config, warn=True)
         case on.HostFound():

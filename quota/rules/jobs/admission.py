@@ -11,7 +11,7 @@ import heapq
 from collections.abc import Iterator
 
 from gpuquota.quota import errors
-from gpuquota.quota.messages import Failure, Waiting
+from gpuquota.quota.messages import Waiting
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.jobs import lifecycle, placement
 from gpuquota.quota.rules.memory import credit, demands, hold, pressure
@@ -32,13 +32,6 @@ from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import message
 
 Guards = dict[Card | Budget, Waiter]
-
-
-def enqueue(ledger: Ledger, waiter: Waiter) -> None:
-    ledger.queue[waiter] = ledger.unsaved[waiter.job] = None
-    waiter.job.waiters.append(waiter)
-    ledger.to_sample |= dict.fromkeys(waiter.cards)  # an unmanaged process may have come since the last
-    ledger.stirred = True
 
 
 def run(ledger: Ledger) -> None:
@@ -96,10 +89,7 @@ def refuse(ledger: Ledger, waiter: Waiter, error: errors.Error, *advice: str) ->
     job = waiter.job
     lifecycle.dequeue(ledger, waiter)
     if waiter.reserves:
-        if job.ticket is not None:
-            ledger.answers.append(do.Respond(job.ticket, Failure.of(error)))
-        job.ticket = None
-        lifecycle.set_kin(ledger, job, job.root, None)
+        lifecycle.turn_away(ledger, job, error)
     else:
         share = job.shares[waiter.cards[0].uuid]
         lines = (f"{error}.", *advice)
@@ -220,8 +210,8 @@ def announce(ledger: Ledger, waiter: Waiter) -> None:
     if not waiter.reserves:
         askers = {demand.account.member.key: None for demand in job.shares[waiter.cards[0].uuid].demands}
         ledger.answers += [do.Notice(key, text) for key in list(askers)[:1]]
-    elif job.ticket is not None:
-        ledger.answers.append(do.Respond(job.ticket, Waiting(text)))
+    else:
+        ledger.tell_owner(job, Waiting(text))
 
 
 def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: float) -> None:
@@ -268,7 +258,7 @@ def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) ->
         )
         ledger.publish("admitted", job, text, card, share.request_bytes)
     if waiter.reserves:
-        job.order = [card.uuid for card in cards]
+        lifecycle.keep(job, cards)
         ledger.reserving[job] = None
 
 

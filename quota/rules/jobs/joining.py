@@ -56,7 +56,8 @@ def member_of(ledger: Ledger, job: Job, process: Process, role: Role) -> Member:
     key = _member_key(job, process, role)
     if key not in ledger.members:
         member = ledger.members[key] = Member(key, job, process, role)
-        job.members[member] = ledger.unsaved[member] = None
+        lifecycle.join(job, member)
+        ledger.unsaved[member] = None
         job.user.member_count += 1
         ledger.watch(process, member)
     return ledger.members[key]
@@ -109,9 +110,10 @@ def _create(ledger: Ledger, peer: Peer, greeting: Greeting) -> Job:
         request = greeting.request or Size(SMALLEST_MAX_REQUEST_BYTES)
         settings = Settings(name, parse_size("max"), request, greeting.spill)
     job = lifecycle.draft(ledger, peer, greeting.token, settings, " ".join(peer.command))
+    root: Process | None
     if greeting.per_process or _is_branch(greeting):
-        job.root, job.branch = peer.process, _branch(greeting, peer.process)
+        root, job.branch = peer.process, _branch(greeting, peer.process)
     else:
-        job.root = next((p for p in (peer.process, *peer.ancestors) if p.pid == greeting.job_pid), None)
-    lifecycle.enter(ledger, job)
+        root = next((p for p in (peer.process, *peer.ancestors) if p.pid == greeting.job_pid), None)
+    lifecycle.enter(ledger, job, root)
     return job

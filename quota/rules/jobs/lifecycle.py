@@ -1,4 +1,4 @@
-"""How jobs and their shares begin and end."""
+"""How jobs begin, change hands and end. All changes of phase are here: `state/phases.py` has the table."""
 
 from gpuquota.quota.bounds import MAX_JOBS_PER_USER
 from gpuquota.quota.errors import Error, NotPermitted
@@ -6,9 +6,10 @@ from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Peer, Process
 from gpuquota.quota.rules.memory import hold
-from gpuquota.quota.rules.state import entries, wording
+from gpuquota.quota.rules.state import entries, phases, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Job, Share, Waiter
+from gpuquota.quota.rules.state.model import Card, Job, Member, Owner, Share, Waiter
+from gpuquota.quota.rules.state.phases import Change
 from gpuquota.quota.settings import Settings
 from gpuquota.quota.sizes import GIB
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -29,14 +30,41 @@ def draft(ledger: Ledger, peer: Peer, token: str, settings: Settings, command: s
     return job
 
 
-def enter(ledger: Ledger, job: Job) -> None:
+def enter(ledger: Ledger, job: Job, root: Process | None = None) -> None:
+    _change(job, Change.ENTER)
     ledger.last_id = max(ledger.last_id, int(job.id))
     ledger.jobs[job.key] = ledger.by_token[job.user.uid, job.token, job.branch] = job
-    job.user.jobs[job] = ledger.unsaved[job] = None
+    job.user.jobs[job] = ledger.unsaved[ledger] = None
     job.user.names[job.name] += 1
-    for process in (job.root, job.owner):
-        if process:
-            ledger.watch(process, job)
+    _set_kin(ledger, job, root, None)
+
+
+def reenter(ledger: Ledger, job: Job, root: Process | None, owner: Owner | None, is_orphan: bool) -> None:
+    """For a stored job. Its places in the queue and its processes follow."""
+    enter(ledger, job)
+    _set_kin(ledger, job, root, owner)
+    if is_orphan:
+        _change(job, Change.ABANDON)
+
+
+def join(job: Job, member: Member) -> None:
+    _change(job, Change.JOIN)
+    job.members[member] = None
+
+
+def own(ledger: Ledger, job: Job, owner: Owner, caller: Process) -> None:
+    _change(job, Change.OWN)
+    job.reserved = True
+    _set_kin(ledger, job, _root_but(job, caller), owner)
+
+
+def keep(job: Job, cards: list[Card]) -> None:
+    """These stay the job's, used or not, for as long as it is `kept`."""
+    job.reserved_gpus = [card.uuid for card in cards]
+
+
+def set_root(ledger: Ledger, job: Job, root: Process) -> None:
+    _set_kin(ledger, job, root, job.owner)
 
 
 def admit(ledger: Ledger, share: Share, promised_bytes: int) -> None:
@@ -45,35 +73,45 @@ def admit(ledger: Ledger, share: Share, promised_bytes: int) -> None:
     ledger.unsaved[share.job] = ledger.unsaved[share.job.user] = None
 
 
+def enqueue(ledger: Ledger, waiter: Waiter) -> None:
+    _change(waiter.job, Change.QUEUE)
+    ledger.queue[waiter] = ledger.unsaved[waiter.job] = None
+    waiter.job.waiters.append(waiter)
+    ledger.to_sample |= dict.fromkeys(waiter.cards)  # an unmanaged process may have come since the last
+    ledger.stirred = True
+
+
 def dequeue(ledger: Ledger, waiter: Waiter) -> None:
     job = waiter.job
     del ledger.queue[waiter]
     job.waiters.remove(waiter)
+    if not job.waiters:
+        _change(job, Change.DEQUEUE)
     if waiter.announced_at is not None:
         job.waited_seconds += ledger.now - waiter.since
     ledger.unsaved[job] = None
     ledger.stirred = True
 
 
-def set_kin(ledger: Ledger, job: Job, root: Process | None, owner: Process | None) -> None:
-    for process in (job.root, job.owner):
-        if process not in (root, owner):
-            ledger.unwatch(process, job)
-    job.root, job.owner = root, owner
-    for process in (root, owner):
-        if process:
-            ledger.watch(process, job)
-    ledger.unsaved[job] = None
+def turn_away(ledger: Ledger, job: Job, error: Error) -> None:
+    """Ends a reservation that could not be served."""
+    if job.owner and not job.owner.answered:
+        ledger.tell_owner(job, Failure.of(error))
+    _set_kin(ledger, job, job.root, None)
 
 
-def disown(ledger: Ledger, job: Job, what_happened: str) -> None:
-    """Ends a reservation. The job's processes, if any, keep the GPUs that they use."""
-    if job.ticket is not None and not job.answered:
-        error = Error(f"{wording.named(job)} {what_happened} while it waited")
-        ledger.answers.append(do.Respond(job.ticket, Failure.of(error)))
-    job.ticket = None
-    job.orphaned |= job.owner is not None
-    set_kin(ledger, job, job.root, None)
+def release(ledger: Ledger, job: Job, caller: Process) -> None:
+    _disown(ledger, job, "was released")
+    _set_kin(ledger, job, _root_but(job, caller), None)
+    tidy(ledger, job)
+
+
+def bereave(ledger: Ledger, job: Job, dead: Process) -> None:
+    """Its root or its owner has died."""
+    _change(job, Change.ABANDON)
+    _set_kin(
+        ledger, job, _root_but(job, dead), None if job.owner and job.owner.process == dead else job.owner
+    )
 
 
 def tidy(ledger: Ledger, job: Job) -> None:
@@ -82,13 +120,15 @@ def tidy(ledger: Ledger, job: Job) -> None:
         if not (job.owner if waiter.reserves else job.shares[waiter.cards[0].uuid].active):
             dequeue(ledger, waiter)
     for uuid, share in job.shares.items():
-        if share.admitted and not share.active and not (job.kept and uuid in job.order):
+        if share.admitted and not share.active and not (job.kept and uuid in job.reserved_gpus):
             hold.end(ledger, share)
             share.admitted_at, share.promised_bytes = None, 0
             share.over_limit = share.frozen = False
             share.idle_since = None
             ledger.recount(share)
             ledger.unsaved[job] = ledger.unsaved[job.user] = None
+    if not (job.members or job.owner or job.root):
+        _change(job, Change.EMPTY)
     # A resized job outlasts a gap between its processes, or the next one would have the old limit.
     lingers = job.kept or (job.resized and job.root)
     if not (job.members or lingers or any(share.remains for share in job.all_shares)):
@@ -100,23 +140,25 @@ def stop(ledger: Ledger, job: Job, by: str, grace_seconds: float, caller: Proces
     job.stopped_by = by
     ledger.unsaved[job] = None
     processes = dict.fromkeys([job.root, *(member.process for member in job.members)])
-    spared = (caller, job.owner if job.runs_command else None)
+    runner = job.owner.process if job.owner and job.owner.runs_command else None
     order = do.Terminate(
         job.user.uid,
         tuple(process for process in processes if process),
         grace_seconds,
         None if job.branch else job.token,
-        tuple(process for process in spared if process),
+        tuple(process for process in (caller, runner) if process),
     )
     # `run` lets go by itself, with its command's exit status.
-    if not (job.runs_command and job.order):
-        disown(ledger, job, f"was stopped by {by}")
+    if not (runner and job.reserved_gpus):
+        _disown(ledger, job, f"was stopped by {by}")
     tidy(ledger, job)
     return order
 
 
 def record(ledger: Ledger, job: Job) -> JobRecord:
-    used = {uuid: share for uuid, share in job.shares.items() if share.peak_bytes or uuid in job.order}
+    used = {
+        uuid: share for uuid, share in job.shares.items() if share.peak_bytes or uuid in job.reserved_gpus
+    }
     return JobRecord(
         id=job.id,
         name=job.name,
@@ -136,8 +178,36 @@ def record(ledger: Ledger, job: Job) -> JobRecord:
     )
 
 
+def _change(job: Job, change: Change) -> None:
+    job.phase = phases.after(job.phase, change)
+
+
+def _set_kin(ledger: Ledger, job: Job, root: Process | None, owner: Owner | None) -> None:
+    before = job.kin
+    job.root, job.owner = root, owner
+    for process in before:
+        if process not in job.kin:
+            ledger.unwatch(process, job)
+    for process in job.kin:
+        ledger.watch(process, job)
+    ledger.unsaved[job] = None
+
+
+def _root_but(job: Job, process: Process) -> Process | None:
+    """After a lost store, an owner that has not claimed its job again passes for the root."""
+    return None if job.root == process else job.root
+
+
+def _disown(ledger: Ledger, job: Job, what_happened: str) -> None:
+    """The job's processes, if any, keep the GPUs that they use."""
+    if job.owner:
+        _change(job, Change.ABANDON)
+        turn_away(ledger, job, Error(f"{wording.named(job)} {what_happened} while it waited"))
+
+
 def _end(ledger: Ledger, job: Job) -> None:
-    set_kin(ledger, job, None, None)
+    _change(job, Change.END)
+    _set_kin(ledger, job, None, None)
     del ledger.jobs[job.key], job.user.jobs[job]
     ledger.by_token.pop((job.user.uid, job.token, job.branch), None)
     job.user.names[job.name] -= 1

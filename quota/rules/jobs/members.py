@@ -4,7 +4,7 @@ from gpuquota.quota.bounds import MAX_DEMANDS_PER_MEMBER
 from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules.jobs import admission, lifecycle, placement
+from gpuquota.quota.rules.jobs import lifecycle, placement
 from gpuquota.quota.rules.memory import buffers, credit, demands, spill
 from gpuquota.quota.rules.state import entries, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
@@ -104,7 +104,7 @@ def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
     if share.admitted:
         demands.serve(ledger, demand)
     elif not any(waiter.cards == [share.card] and not waiter.reserves for waiter in job.waiters):
-        admission.enqueue(
+        lifecycle.enqueue(
             ledger, Waiter(job, [share.card], 1, ledger.now, account.member.wait_seconds, False)
         )
 
@@ -225,13 +225,9 @@ def died(ledger: Ledger, event: on.Died) -> None:
         if isinstance(who, Member):
             _remove(ledger, who)
             affected[who.job] = None
-            continue
-        if who.owner == event.process:
-            who.owner = who.ticket = None
-        if who.root == event.process:
-            who.root = None
-        who.orphaned = True
-        affected[who] = ledger.unsaved[who] = None
+        else:
+            lifecycle.bereave(ledger, who, event.process)
+            affected[who] = None
     for job in affected:
         lifecycle.tidy(ledger, job)
 

@@ -17,8 +17,7 @@ def ask(ledger: Ledger, share: Share, size_bytes: int, cause: str) -> None:
     for account in share.active:
         if account.member.connected:
             ledger.answers.append(do.Pressure(account.member.key, card.uuid, size_bytes))
-    if job.ticket is not None:
-        ledger.answers.append(do.Respond(job.ticket, event))
+    ledger.tell_owner(job, event)
     ledger.poll(card)
 
 

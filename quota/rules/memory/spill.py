@@ -92,7 +92,7 @@ def squeeze(ledger: Ledger) -> None:
 
 def choose_peers(job: Job, visible: list[Card]) -> list[Card]:
     """For `run` to show. As few as will hold the spill, since a program may use any GPU that it sees."""
-    own = [job.shares[uuid].card for uuid in job.order]
+    own = [job.shares[uuid].card for uuid in job.reserved_gpus]
     reachable = [
         card
         for card in visible

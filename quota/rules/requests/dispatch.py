@@ -12,6 +12,7 @@ from gpuquota.quota.rules.memory import buffers, credit, pressure
 from gpuquota.quota.rules.requests import report, reserving, resizing
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Errand, Job, Member
+from gpuquota.quota.rules.state.phases import Phase
 from gpuquota.quota.rules.state.tuning import (
     FRESH_SAMPLE_SECONDS,
     GIVE_BACK_SECONDS,
@@ -77,7 +78,7 @@ def _outcome(ledger: Ledger, errand: Errand) -> say.ReplyBody | None:
         return say.StatusReply(report.status(ledger, errand.uid, errand.is_admin))
 
     if errand.kind == "stop":
-        remaining = [job.id for job in errand.jobs if job.key in ledger.jobs]
+        remaining = [job.id for job in errand.jobs if job.phase is not Phase.ENDED]
         if remaining and ledger.before(errand.since + errand.grace_seconds + STOP_SLACK_SECONDS):
             return None
         return say.Stopped([job.id for job in errand.jobs], remaining)

@@ -4,7 +4,7 @@ from gpuquota.quota import messages as say
 from gpuquota.quota.rules.inputs import HOST, Process
 from gpuquota.quota.rules.jobs import admission, idle
 from gpuquota.quota.rules.memory import buffers, credit
-from gpuquota.quota.rules.state import room, wording
+from gpuquota.quota.rules.state import phases, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Share, SharedBuffer, Stranger
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -33,7 +33,7 @@ def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
 
 def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobStatus:
     # A framework asks every GPU for its size. Those that it then leaves alone are not the job's.
-    order = [*job.order, *(uuid for uuid in job.shares if uuid not in job.order)]
+    order = [*job.reserved_gpus, *(uuid for uuid in job.shares if uuid not in job.reserved_gpus)]
     order = [uuid for uuid in order if job.shares[uuid].claim_bytes or job.shares[uuid].active] or order
     gpus = [_share(ledger, job.shares[uuid]) for uuid in order]
     for waiter in job.waiters:
@@ -43,14 +43,13 @@ def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobSt
                 gpus.append(say.ShareStatus(card.uuid, *sizes, 0, 0, 0, 0, card.index))
     reasons = [wording.waiting(waiter) for waiter in job.waiters]
     reasons += [wording.over_limit(ledger, share) for share in job.shares.values() if share.over_limit]
-    orphaned = job.orphaned or not (job.members or job.kept or job.root)
     processes = [job.root, *(member.process for member in job.members)]
     idle_seconds = idle.job_seconds(ledger, job)
     return say.JobStatus(
         id=job.id,
         name=job.name,
         user=job.user.name,
-        state="waiting" if job.waiters else "orphaned" if orphaned else "running",
+        state=phases.STATES[job.phase],
         reason=reasons[0] if reasons else None,
         pids=sorted({process.pid for process in processes if process}),
         denials=job.denials,

@@ -5,34 +5,40 @@ import math
 from gpuquota.quota import messages as say
 from gpuquota.quota import settings as read
 from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob, NotPermitted
-from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
 from gpuquota.quota.rules.jobs import admission, lifecycle, placement
 from gpuquota.quota.rules.memory import hold, spill
 from gpuquota.quota.rules.requests import report
 from gpuquota.quota.rules.state import wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Job, Waiter
+from gpuquota.quota.rules.state.model import Job, Owner, Waiter
 from gpuquota.quota.sizes import MAX_SECONDS, parse_size
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import message, printable
 
 
 def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> None:
-    job = ledger.by_token.get((peer.uid, read.parse_token(body.token), ""))
-    if job and job.owner not in (None, peer.process):
-        raise NotPermitted(f"{wording.named(job)} is reserved by another process")
+    job = _find(ledger, peer, read.parse_token(body.token))
     if not (job and job.owner):
         job = _begin(ledger, job, peer, body)
-    elif job.ticket not in (None, ticket) and not job.answered:
-        ledger.answers.append(do.Respond(job.ticket, say.Failure.of(Error("the request was sent again"))))
-    job.ticket, job.answered, job.visible = ticket, False, body.visible
-    if job.order:
+    owner = job.owner
+    assert owner
+    if owner.ticket != ticket and not owner.answered:
+        ledger.tell_owner(job, say.Failure.of(Error("the request was sent again")))
+    owner.ticket, owner.answered, owner.visible = ticket, False, body.visible
+    if job.reserved_gpus:
         ledger.reserving[job] = None
     for waiter in job.waiters:
         if waiter.reserves and waiter.announced_at is not None:
             admission.announce(ledger, waiter)
     ledger.stirred = True
+
+
+def _find(ledger: Ledger, peer: Peer, token: str) -> Job | None:
+    job = ledger.by_token.get((peer.uid, token, ""))
+    if job and job.owner and not job.owner.speaks_through(peer.process):
+        raise NotPermitted(f"{wording.named(job)} is reserved by another process")
+    return job
 
 
 def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -> Job:
@@ -43,12 +49,14 @@ def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -
     placement.possible(job, job.settings, cards, count)
     if not running:
         lifecycle.enter(ledger, job)
-    job.reserved, job.runs_command, job.hold, job.orphaned = True, body.runs_command, body.hold, False
-    lifecycle.set_kin(ledger, job, None if job.root == peer.process else job.root, peer.process)
-    job.order = [uuid for uuid, share in job.shares.items() if share.admitted]
-    if not job.order:
-        admission.enqueue(ledger, Waiter(job, cards, count, ledger.now, body.wait_seconds, reserves=True))
-    for uuid in job.order:
+    job.hold = body.hold
+    lifecycle.own(
+        ledger, job, Owner(None if body.detached else peer.process, body.runs_command), peer.process
+    )
+    lifecycle.keep(job, [share.card for share in job.shares.values() if share.admitted])
+    if not job.reserved_gpus:
+        lifecycle.enqueue(ledger, Waiter(job, cards, count, ledger.now, body.wait_seconds, reserves=True))
+    for uuid in job.reserved_gpus:
         if job.hold and not job.shares[uuid].ballast:
             hold.begin(ledger, job.shares[uuid])
     return job
@@ -74,50 +82,46 @@ def _settings(ledger: Ledger, body: say.Reserve) -> read.Settings:
 def confirm(ledger: Ledger) -> None:
     """Answers admitted jobs, once their ballast is on the card."""
     for job in list(ledger.reserving):
-        shares = [job.shares[uuid] for uuid in job.order]
-        if job.ticket is not None and any(hold.is_moving(ledger, share) for share in shares):
+        owner, shares = job.owner, [job.shares[uuid] for uuid in job.reserved_gpus]
+        if owner is None or owner.ticket is None:
+            del ledger.reserving[job]
+            continue
+        if any(hold.is_moving(ledger, share) for share in shares):
             continue
         del ledger.reserving[job]
-        if job.ticket is None:
-            continue
         for share in shares:
             if share.ballast and share.ballast.problem:
                 warning = (
                     f"only {fmt(share.ballast.size_bytes)} of {fmt(share.request_bytes)} could be held on "
                     f"GPU {share.card.index} ({printable(share.ballast.problem)}). It will be retried."
                 )
-                ledger.answers.append(do.Respond(job.ticket, say.Waiting(message(warning))))
-        peers = [card.uuid for card in spill.choose_peers(job, placement.visible(ledger, job.visible))]
+                ledger.tell_owner(job, say.Waiting(message(warning)))
+        peers = [card.uuid for card in spill.choose_peers(job, placement.visible(ledger, owner.visible))]
         if job.settings.spill.peer_bytes and not peers and len(shares) == 1:
             warning = f"GPU {shares[0].card.index} can reach no other GPU, so nothing will spill to a peer."
-            ledger.answers.append(do.Respond(job.ticket, say.Waiting(message(warning))))
-        job.answered = True
+            ledger.tell_owner(job, say.Waiting(message(warning)))
+        owner.answered = True
         reply = say.Reserved(report.job_status(ledger, job), str(job.settings.limit), peers)
-        ledger.answers.append(do.Respond(job.ticket, reply))
+        ledger.tell_owner(job, reply)
 
 
 def started(ledger: Ledger, peer: Peer, body: say.Started, root: Process | None) -> say.Done:
     job = ledger.by_token.get((peer.uid, body.token, ""))
-    if job is None or job.owner != peer.process:
+    if not (job and job.owner and job.owner.speaks_through(peer.process)):
         raise NoSuchJob("this process has reserved no such job")
     if root:
-        lifecycle.set_kin(ledger, job, root, job.owner)
+        lifecycle.set_root(ledger, job, root)
     if job.stopped_by:  # while it was being started
         ledger.actions.append(lifecycle.stop(ledger, job, job.stopped_by, 0.0, None))
     return say.Done()
 
 
 def release(ledger: Ledger, peer: Peer, body: say.Release) -> say.Released:
-    job = ledger.by_token.get((peer.uid, body.token, ""))
+    job = _find(ledger, peer, body.token)
     if job is None:
         return say.Released(None)
-    if job.owner not in (None, peer.process):
-        raise NotPermitted(f"{wording.named(job)} is reserved by another process")
     job.exit_status = body.exit_status if abs(body.exit_status or 0) < 256 else None
     for share in job.shares.values():
         ledger.used_bytes(share)  # for the peak
-    lifecycle.disown(ledger, job, "was released")
-    # After a lost store, an owner that has not claimed the job again passes for its root.
-    lifecycle.set_kin(ledger, job, None if job.root == peer.process else job.root, None)
-    lifecycle.tidy(ledger, job)
+    lifecycle.release(ledger, job, peer.process)
     return say.Released(lifecycle.record(ledger, job))

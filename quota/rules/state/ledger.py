@@ -1,9 +1,10 @@
 """The state of the rules, the sums in it, and what the current event has changed."""
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 from gpuquota.quota.config import Config
-from gpuquota.quota.messages import BrokerStatus, Event, EventKind
+from gpuquota.quota.messages import BrokerStatus, Event, EventKind, ReplyBody
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Process, Reading, Rows
 from gpuquota.quota.rules.state.model import (
@@ -22,7 +23,7 @@ from gpuquota.quota.rules.state.model import (
 )
 from gpuquota.quota.rules.state.tuning import USAGE_HALF_LIFE_SECONDS
 
-Stored = Card | User | Job | Member | SharedBuffer
+Stored: TypeAlias = "Card | User | Job | Member | SharedBuffer | Ledger"  # the last, for `last_id`
 
 
 class Ledger:
@@ -91,7 +92,7 @@ class Ledger:
             self.actions.append(do.Watch(process))
         self.watched.setdefault(process, {})[who] = None
 
-    def unwatch(self, process: Process | None, who: Job | Member) -> None:
+    def unwatch(self, process: Process, who: Job | Member) -> None:
         if process in self.watched:
             self.watched[process].pop(who, None)
             if not self.watched[process]:
@@ -104,6 +105,10 @@ class Ledger:
         event = Event(kind, self.epoch + self.now, text, job.id, job.name, job.user.name, uuid, size_bytes)
         self.actions.append(do.Publish(event))
         return event
+
+    def tell_owner(self, job: Job, body: ReplyBody) -> None:
+        if job.owner and job.owner.ticket is not None:
+            self.answers.append(do.Respond(job.owner.ticket, body))
 
     def shares(self) -> Iterator[Share]:
         return (share for card in self.cards.values() for share in card.shares)

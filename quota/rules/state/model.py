@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpuquota.quota.rules.inputs import Process, Reading, Seen, Ticket, WantBuffer
+from gpuquota.quota.rules.state.phases import Phase
 from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, HEADROOM_BEYOND_CONTEXT_BYTES
 from gpuquota.quota.settings import Settings
 
@@ -136,6 +137,21 @@ class User:
 
 
 @dataclass(slots=True, eq=False)
+class Owner:
+    """Who has reserved a job, until they let go. One with no process keeps it until a `Release` or `Stop`."""
+
+    process: Process | None
+    runs_command: bool = False
+    ticket: Ticket | None = None  # of the latest `Reserve`. A new broker has none until that is sent again
+    answered: bool = False  # that ticket has had its final answer
+    visible: str | None = None  # the cards that the job may be shown to spill to
+
+    def speaks_through(self, process: Process) -> bool:
+        """For a process of the job's user that has its token."""
+        return self.process in (None, process)
+
+
+@dataclass(slots=True, eq=False)
 class Job:
     key: str
     id: str
@@ -146,15 +162,17 @@ class Job:
     command: str
     submitted_at: float
     branch: str = ""  # set if it split off from the job that has the token
+
+    # Where it is in its life. Only `jobs/lifecycle.py` writes these.
+    phase: Phase = Phase.NEW
     root: Process | None = None
-    owner: Process | None = None  # who reserved it, until they let go
-    reserved: bool = False
-    runs_command: bool = False
-    hold: bool = False
-    order: list[str] = field(default_factory=list)  # the GPUs that were reserved
-    orphaned: bool = False
-    resized: bool = False
+    owner: Owner | None = None
+    reserved: bool = False  # it has or had an owner
+    reserved_gpus: list[str] = field(default_factory=list)  # in the order in which it sees them
     stopped_by: str | None = None
+
+    hold: bool = False
+    resized: bool = False
     exit_status: int | None = None
     denials: int = 0
     last_denial: str | None = None
@@ -168,11 +186,8 @@ class Job:
     shares: dict[str, Share] = field(default_factory=dict)
     guests: dict[str, Share] = field(default_factory=dict)  # on the cards that it spills to: see spill.py
     host_bytes: int = 0  # spilled to the host
-    visible: str | None = None  # of the latest `Reserve`: the cards that it may be shown to spill to
     members: dict[Member, None] = field(default_factory=dict)
     waiters: list[Waiter] = field(default_factory=list)
-    ticket: Ticket | None = None  # of the latest `Reserve`
-    answered: bool = False  # that ticket has had its final answer
 
     @property
     def name(self) -> str:
@@ -181,6 +196,11 @@ class Job:
     @property
     def all_shares(self) -> tuple[Share, ...]:
         return (*self.shares.values(), *self.guests.values())
+
+    @property
+    def kin(self) -> list[Process]:
+        """Its root and its owner's process: those whose death makes it an orphan."""
+        return [process for process in (self.root, self.owner and self.owner.process) if process]
 
     @property
     def kept(self) -> bool:

@@ -1,0 +1,1 @@
+"""What is stored for the next broker: one small JSON record for each card, user, job, member and buffer."""
