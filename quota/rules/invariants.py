@@ -4,9 +4,10 @@ from collections import Counter, deque
 from collections.abc import Iterator
 
 from gpuquota.quota.rules.inputs import HOST, Input, Open, Restore, WantSpill
-from gpuquota.quota.rules.instructions import Instruction, MakeBuffer
+from gpuquota.quota.rules.instructions import Instruction, MakeBuffer, Store
 from gpuquota.quota.rules.machine import Rules
 from gpuquota.quota.rules.memory import credit
+from gpuquota.quota.rules.records import saving
 from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Share
@@ -23,6 +24,7 @@ class BrokenInvariant(AssertionError):
 
 class CheckedRules(Rules):
     history: deque[tuple[float, Input, list[Instruction]]] | None = None
+    store: dict[str, bytes] | None = None  # as the instructions so far have left it
 
     def handle(self, event: Input, now: float) -> list[Instruction]:
         before = {share: share.claim_bytes for share in self.ledger.shares()}
@@ -32,6 +34,7 @@ class CheckedRules(Rules):
         self.history.append((now, event, instructions))
         for holds, what in _facts(self.ledger):
             self.require(holds, what)
+        self._check_store(event, instructions)
         if not isinstance(event, Restore | Open):  # those find memory that is taken already
             for share in self.ledger.shares():
                 if share.claim_bytes == share.promised_bytes > before.get(share, 0):
@@ -50,6 +53,20 @@ class CheckedRules(Rules):
                 spare_bytes = min([buffer.card.available_bytes, *(b.available_bytes for b in buffer.budgets)])
                 self.require(spare_bytes >= 0, "a new buffer takes nothing that is promised")
         return instructions
+
+    def _check_store(self, event: Input, instructions: list[Instruction]) -> None:
+        store = self.store = dict(event.records) if isinstance(event, Restore) else self.store or {}
+        for step in instructions:
+            if isinstance(step, Store) and step.value is None:
+                store.pop(step.key, None)
+            elif isinstance(step, Store) and step.value:
+                store[step.key] = step.value
+        fresh = saving.save_all(self.ledger)
+        for key in store.keys() | fresh.keys():
+            kind, _, name = key.partition("/")
+            is_away = kind == "card" and name not in self.ledger.cards  # kept for when it is back
+            if store.get(key) != fresh.get(key) and not is_away:
+                self.require(False, f"the store has a fresh save: {store.get(key)!r} is {fresh.get(key)!r}")
 
     def require(self, holds: bool, what: str) -> None:
         if not holds:

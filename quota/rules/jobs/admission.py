@@ -237,6 +237,7 @@ def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) ->
     passed |= {guards[card] for card in cards if card in guards and _may_delay(waiter, card, guards[card])}
     for guard in passed:
         guard.passes += 1
+        ledger.unsaved[guard.job] = None
     _count_overtakes(ledger, waiter, cards)
 
     lifecycle.dequeue(ledger, waiter)
@@ -270,6 +271,7 @@ def _count_overtakes(ledger: Ledger, admitted: Waiter, cards: list[Card]) -> Non
     for waiter in firsts.values():
         if waiter.since < admitted.since and any(card in waiter.cards for card in cards):
             waiter.overtakes += 1
+            ledger.unsaved[waiter.job] = None
 
 
 def _need_bytes(job: Job, card: Card) -> int:

@@ -70,7 +70,7 @@ def set_root(ledger: Ledger, job: Job, root: Process) -> None:
 def admit(ledger: Ledger, share: Share, promised_bytes: int) -> None:
     share.admitted_at, share.promised_bytes = ledger.now, promised_bytes
     ledger.recount(share)
-    ledger.unsaved[share.job] = ledger.unsaved[share.job.user] = None
+    ledger.unsaved[share.job] = None
 
 
 def enqueue(ledger: Ledger, waiter: Waiter) -> None:
@@ -126,7 +126,7 @@ def tidy(ledger: Ledger, job: Job) -> None:
             share.over_limit = share.frozen = False
             share.idle_since = None
             ledger.recount(share)
-            ledger.unsaved[job] = ledger.unsaved[job.user] = None
+            ledger.unsaved[job] = None
     if not (job.members or job.owner or job.root):
         _change(job, Change.EMPTY)
     # A resized job outlasts a gap between its processes, or the next one would have the old limit.

@@ -63,7 +63,7 @@ def collect(ledger: Ledger, share: Share) -> None:
 
     was_over, share.over_limit = share.over_limit, share.admitted and share.charged_bytes > share.limit_bytes
     if share.over_limit and not was_over:
-        text = f"{wording.named(share.job)} is {wording.over_limit(ledger, share)}"
+        text = f"{wording.named(share.job)} is {wording.over_limit(share, ledger.used_bytes(share))}"
         ledger.publish("over_limit", share.job, text, share.card, share.charged_bytes - share.limit_bytes)
 
 

@@ -33,10 +33,10 @@ def restore(ledger: Ledger, event: Restore) -> None:
     loaders = {
         formats.LAST_ID_KEY: _load_last_id,
         "card": _load_card,
-        "user": _load_user,
         "job": _load_job,
         "member": _load_member,
         "buffer": _load_buffer,
+        "user": _load_user,  # last, since entering the claims has moved the averages
     }
     for kind, load in loaders.items():
         for key, data in event.records.items():
@@ -64,18 +64,21 @@ def _decode(data: bytes, kind: type[T]) -> T:
 
 def _load_last_id(ledger: Ledger, data: bytes) -> None:
     ledger.last_id = _decode(data, formats.LastId).last_id
+    ledger.unsaved[ledger] = None
 
 
 def _load_card(ledger: Ledger, data: bytes) -> None:
     record = _decode(data, formats.Card)
     if record.uuid in ledger.cards:
-        ledger.cards[record.uuid].context_bytes = record.context_bytes
+        card = ledger.cards[record.uuid]
+        card.context_bytes, ledger.unsaved[card] = record.context_bytes, None
 
 
 def _load_user(ledger: Ledger, data: bytes) -> None:
     record = _decode(data, formats.User)
     user = entries.user_of(ledger, record.uid, record.name)
     user.average_bytes, user.averaged_at = record.average_bytes, record.averaged_at
+    ledger.unsaved[user] = None
 
 
 def _load_job(ledger: Ledger, data: bytes) -> None:
@@ -162,6 +165,7 @@ def _load_member(ledger: Ledger, data: bytes) -> None:
     if job is None:
         raise Error("its job is not stored")
     member = joining.member_of(ledger, job, record.process, record.role)
+    integral = job.byte_seconds, job.integrated_at
     for uuid, stored in record.accounts.items():
         if uuid in job.shares:
             account = members.account_of(member, job.shares[uuid])
@@ -173,6 +177,7 @@ def _load_member(ledger: Ledger, data: bytes) -> None:
     for gpu, place, size_bytes in record.spilled:
         if place == HOST or place in ledger.cards:
             spill.record(ledger, member, gpu, place, size_bytes)
+    job.byte_seconds, job.integrated_at = integral
 
 
 def _load_buffer(ledger: Ledger, data: bytes) -> None:

@@ -62,7 +62,7 @@ def _job(job: Job) -> formats.Job:
         request=str(settings.request) if settings.request else None,
         spill=str(settings.spill),
         shares={uuid: _share(share) for uuid, share in job.shares.items()},
-        guests={uuid: _remains(share) for uuid, share in job.guests.items()},
+        guests={uuid: _remains(share) for uuid, share in job.guests.items() if share.remains},
         waiters=[_waiter(waiter) for waiter in job.waiters],
         groups=job.groups,
         token=job.token,

@@ -36,9 +36,11 @@ def request(ledger: Ledger, event: Control) -> None:
             _begin(ledger, Errand("status", event.ticket, peer.uid, is_admin=_is_admin(ledger, peer)))
             ledger.to_sample |= dict.fromkeys(ledger.cards.values())
         case say.GetUsage():
-            reply = say.JobReply(report.job_status(ledger, _own_job(ledger, peer, body.token)))
+            reply = say.JobReply(
+                report.job_status(ledger, ledger.read_job(_own_job(ledger, peer, body.token)))
+            )
         case say.Why():
-            reply = say.Explanation(report.why(ledger, _find_one(ledger, peer, body.job)))
+            reply = say.Explanation(report.why(ledger, ledger.read_job(_find_one(ledger, peer, body.job))))
         case say.Resize():
             job = _permitted(ledger, peer, _find_one(ledger, peer, body.job))
             resizing.resize(ledger, job, body)

@@ -1,24 +1,25 @@
-"""`status` and `why`."""
+"""`status` and `why`. Nothing here changes anything: it peeks at the pages, and takes no credit back."""
+
+from collections import Counter
 
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules.inputs import HOST, Process
 from gpuquota.quota.rules.jobs import admission, idle
-from gpuquota.quota.rules.memory import buffers, credit
+from gpuquota.quota.rules.memory import buffers
 from gpuquota.quota.rules.state import phases, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Job, Share, SharedBuffer, Stranger
+from gpuquota.quota.rules.state.model import Card, Job, Share, SharedBuffer, Slot, Stranger
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import MAX_NAME_CHARS, printable
 
 
 def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
-    credit.collect_borrowed(ledger)  # unspent, it would be taken back for a new job
     cards = sorted(ledger.cards.values(), key=lambda card: card.index)
     return say.Status(
         say.STATUS_SCHEMA,
         ledger.broker,
-        [_card(card) for card in cards],
+        [_card(ledger, card) for card in cards],
         [job_status(ledger, job, is_admin or job.user.uid == uid) for job in ledger.jobs.values()],
         [
             _stranger(ledger, card, stranger, is_admin or stranger.seen.uid == uid)
@@ -42,7 +43,8 @@ def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobSt
                 sizes = room.limit_bytes(job.settings, card), room.least_request_bytes(job.settings, card)
                 gpus.append(say.ShareStatus(card.uuid, *sizes, 0, 0, 0, 0, card.index))
     reasons = [wording.waiting(waiter) for waiter in job.waiters]
-    reasons += [wording.over_limit(ledger, share) for share in job.shares.values() if share.over_limit]
+    over = [share for share in job.shares.values() if share.over_limit]
+    reasons += [wording.over_limit(share, _used_bytes(ledger, share)) for share in over]
     processes = [job.root, *(member.process for member in job.members)]
     idle_seconds = idle.job_seconds(ledger, job)
     return say.JobStatus(
@@ -93,9 +95,9 @@ def why(ledger: Ledger, job: Job) -> list[str]:
         lines += [f"{wording.card_use(card, job)}." for card in waiter.cards if card is not waiter.obstacle]
     for share in job.shares.values():
         if share.over_limit:
-            lines.append(f"{wording.named(job)} is {wording.over_limit(ledger, share)}.")
+            lines.append(f"{wording.named(job)} is {wording.over_limit(share, _used_bytes(ledger, share))}.")
         elif share.claim_bytes:
-            used_bytes, detail = ledger.used_bytes(share), wording.holdings(share)
+            used_bytes, detail = _used_bytes(ledger, share), wording.holdings(share)
             lines.append(
                 f"{wording.named(job)} uses {fmt(used_bytes)} of its {fmt(share.limit_bytes)} limit on GPU "
                 f"{share.card.index}{f' ({detail})' if detail else ''}; "
@@ -108,20 +110,37 @@ def why(ledger: Ledger, job: Job) -> list[str]:
     return lines
 
 
-def _card(card: Card) -> say.GpuStatus:
+def _used_bytes(ledger: Ledger, share: Share) -> int:
+    return share.use([ledger.peek(account) for account in share.active])[0]
+
+
+def _unspent_bytes(ledger: Ledger, share: Share) -> int:
+    """Of what it has borrowed."""
+    credit_bytes = sum(account.counted_bytes - ledger.peek(account).used for account in share.active)
+    return min(credit_bytes, share.borrowed_bytes)
+
+
+def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
+    # Borrowed credit that is unspent would be taken back for a new job, so it is shown as if it had been.
+    unspent: Counter[Slot | None] = Counter()
+    for share in ledger.borrowers:
+        if share.card is card:
+            unspent[share.slot] += _unspent_bytes(ledger, share)
+    reserved_bytes = sum(max(0, s.size_bytes - s.claimed_bytes + unspent[s]) for s in card.slots.values())
+    available_bytes = card.available_bytes + unspent.total() - (reserved_bytes - card.reserved_bytes)
     return say.GpuStatus(
         index=card.index,
         uuid=card.uuid,
         name=card.name,
         total_bytes=card.total_bytes,
-        granted_bytes=card.claimed_bytes,
+        granted_bytes=card.claimed_bytes - unspent.total(),
         used_bytes=card.used_bytes,
         broker_bytes=card.broker_bytes,
         unmanaged_bytes=card.unmanaged_bytes,
-        available_bytes=0 if card.problem else max(0, card.available_bytes + card.evictable_bytes),
+        available_bytes=0 if card.problem else max(0, available_bytes + card.evictable_bytes),
         allocator="direct" if card.self_test == "failed" else "pool",
         capacity_bytes=card.capacity_bytes,
-        reserved_bytes=card.reserved_bytes,
+        reserved_bytes=reserved_bytes,
         context_bytes=card.context_bytes,
         self_test=card.self_test,
         self_test_detail=card.self_test_detail,
@@ -132,19 +151,20 @@ def _card(card: Card) -> say.GpuStatus:
 
 
 def _share(ledger: Ledger, share: Share) -> say.ShareStatus:
-    used_bytes, spilled = ledger.used_bytes(share), share.spilled
+    readings, spilled = [ledger.peek(account) for account in share.active], share.spilled
+    used_bytes, peak_bytes = share.use(readings)
     return say.ShareStatus(
         uuid=share.card.uuid,
         limit_bytes=share.limit_bytes,
         request_bytes=share.request_bytes,
         used_bytes=used_bytes,
-        pooled_bytes=sum(account.reading.pooled for account in share.active),
+        pooled_bytes=sum(reading.pooled for reading in readings),
         spilled_bytes=spilled.total(),
         host_spilled_bytes=spilled[HOST],
-        peak_bytes=share.peak_bytes,
+        peak_bytes=peak_bytes,
         index=share.card.index,
         overhead_bytes=sum(account.overhead_bytes for account in share.active),
-        stranded_bytes=sum(account.reading.stranded for account in share.active),
+        stranded_bytes=sum(reading.stranded for reading in readings),
         held_bytes=share.ballast.size_bytes if share.ballast else 0,
         estimated=any(account.estimated and account.contexts for account in share.active),
     )

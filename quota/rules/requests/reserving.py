@@ -121,7 +121,6 @@ def release(ledger: Ledger, peer: Peer, body: say.Release) -> say.Released:
     if job is None:
         return say.Released(None)
     job.exit_status = body.exit_status if abs(body.exit_status or 0) < 256 else None
-    for share in job.shares.values():
-        ledger.used_bytes(share)  # for the peak
+    ledger.read_job(job)
     lifecycle.release(ledger, job, peer.process)
     return say.Released(lifecycle.record(ledger, job))

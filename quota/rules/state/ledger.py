@@ -140,7 +140,8 @@ class Ledger:
         if not change_bytes:
             return
         job.byte_seconds, job.integrated_at = self.byte_seconds(job), self.now
-        job.user.average_bytes, job.user.averaged_at = self.average_bytes(job.user), self.now
+        self._average(job.user)
+        self.unsaved[job] = None
         share.claim_bytes += change_bytes
         for total in (card, job, job.user, share.slot, *job.budgets):
             if total is not None:
@@ -150,7 +151,7 @@ class Ledger:
 
     def charge_buffer(self, buffer: SharedBuffer, change_bytes: int) -> None:
         user = buffer.user
-        user.average_bytes, user.averaged_at = self.average_bytes(user), self.now
+        self._average(user)
         user.claimed_bytes += change_bytes
         buffer.card.shared_bytes += change_bytes
         for budget in buffer.budgets:
@@ -163,6 +164,7 @@ class Ledger:
         card, remains = share.card, Remains(share, process, size_bytes, self.now)
         share.remains.append(remains)
         card.remains.append(remains)
+        self.unsaved[share.job] = None
         card.estimates = [estimate + size_bytes for estimate in card.estimates]
         self.poll(card)
 
@@ -173,37 +175,50 @@ class Ledger:
         weight: float = 0.5 ** (max(0.0, self.now - user.averaged_at) / USAGE_HALF_LIFE_SECONDS)
         return user.average_bytes * weight + user.claimed_bytes * (1 - weight)
 
+    def _average(self, user: User) -> None:
+        """Comes before each change in the user's claims."""
+        user.average_bytes, user.averaged_at = self.average_bytes(user), self.now
+        self.unsaved[user] = None
+
     # Reading the pages.
 
-    def read(self, account: Account) -> Reading:
+    def peek(self, account: Account) -> Reading:
         """An account's row, with nothing believed beyond its grant. A silent one is at its grant."""
         if not account.has_row:
-            account.reading = Reading(account.counted_bytes)
-            return account.reading
+            return Reading(account.counted_bytes)
         row = self.rows.read(account.member.key, account.share.card.uuid)
         used = max(0, min(row.used - account.asked_bytes, account.counted_bytes))
         pooled = min(row.pooled, used)
         peak = max(account.reading.peak, min(row.peak, account.counted_bytes))
         parts = min(row.idle, used), min(row.cached, used), min(row.unseen, used)
-        account.reading = Reading(used, peak, pooled, min(row.stranded, pooled), *parts)
-        return account.reading
+        return Reading(used, peak, pooled, min(row.stranded, pooled), *parts)
+
+    def read(self, account: Account) -> Reading:
+        """As `peek`, and remembered."""
+        if (reading := self.peek(account)) != account.reading:
+            account.reading = reading
+        return reading
 
     def note_peak(self, account: Account) -> None:
         """The row keeps its process's peak, but not the overhead that went with it."""
-        share = account.share
-        share.peak_bytes = max(share.peak_bytes, self.read(account).peak + account.overhead_bytes)
+        self._raise_peak(account.share, self.read(account).peak + account.overhead_bytes)
 
     def used_bytes(self, share: Share) -> int:
         """What counts against the limit now. Reads every row of the share, and notes the peak."""
-        used_bytes = heard_bytes = 0
-        for account in share.active:
-            reading = self.read(account)
-            used_bytes += reading.used + account.overhead_bytes
-            if account.has_row:  # a silent process's grant is no peak
-                # `used` may include a block that is about to be refused. The row's peak never does.
-                heard_bytes += min(reading.used, reading.peak) + account.overhead_bytes
-                share.peak_bytes = max(share.peak_bytes, heard_bytes, reading.peak + account.overhead_bytes)
-        return used_bytes + sum(remains.size_bytes for remains in share.remains)
+        used_bytes, peak_bytes = share.use([self.read(account) for account in share.active])
+        self._raise_peak(share, peak_bytes)
+        return used_bytes
+
+    def read_job(self, job: Job) -> Job:
+        """As a sample would, for an answer about it: a peak that has been told must never be forgotten."""
+        for share in job.shares.values():
+            self.used_bytes(share)
+        return job
+
+    def _raise_peak(self, share: Share, peak_bytes: int) -> None:
+        if peak_bytes > share.peak_bytes:
+            share.peak_bytes = peak_bytes
+            self.unsaved[share.job] = None
 
 
 def _include(shares: dict[Share, None], share: Share, included: bool) -> None:

@@ -250,6 +250,17 @@ class Share:
     def borrowed_bytes(self) -> int:
         return self.claim_bytes - self.promised_bytes
 
+    def use(self, readings: list[Reading]) -> tuple[int, int]:
+        """What counts against the limit, and the peak so far, given a reading for each active account."""
+        used_bytes, heard_bytes, peak_bytes = 0, 0, self.peak_bytes
+        for account, reading in zip(self.active, readings, strict=True):
+            used_bytes += reading.used + account.overhead_bytes
+            if account.has_row:  # a silent process's grant is no peak
+                # `used` may include a block that is about to be refused. The row's peak never does.
+                heard_bytes += min(reading.used, reading.peak) + account.overhead_bytes
+                peak_bytes = max(peak_bytes, heard_bytes, reading.peak + account.overhead_bytes)
+        return used_bytes + sum(remains.size_bytes for remains in self.remains), peak_bytes
+
 
 @dataclass(slots=True, eq=False)
 class BallastState:

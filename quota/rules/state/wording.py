@@ -1,7 +1,6 @@
 """What the rules say about a denial or a wait: what happened, the numbers, and what to do."""
 
 from gpuquota.quota.rules.state import room
-from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Budget, Card, Job, Share, Waiter
 from gpuquota.quota.sizes import GIB, spell_bytes
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -140,8 +139,7 @@ def waiting(waiter: Waiter) -> str:
     return f"waiting for {wanted(waiter)}: {obstacle(waiter)}"
 
 
-def over_limit(ledger: Ledger, share: Share) -> str:
-    used_bytes = ledger.used_bytes(share)
+def over_limit(share: Share, used_bytes: int) -> str:
     return (
         f"over its limit on GPU {share.card.index}: it uses {fmt(used_bytes)} of {fmt(share.limit_bytes)} "
         f"({holdings(share)}), and gets no more until it is back under"
