@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from gpuquota.broker.cards.nvml import CardReading
 from gpuquota.broker.core.rows import Members
 from gpuquota.quota.config import Config
+from gpuquota.quota.devices import ambiguity, find_card
 from gpuquota.quota.messages import BrokerStatus, GpuStatus
 from gpuquota.quota.rules import inputs
 from gpuquota.quota.rules.machine import Rules
@@ -27,7 +28,9 @@ def misfits(config: Config, cards: Sequence[CardReading]) -> Iterator[str]:
     found = gpus(config, cards)
     for gpu in found:
         kept_bytes = sum(
-            kept.request.of(gpu.capacity_bytes) for kept in config.reservations if _is_named(gpu, kept.device)
+            kept.request.of(gpu.capacity_bytes)
+            for kept in config.reservations
+            if find_card(found, kept.device) is gpu
         )
         if not gpu.capacity_bytes:
             yield f"headroom: it leaves nothing of GPU {gpu.index} for jobs"
@@ -35,15 +38,12 @@ def misfits(config: Config, cards: Sequence[CardReading]) -> Iterator[str]:
             kept, capacity = format_bytes(kept_bytes), format_bytes(gpu.capacity_bytes)
             yield f"reservations: they want {kept} of GPU {gpu.index}, which has {capacity} to give"
     for reservation in config.reservations:
-        if not any(_is_named(gpu, reservation.device) for gpu in found):
-            yield f"reservations.{reservation.name}: this machine has no GPU {reservation.device}"
+        if find_card(found, reservation.device) is None:
+            cause = f"this machine has no GPU {reservation.device}{ambiguity(found, reservation.device)}"
+            yield f"reservations.{reservation.name}: {cause}"
     if (limit := config.default_limit) and not limit.is_max:
         fitting = [size for gpu in found if (size := limit.of(gpu.capacity_bytes)) <= gpu.capacity_bytes]
         if not fitting:
             yield f"defaults.limit: no GPU has {limit} to give, so a job that names no limit is refused"
         elif config.default_quota_bytes and min(fitting) > config.default_quota_bytes:
             yield "defaults.limit: it is above defaults.quota, so a job that names no limit is refused"
-
-
-def _is_named(gpu: GpuStatus, device: str) -> bool:
-    return device == str(gpu.index) or gpu.uuid.lower().startswith(device.lower())

@@ -6,12 +6,13 @@ number of jobs. Last, whatever has changed is turned into instructions.
 """
 
 from gpuquota.quota.config import Config
+from gpuquota.quota.devices import ambiguity, find_card
 from gpuquota.quota.errors import Error
 from gpuquota.quota.messages import BrokerStatus, Failure, Status
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import samples
-from gpuquota.quota.rules.jobs import admission, joining, members, placement
+from gpuquota.quota.rules.jobs import admission, joining, members
 from gpuquota.quota.rules.memory import buffers, credit, demands, hold, pressure, spill
 from gpuquota.quota.rules.records import restoring, saving
 from gpuquota.quota.rules.requests import dispatch, report, reserving
@@ -134,8 +135,10 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             ledger.deadline, ledger.stirred = None, True
         case on.Restore():
             restoring.restore(ledger, event)
+            _warn_of_homeless(ledger)
         case on.Configure():
-            _configure(ledger, event.config, warn=True)
+            _configure(ledger, event.config)
+            _warn_of_homeless(ledger)
         case on.HostFound():
             ledger.host_total_bytes, ledger.only_uid = event.total_bytes, event.only_uid
         case on.CardFound():
@@ -185,23 +188,20 @@ def _add_card(ledger: Ledger, event: on.CardFound) -> None:
     card = ledger.cards.setdefault(event.gpu, Card(event.gpu, 0, "", 0, 0))
     card.index, card.name, card.unreachable = event.index, printable(event.name), event.unreachable
     card.total_bytes, card.usable_bytes = event.total_bytes, event.total_bytes - event.reserved_bytes
-    _configure(ledger, ledger.config, warn=False)
+    _configure(ledger, ledger.config)
 
 
-def _configure(ledger: Ledger, config: Config, warn: bool) -> None:
+def _configure(ledger: Ledger, config: Config) -> None:
     """Admitted jobs keep their promises under any config. What they borrow may be asked back."""
     ledger.config = config
     for card in ledger.cards.values():
         card.set_headroom_bytes, card.slots = config.headroom_bytes, {}
         ledger.moved[card] = None
     for wish in config.reservations:
-        if home := placement.find_card(ledger.cards.values(), wish.device):
+        if home := find_card(ledger.cards.values(), wish.device):
             home.slots[wish.user, wish.name] = Slot(
                 min(wish.request.of(home.capacity_bytes), home.capacity_bytes)
             )
-        elif warn:
-            text = f"reservation {quoted(wish.name)} has no effect: there is no GPU {quoted(wish.device)}"
-            ledger.actions.append(do.Log(text))
     ledger.budgets = {}
     for buffer in ledger.buffers.values():
         buffer.budgets = entries.budgets_of(ledger, buffer)
@@ -216,3 +216,12 @@ def _configure(ledger: Ledger, config: Config, warn: bool) -> None:
             if share.slot:
                 share.slot.claimed_bytes += share.claim_bytes
     ledger.stirred = True
+
+
+def _warn_of_homeless(ledger: Ledger) -> None:
+    """Only once all cards are known."""
+    cards = ledger.cards.values()
+    for wish in ledger.config.reservations:
+        if not find_card(cards, wish.device):
+            cause = f"there is no GPU {quoted(wish.device)}{ambiguity(cards, wish.device)}"
+            ledger.actions.append(do.Log(f"reservation {quoted(wish.name)} has no effect: {cause}"))

@@ -14,7 +14,7 @@ from gpuquota.quota import errors
 from gpuquota.quota.messages import Waiting
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.jobs import lifecycle, placement
-from gpuquota.quota.rules.memory import credit, demands, hold, pressure
+from gpuquota.quota.rules.memory import credit, demands, hold, pressure, returning
 from gpuquota.quota.rules.state import entries, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Budget, Card, Job, User, Waiter
@@ -143,7 +143,7 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
         guard = guards.get(budget)
         if need_bytes > budget.available_bytes or (guard and guard.passes >= MAX_PASSES):
             waiter.obstacle, waiter.behind = budget, guard
-            returning_bytes = 0 if guard else _returning_to_quota_bytes(ledger, budget)
+            returning_bytes = 0 if guard else returning.to_quota(ledger, budget).total_bytes
             if _waits(ledger, waiter, need_bytes <= budget.available_bytes + returning_bytes and not guard):
                 guards.setdefault(budget, waiter)
             return
@@ -163,7 +163,7 @@ def _wait_for_cards(
     soon = [
         card
         for card in cards
-        if card not in guards and _lack_bytes(job, card) <= _returning_bytes(ledger, card)
+        if card not in guards and _lack_bytes(job, card) <= returning.to_card(ledger, card).total_bytes
     ]
     if not _waits(ledger, waiter, len(soon) >= waiter.count):
         return
@@ -288,19 +288,6 @@ def _unaided_bytes(job: Job, card: Card) -> int:
     """What it could be promised once the broker's other jobs have ended."""
     kept_bytes = sum(buffer.size_bytes for buffer in card.buffers if buffer.kept and buffer.is_listed)
     return room.ever_on_card(job, card) - card.unmanaged_bytes - kept_bytes
-
-
-def _returning_bytes(ledger: Ledger, card: Card) -> int:
-    """What could be back in a moment: the holder's room, dead jobs' memory and what is borrowed."""
-    dead_bytes = sum(remains.size_bytes for remains in card.remains if not remains.share.admitted)
-    dead_bytes += sum(buffer.size_bytes for buffer in card.buffers if buffer.is_leaving)
-    borrowed_bytes = sum(share.borrowed_bytes for share in ledger.borrowers if share.card is card)
-    return card.evictable_bytes + dead_bytes + borrowed_bytes
-
-
-def _returning_to_quota_bytes(ledger: Ledger, budget: Budget) -> int:
-    leaving = (buffer for buffer in ledger.buffers.values() if buffer.is_leaving and budget in buffer.budgets)
-    return sum(s.borrowed_bytes for s in ledger.shares_of(budget)) + sum(b.size_bytes for b in leaving)
 
 
 def _may_pass(waiter: Waiter, card: Card, guard: Waiter | None) -> bool:

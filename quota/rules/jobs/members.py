@@ -5,7 +5,7 @@ from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.jobs import lifecycle, placement
-from gpuquota.quota.rules.memory import buffers, credit, demands, spill
+from gpuquota.quota.rules.memory import buffers, credit, demands, spill, unstored
 from gpuquota.quota.rules.state import entries, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Demand, Job, Member, Share, Waiter
@@ -53,16 +53,10 @@ def _resume(ledger: Ledger, account: Account, event: on.Open) -> None:
     account.expected.clear()
     if event.used_bytes or event.contexts:
         _adopt(ledger, account)
-        # More than was stored means that the store was lost, and then samples took it for unmanaged.
-        # The claim is believed only as far as it takes nothing that is promised to others.
         spare_bytes = max(0, min(room.on_card(share.job, card), room.in_quotas(share.job)))
-        promised_bytes = share.claim_bytes - share.charged_bytes
+        room_bytes = share.claim_bytes - share.charged_bytes + spare_bytes
         more_bytes = max(0, event.used_bytes - account.counted_bytes)
-        more_bytes = min(more_bytes, card.unmanaged_bytes + promised_bytes + spare_bytes)
-        card.unmanaged_bytes -= min(more_bytes, card.unmanaged_bytes)
-        card.unlisted_bytes = min(card.unlisted_bytes, card.unmanaged_bytes)
-        account.counted_bytes += more_bytes
-        ledger.to_sample[card] = None
+        account.counted_bytes += unstored.believe(ledger, card, more_bytes, room_bytes)
     ledger.update(account)
     credit.take_back(ledger, account)
     account.granted_bytes = 0 if share.charged_bytes > share.promised_bytes else account.counted_bytes

@@ -1,7 +1,6 @@
 """Which cards a job may have, and which of them suit it best."""
 
-from collections.abc import Iterable
-
+from gpuquota.quota.devices import ambiguity, find_card
 from gpuquota.quota.errors import DeviceFull, InvalidValue
 from gpuquota.quota.messages import Reserve
 from gpuquota.quota.rules.state import room
@@ -9,16 +8,6 @@ from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job
 from gpuquota.quota.settings import Settings
 from gpuquota.quota.text import quoted
-
-
-def find_card(cards: Iterable[Card], name: str) -> Card | None:
-    """By index, or by UUID or the start of just one, as CUDA_VISIBLE_DEVICES takes them."""
-    name = name.strip().lower()
-    if name.startswith("gpu-"):
-        found = [card for card in cards if card.uuid.lower().startswith(name)]
-    else:
-        found = [card for card in cards if name and str(card.index) == (name.lstrip("0") or "0")]
-    return found[0] if len(found) == 1 else None
 
 
 def candidates(ledger: Ledger, request: Reserve) -> tuple[list[Card], int]:
@@ -33,7 +22,8 @@ def candidates(ledger: Ledger, request: Reserve) -> tuple[list[Card], int]:
             card = find_card(every, name)
             if card is None:
                 known = ", ".join(str(card.index) for card in every)
-                raise InvalidValue(f"there is no GPU {quoted(name)}. Give a UUID, or one of: {known}")
+                cause = f"there is no GPU {quoted(name)}{ambiguity(every, name)}"
+                raise InvalidValue(f"{cause}. Give a UUID, or one of: {known}")
             if card not in shown:
                 raise InvalidValue(f"GPU {card.index} is not in CUDA_VISIBLE_DEVICES. Add it, or unset that")
             if card in cards:

@@ -15,7 +15,7 @@ from gpuquota.quota.bounds import MAX_BUFFER_USES_PER_USER, MAX_BUFFERS_PER_USER
 from gpuquota.quota.messages import Failure
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules.memory import credit, pressure
+from gpuquota.quota.rules.memory import credit, pressure, returning, unstored
 from gpuquota.quota.rules.state import entries, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import NEVER, Card, Member, SharedBuffer, User, Wish
@@ -199,15 +199,14 @@ def _room_may_return(ledger: Ledger, wish: Wish, buffer: SharedBuffer) -> bool:
     """Asks for what can be had back on the card: the holder's room, and what is borrowed."""
     card = buffer.card
     lack_bytes = buffer.size_bytes - card.available_bytes
-    lenders = [share for share in ledger.borrowers if share.card is card]
-    # Deaths and frees elsewhere give a quota back too.
-    is_coming = any(each.remains for each in ledger.cards.values()) or any(
-        other.is_leaving for other in ledger.buffers.values()
-    )
-    if not 0 < lack_bytes <= card.evictable_bytes + sum(share.borrowed_bytes for share in lenders):
-        return is_coming
+    back = returning.to_card(ledger, card)
+    if lack_bytes <= 0:
+        quotas = (returning.to_quota(ledger, budget) for budget in buffer.budgets)
+        return any(each.leaving_bytes for each in (back, *quotas))
+    if lack_bytes > back.total_bytes:
+        return False
     pressure.evict(ledger, card)
-    for share in lenders if lack_bytes > card.evictable_bytes else ():
+    for share in back.borrowers if lack_bytes > back.holder_bytes else ():
         cause = f"{wording.named_with_user(wish.member.job)} needs room for a shared buffer"
         pressure.ask_soon(ledger, share, min(share.borrowed_bytes, lack_bytes), cause)
     return True
@@ -242,10 +241,7 @@ def _have(ledger: Ledger, member: Member, card: Card, event: on.HaveBuffer) -> N
 
 
 def _adopt(ledger: Ledger, member: Member, card: Card, event: on.HaveBuffer) -> SharedBuffer:
-    """A use that is not known means that the store was lost, and then samples took the buffer for unmanaged.
-
-    The claim is believed only as far as it takes nothing that is promised to others.
-    """
+    """A use that is not known means that the store was lost."""
     user = member.job.user
     _check(ledger, user, event.name, event.size_bytes)
     if any((wish.member, wish.asked.use) == (member, event.use) for wish in ledger.wishes):
@@ -256,14 +252,11 @@ def _adopt(ledger: Ledger, member: Member, card: Card, event: on.HaveBuffer) -> 
     if buffer is None:
         buffer = _draft(ledger, member, card, event.buffer, event)
         spare_bytes = min([card.available_bytes, *(budget.available_bytes for budget in buffer.budgets)])
-        if buffer.size_bytes > card.unmanaged_bytes + max(0, spare_bytes):
+        if not unstored.believe(ledger, card, buffer.size_bytes, spare_bytes, in_part=False):
             raise errors.DeviceFull(f"the broker has lost {_named(buffer)}, and has no room to count it")
-        card.unmanaged_bytes -= min(buffer.size_bytes, card.unmanaged_bytes)
-        card.unlisted_bytes = min(card.unlisted_bytes, card.unmanaged_bytes)
         buffer.made_at, buffer.creator = NEVER, (member, event.use)
         buffer.is_listed = find(user, card, event.name) is None
         enter(ledger, buffer)
-        ledger.to_sample[card] = None
     use(ledger, buffer, member, event.use)
     return buffer
 

@@ -6,7 +6,7 @@ borrowers' good will. Each wait is short and bounded.
 """
 
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules.memory import credit, hold, pressure
+from gpuquota.quota.rules.memory import credit, hold, pressure, returning
 from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Demand, Share
@@ -175,17 +175,16 @@ def _others_may_return(ledger: Ledger, demand: Demand) -> bool:
 
     growth_bytes = _growth_bytes(demand)
     short_bytes = growth_bytes - room.on_card(job, card)
-    others = [other for other in ledger.borrowers if other is not share]
-    lenders = [other for other in others if other.card is card and short_bytes > card.evictable_bytes]
-    dead_bytes = sum(remains.size_bytes for remains in card.remains if remains.share not in ledger.borrowers)
-    if short_bytes > card.evictable_bytes + dead_bytes + sum(other.borrowed_bytes for other in lenders):
+    back = returning.to_card(ledger, card, share)
+    if short_bytes > back.total_bytes:
         return False
+    lenders = back.borrowers if short_bytes > back.holder_bytes else []
     for budget in job.budgets:
         if growth_bytes > budget.available_bytes:
-            fellows = [other for other in others if budget in other.job.budgets]
-            if growth_bytes > budget.available_bytes + sum(other.borrowed_bytes for other in fellows):
+            back = returning.to_quota(ledger, budget, share)
+            if growth_bytes > budget.available_bytes + back.total_bytes:
                 return False
-            lenders += fellows
+            lenders += back.borrowers
     if short_bytes > 0:
         pressure.evict(ledger, card)
     if not demand.pressed:

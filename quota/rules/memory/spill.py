@@ -11,7 +11,7 @@ have no rows, so each counts at its grant. On the host there is one budget for t
 from gpuquota.quota.errors import NoSuchJob
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import HOST, WantSpill
-from gpuquota.quota.rules.memory import credit, pressure
+from gpuquota.quota.rules.memory import credit, pressure, unstored
 from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Card, Job, Member, Share
@@ -144,15 +144,9 @@ def _lendable_bytes(share: Share) -> int:
 
 
 def _believe(ledger: Ledger, job: Job, place: str, more_bytes: int) -> int:
-    """More than was stored means that the store was lost. The claim takes nothing that is promised."""
+    """More than was stored means that the store was lost."""
     more_bytes = min(more_bytes, max(0, _cap_bytes(job, place) - _spent_bytes(job, place)))
     if place == HOST:
         return more_bytes
     card = ledger.cards[place]
-    spare_bytes = max(0, min(card.available_bytes, room.in_quotas(job)))
-    more_bytes = min(more_bytes, card.unmanaged_bytes + spare_bytes)
-    card.unmanaged_bytes -= min(more_bytes, card.unmanaged_bytes)  # which samples took it for
-    card.unlisted_bytes = min(card.unlisted_bytes, card.unmanaged_bytes)
-    ledger.to_sample[card] = None
-    ledger.stirred = True
-    return more_bytes
+    return unstored.believe(ledger, card, more_bytes, min(card.available_bytes, room.in_quotas(job)))
