@@ -4,7 +4,8 @@ BIN := .venv/bin
 export PATH := $(PATH):/usr/sbin
 # Under PYTHONDONTWRITEBYTECODE, each of a test's processes would compile the package anew.
 PYTEST := $(BIN)/python -m compileall -q broker cli clients quota simulator src && $(BIN)/python -m pytest
-NATIVE := CMakeLists.txt quota/wire.py $(shell find cmake clients simulator -type f ! -name '*.pyc' \
+NATIVE := CMakeLists.txt quota/wire.py quota/options.py quota/tree.py \
+	$(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))
 
 # A warning stops a developer's build, but not the targets that a user runs: their compiler may be newer.

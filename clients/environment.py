@@ -9,15 +9,13 @@ import os
 import sys
 
 from gpuquota.quota.errors import Error
-from gpuquota.quota.tree import default_name
+from gpuquota.quota.tree import IDENTITY, default_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, MutableMapping
 
 AUDIT_MODULE = "libgpuquota-audit.so"
-SETTINGS = ("LIMIT", "REQUEST", "ALLOCATOR", "NAME", "WAIT", "SPILL", "SCOPE")
-IDENTITY = ("JOB", "JOB_LIMIT", "JOB_NAME", "JOB_PID")
 
 
 def job_environment(
@@ -31,9 +29,7 @@ def job_environment(
     """
     result = dict(environ)
     for key, value in settings.items():
-        if key.upper() not in SETTINGS:
-            raise TypeError(f"{key!r} is not a setting of a job")
-        _put(result, f"GPUQUOTA_{key.upper()}", value)
+        _put(result, _variables()[key], value)
     start_job(result, token, name, os.getpid() if pid is None else pid)
     cap_children(result)
     return result
@@ -41,7 +37,7 @@ def job_environment(
 
 def without_job(environ: Mapping[str, str]) -> dict[str, str]:
     """A copy of `environ` under which nothing is capped. The choice of broker stays."""
-    dropped = {f"GPUQUOTA_{key}" for key in (*SETTINGS, *IDENTITY)}
+    dropped = {*_variables().values(), *IDENTITY.values()}
     result = {key: value for key, value in environ.items() if key not in dropped}
     _put(result, "LD_AUDIT", ":".join(_other_audit_modules(environ)))
     return result
@@ -88,6 +84,12 @@ def library_path(name: str) -> str:
         if os.path.exists(path):
             return path
     raise Error(f"lib/{name} is missing from the gpuquota package. Install it again")
+
+
+def _variables() -> dict[str, str]:
+    from gpuquota.quota.options import VARIABLE, given_in
+
+    return {name: option.variable for name, option in given_in(VARIABLE).items()}
 
 
 def _other_audit_modules(environ: Mapping[str, str]) -> list[str]:

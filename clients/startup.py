@@ -7,8 +7,8 @@ import os
 import sys
 
 from gpuquota.clients import environment
+from gpuquota.quota import tree
 from gpuquota.quota.errors import Error, InvalidValue
-from gpuquota.quota.tree import RLIMIT_LOCKS, mark_of, python_target
 
 _ENTRY_POINT = b"gpuquota.cli.main"
 _MAX_SCRIPT_BYTES = 8192
@@ -28,28 +28,27 @@ def start() -> None:
         _hide_gpus(str(error) if isinstance(error, Error) else f"the start-up hook failed: {error!r}")
 
 
-def limit(size: str | int, request: str | int | None = None, **settings: str | None) -> None:
+def limit(size: str | int, request: str | int | None = None, **settings: object) -> None:
     """Makes this process, and the children that it starts from now on, a job of their own.
 
     `settings` are the other variables in lower case, such as `name="eval"`; None leaves one as it is.
-    Raises InvalidValue for a bad size, and Error if CUDA was loaded first. Then nothing has changed.
+    Raises InvalidValue for a bad value, and Error if CUDA was loaded first. Then nothing has changed.
     """
     from gpuquota.clients import loading
+    from gpuquota.quota.options import VARIABLE, Options
     from gpuquota.quota.sizes import parse_size
 
-    changed = environment.job_environment(
-        os.environ,
-        token=environment.new_token(),
-        name=environment.own_name(),
-        pid=os.getpid(),
-        limit=str(parse_size(size)),
-        request=None if request is None else str(parse_size(request)),
-        **{key: value for key, value in settings.items() if value is not None and key != "name"},
-    )
-    if name := settings.get("name"):
-        changed["GPUQUOTA_NAME"] = name
-    if any("\0" in value for value in changed.values()):
+    if any("\0" in value for value in settings.values() if isinstance(value, str)):
         raise InvalidValue("a job's settings cannot hold a NUL character")
+    blank = {key: None for key, value in settings.items() if value == ""}  # as for a variable: not set
+    options = Options.from_keywords(settings | blank | {"request": request}, VARIABLE)
+    texts = blank | {"request": None} | options.replace(limit=parse_size(size)).texts()
+    name = texts.pop("name", None)
+    changed = environment.job_environment(
+        os.environ, token=environment.new_token(), name=environment.own_name(), pid=os.getpid(), **texts
+    )
+    if name:
+        changed["GPUQUOTA_NAME"] = name
     if loading.is_too_late():
         raise Error(
             "CUDA was loaded before gpuquota.limit(), so no limit can be put in force. "
@@ -69,11 +68,12 @@ def _start() -> None:
 
             stop_audit_module()
         return
-    if _is_new_job():
-        _drop_parents_request()
+    place = tree.place_of(os.environ)
+    if place == tree.OWN:
+        tree.leave_parent(os.environ)
         name = environment.own_name()
         environment.start_job(os.environ, environment.new_token(), name, os.getpid())
-    elif os.environ.get("GPUQUOTA_SCOPE", "").strip().lower() == "process":
+    elif place == tree.PER_PROCESS:
         os.environ["GPUQUOTA_JOB_NAME"] = environment.own_name()
 
     os.register_at_fork(after_in_child=_mark_fork)
@@ -91,15 +91,15 @@ def _mark_fork() -> None:
     try:
         import resource
 
-        hard = resource.getrlimit(RLIMIT_LOCKS)[1]
-        resource.setrlimit(RLIMIT_LOCKS, (mark_of(os.environ["GPUQUOTA_JOB"]), hard))
+        hard = resource.getrlimit(tree.RLIMIT_LOCKS)[1]
+        resource.setrlimit(tree.RLIMIT_LOCKS, (tree.mark_of(os.environ["GPUQUOTA_JOB"]), hard))
     except (ImportError, KeyError, OSError, ValueError):
         pass  # `stop` then finds this process only while its parent lives
 
 
 def _is_own_command(command: list[str]) -> bool:
     """Whether this is `gpuquota` or its broker, which must see the cards as they are."""
-    kind, target = python_target(command)
+    kind, target = tree.python_target(command)
     if kind == "module":
         return target == "gpuquota" or f"{target}.".startswith("gpuquota.broker.")
     if kind != "script" or not os.path.isfile(target):
@@ -108,36 +108,6 @@ def _is_own_command(command: list[str]) -> bool:
         return False
     with open(target, "rb") as script:  # a user's script may have the same name
         return _ENTRY_POINT in script.read(_MAX_SCRIPT_BYTES)
-
-
-def _is_new_job() -> bool:
-    """A child stays in its parent's job, unless it was given a limit of another size."""
-    if not os.environ.get("GPUQUOTA_JOB"):
-        return True
-    own, inherited = os.environ.get("GPUQUOTA_LIMIT"), os.environ.get("GPUQUOTA_JOB_LIMIT")
-    if own is None or own == inherited:
-        return False
-
-    from gpuquota.quota.sizes import parse_size
-
-    try:
-        return inherited is None or parse_size(own) != parse_size(inherited)
-    except InvalidValue:
-        return True  # the broker explains it, if the program ever uses a GPU
-
-
-def _drop_parents_request() -> None:
-    """A child that was given a smaller limit would be refused for the request that it has inherited."""
-    if not all(os.environ.get(f"GPUQUOTA_{key}") for key in ("JOB", "LIMIT", "REQUEST")):
-        return
-
-    from gpuquota.quota.sizes import parse_size
-
-    try:
-        if parse_size(os.environ["GPUQUOTA_REQUEST"]).is_above(parse_size(os.environ["GPUQUOTA_LIMIT"])):
-            del os.environ["GPUQUOTA_REQUEST"]
-    except InvalidValue:
-        pass  # the broker explains it
 
 
 def _hide_gpus(cause: str) -> None:

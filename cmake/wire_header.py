@@ -48,7 +48,7 @@ def header(names: dict[str, Any]) -> Iterator[str]:
     yield "#pragma once"
     yield "#include <stdint.h>"
     for name, value in names.items():
-        if name.isupper() and isinstance(value, int | str | tuple):
+        if name.isupper() and name[0] != "_" and isinstance(value, int | str | tuple):
             yield constant(name, value)
         elif isinstance(value, type) and issubclass(value, enum.IntEnum | enum.IntFlag):
             yield from enumeration(value)
@@ -58,5 +58,7 @@ def header(names: dict[str, Any]) -> Iterator[str]:
 
 if __name__ == "__main__":
     source, target = sys.argv[1], Path(sys.argv[2])
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(Path(source).resolve().parents[1] / "src"))  # for the table of options
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text("\n".join(header(runpy.run_path(source))) + "\n")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from gpuquota.quota.bounds import MAX_CONFIG_BYTES
 from gpuquota.quota.errors import ConfigError, InvalidValue
-from gpuquota.quota.settings import parse_allocator
+from gpuquota.quota.options import DEFAULTS, USERS, Options, given_in
 from gpuquota.quota.sizes import Size, parse_bytes, parse_duration, parse_size
 from gpuquota.quota.text import printable, quoted
 
@@ -22,8 +22,8 @@ _KEYS = {
         *("defaults", "users", "groups", "reservations", "idle", "spill"),
     ),
     "spill": ("host",),
-    "defaults": ("limit", "quota", "allocator"),
-    "users": ("quota", "allocator"),
+    "defaults": tuple(dict.fromkeys(("limit", "quota", *given_in(DEFAULTS)))),
+    "users": ("quota", *given_in(USERS)),
     "groups": ("quota",),
     "reservations": ("user", "device", "request"),
     "idle": ("after", "action", "dry_run", "unmanaged"),
@@ -53,7 +53,8 @@ class Config:
     admins: frozenset[str] = frozenset()
     headroom_bytes: int | None = None  # None: one context and 256 MiB
     driver_limit: bool = False  # back each job's limit with the driver's own, per cgroup
-    default_limit: Size | None = None
+    defaults: Options = field(default_factory=Options)
+    user_defaults: Mapping[str, Options] = field(default_factory=dict)
     default_quota_bytes: int | None = None
     user_quota_bytes: Mapping[str, int] = field(default_factory=dict)
     group_quota_bytes: Mapping[str, int] = field(default_factory=dict)
@@ -61,11 +62,9 @@ class Config:
     idle: Idle | None = None
     host_spill_bytes: int | None = None  # for all jobs together. None: half of the machine's memory
     warnings: tuple[str, ...] = field(default=(), compare=False)
-    default_allocator: str = "auto"
-    user_allocators: Mapping[str, str] = field(default_factory=dict)
 
-    def allocator_of(self, user: str) -> str:
-        return self.user_allocators.get(user, self.default_allocator)
+    def defaults_of(self, user: str) -> Options:
+        return self.defaults | self.user_defaults.get(user, Options())
 
 
 def parse_config(
@@ -93,11 +92,12 @@ def parse_config(
         admins=frozenset(admins),
         headroom_bytes=top.get("headroom", _bytes_or_zero),
         driver_limit=bool(top.get("driver_limit", _flag)),
-        default_limit=defaults.get("limit", _size),
+        defaults=_options(defaults, DEFAULTS),
+        user_defaults={
+            name: found for name, table in users.items() if (found := _options(table, USERS)).texts()
+        },
         default_quota_bytes=defaults.get("quota", _bytes_or_zero),
-        default_allocator=defaults.get("allocator", _allocator) or "auto",
         user_quota_bytes=_by_name(users, "quota", _bytes_or_zero),
-        user_allocators=_by_name(users, "allocator", _allocator),
         group_quota_bytes=_by_name(groups, "quota", _bytes_or_zero),
         reservations=tuple(reservations.values()),
         idle=_idle(idle) if idle.values else None,
@@ -112,6 +112,13 @@ def parse_config(
 
 def _by_name(tables: Mapping[str, "_Table"], key: str, read: Callable[[object], T]) -> dict[str, T]:
     return {name: table.require(key, read) for name, table in tables.items() if key in table.values}
+
+
+def _options(table: "_Table", place: str) -> Options:
+    def read(parse: Callable[[str], object]) -> Callable[[object], object]:
+        return lambda value: parse(_spelled(value))
+
+    return Options(**{name: table.get(name, read(option.parse)) for name, option in given_in(place).items()})
 
 
 def _reservation(table: "_Table") -> Reservation:
@@ -269,10 +276,6 @@ def _device(value: object) -> str:
     if not ((device.isascii() and device.isdigit()) or device.upper().startswith("GPU-")):
         raise InvalidValue('this must be a GPU\'s index, like 0, or its UUID, like "GPU-8f3a..."')
     return device
-
-
-def _allocator(value: object) -> str:
-    return parse_allocator(_text(value))
 
 
 def _action(value: object) -> str:

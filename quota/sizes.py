@@ -55,10 +55,6 @@ class Size:
         """The bytes that it means on a card where `capacity_bytes` can be promised."""
         return self.amount if self.unit == "B" else capacity_bytes * self.amount // _WHOLE
 
-    def is_above(self, other: "Size") -> bool:
-        """False where that depends on the card."""
-        return self.unit == other.unit and self.amount > other.amount
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) and (self.amount, self.unit) == (other.amount, other.unit)
 

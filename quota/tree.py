@@ -1,17 +1,72 @@
-"""A job's tree of processes: its default name, and its forks' mark.
+"""A job's tree of processes: which job a process is in, the job's default name, and its forks' mark.
 
-The start-up hook imports this, so it imports nothing.
+The start-up hook imports this, so it imports next to nothing.
 """
+
+from gpuquota.quota.errors import InvalidValue
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, MutableMapping, Sequence
 
+# What the root of a job leaves in its children's environment, by its key in a HELLO.
+IDENTITY = {
+    "job": "GPUQUOTA_JOB",  # a random token
+    "job_limit": "GPUQUOTA_JOB_LIMIT",  # GPUQUOTA_LIMIT as the root saw it
+    "job_name": "GPUQUOTA_JOB_NAME",  # the default name, from the root's command
+    "job_pid": "GPUQUOTA_JOB_PID",  # believed only if the kernel shows it to be an ancestor
+}
+OWN, SHARED, PER_PROCESS = "own", "shared", "per process"
 RLIMIT_LOCKS = 10
 
 _PRIME = (1 << 61) - 1
 _MAX_NAME_CHARS = 64
 _LAUNCHERS = ("bash", "sh", "zsh", "env", "nice", "nohup", "time")
+
+
+def place_of(environ: "Mapping[str, str]") -> str:
+    """Which job a process with these variables is in. The hook, `usage`, `run` and the broker all ask here.
+
+    OWN           a new one: it has no token, or was given a limit of another size than its root's
+    PER_PROCESS   one for each process, all with the root's options
+    SHARED        the one that the token names
+    """
+    if not environ.get("GPUQUOTA_JOB", "").strip() or _has_another_limit(environ):
+        return OWN
+    return PER_PROCESS if environ.get("GPUQUOTA_SCOPE", "").strip().lower() == "process" else SHARED
+
+
+def leave_parent(environ: "MutableMapping[str, str]") -> None:
+    """For a process whose place is OWN: a request that came with its parent's larger limit must not stop it.
+
+    Whether 25% is above 1GiB depends on the card. Such a request is marked, for the broker to judge.
+    """
+    if not all(environ.get(f"GPUQUOTA_{key}") for key in ("JOB", "LIMIT", "REQUEST")):
+        return
+
+    from gpuquota.quota.sizes import parse_size
+
+    try:
+        request, limit = parse_size(environ["GPUQUOTA_REQUEST"]), parse_size(environ["GPUQUOTA_LIMIT"])
+    except InvalidValue:
+        return  # the broker explains it, if the program ever uses a GPU
+    if request.unit != limit.unit:
+        environ["GPUQUOTA_JOB_REQUEST"] = str(request)
+    elif request.amount > limit.amount:
+        del environ["GPUQUOTA_REQUEST"]
+
+
+def _has_another_limit(environ: "Mapping[str, str]") -> bool:
+    own, inherited = environ.get("GPUQUOTA_LIMIT"), environ.get("GPUQUOTA_JOB_LIMIT")
+    if own is None or own == inherited:
+        return False
+
+    from gpuquota.quota.sizes import parse_size
+
+    try:
+        return inherited is None or parse_size(own) != parse_size(inherited)
+    except InvalidValue:
+        return True
 
 
 def default_name(command: "Sequence[str]") -> str:

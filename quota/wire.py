@@ -22,6 +22,9 @@ import ctypes
 import enum
 from ctypes import c_uint8, c_uint16, c_uint32, c_uint64
 
+from gpuquota.quota import options
+from gpuquota.quota.tree import IDENTITY
+
 VERSION = 1
 SOCKET_NAME = "shim.sock"
 MAX_TEXT_BYTES = 8192
@@ -122,27 +125,20 @@ class Flag(enum.IntFlag):
     POOL_PYTORCH = 16384  # OK to OPEN: slabs are for PyTorch's caching allocator alone
 
 
-HELLO_VARIABLES = (
-    # The variable GPUQUOTA_<KEY>, as typed: only the broker parses them. Absent if it is not set.
-    "limit",
-    "request",
-    "allocator",
-    "name",
-    "wait",
-    "spill",
-    "scope",
-    "job",  # a random token that the root of a process tree made
-    "job_limit",  # GPUQUOTA_LIMIT as that root saw it: another size means another job
-    "job_name",  # the default name, from that root's command
-    "job_pid",  # that root, believed only if the kernel shows it to be an ancestor
-)
-HELLO_KEYS = (
-    *HELLO_VARIABLES,
-    # Found by the process itself.
+_FOUND = (  # by the process itself
     "gpus",  # how many GPUs it sees
     "ranked",  # 1 in a rank of a distributed launch
     "resume",
+    "too_long",  # 1 if a variable was left out for lack of room
 )
+# Variables go as typed: only the broker parses them. One that is not set is absent.
+_FORWARDED = {
+    f"asked_{name}" if name in _FOUND else name: option.variable
+    for name, option in options.given_in(options.VARIABLE).items()
+} | IDENTITY
+HELLO_VARIABLES = tuple(_FORWARDED)
+HELLO_NAMES = tuple(_FORWARDED.values())  # of those variables in the environment
+HELLO_KEYS = (*HELLO_VARIABLES, *_FOUND)
 
 
 class Frame(ctypes.Structure):

@@ -41,7 +41,7 @@ def misfits(config: Config, cards: Sequence[CardReading]) -> Iterator[str]:
         if find_card(found, reservation.device) is None:
             cause = f"this machine has no GPU {reservation.device}{ambiguity(found, reservation.device)}"
             yield f"reservations.{reservation.name}: {cause}"
-    if (limit := config.default_limit) and not limit.is_max:
+    if not (limit := config.defaults.limit).is_max:
         fitting = [size for gpu in found if (size := limit.of(gpu.capacity_bytes)) <= gpu.capacity_bytes]
         if not fitting:
             yield f"defaults.limit: no GPU has {limit} to give, so a job that names no limit is refused"

@@ -180,7 +180,7 @@ class Broker:
             text = f"anyone may write to {self._folder.path}, and so could replace the broker's sockets"
             self._troubles.report("folder", text)
         # A broker that a job started leaves alone the cards that none of its jobs uses.
-        if self._idle_seconds is None and self._engine.rules.config.default_allocator != "direct":
+        if self._idle_seconds is None and self._engine.rules.config.defaults.allocator != "direct":
             for slabs in self._slabs.values():
                 slabs.test_soon()
         self._listen({CONTROL_SOCKET_NAME, wire.SOCKET_NAME})

@@ -10,9 +10,9 @@ import sys
 from gpuquota.cli.integrations.guide import Choices, Guide, one_line
 from gpuquota.cli.options import checked
 from gpuquota.cli.output import say
-from gpuquota.quota.settings import parse_name
 from gpuquota.quota.sizes import parse_size
 from gpuquota.quota.text import quoted
+from gpuquota.quota.values import parse_name
 
 EXAMPLES = """\
   gpuquota integrate systemd | sudo sh -e

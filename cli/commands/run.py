@@ -22,9 +22,9 @@ from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import CannotStart, Rendezvous
 from gpuquota.clients.api.reservation import Reservation, environment_for
 from gpuquota.clients.environment import without_job
-from gpuquota.quota import messages
+from gpuquota.quota import messages, tree
 from gpuquota.quota.errors import InvalidValue
-from gpuquota.quota.sizes import parse_duration, parse_size
+from gpuquota.quota.options import FLAG, Options, given_in
 from gpuquota.quota.text import quoted
 
 EXAMPLES = """\
@@ -37,37 +37,27 @@ EXAMPLES = """\
 FAILURE = 125
 _CANNOT_EXECUTE = 126
 _NOT_FOUND = 127
-_CHECKS = {"limit": parse_size, "request": parse_size, "wait": parse_duration}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "gpuquota run --limit SIZE [options] -- CMD..."
-    add = parser.add_argument
-    size = checked(parse_size)
-    add("--limit", metavar="SIZE", type=size, help="the cap per GPU, context included: 4GiB, 25%% or max")
-    add("--request", metavar="SIZE", type=size, help="the guaranteed part of it (default: all)")
-    add("--name", help="the job's name (default: from the command)")
-    add(
-        "--wait",
-        metavar="TIME",
-        type=checked(parse_duration),
-        help="give up after 0, 30s, 2h (default: never)",
-    )
-    where = parser.add_mutually_exclusive_group().add_argument
-    where("--gpus", metavar="N", type=int, help="how many GPUs, all of them or none (default: 1)")
-    where("--device", metavar="LIST", help="these GPUs in this order: indexes as in status, or UUIDs")
-    add("--hold", action="store_true", help="take the request from the card now, out of unmanaged reach")
-    add("--on-pressure", metavar="CMD", help="a shell command to run when the job is asked to give back")
-    add("--measure", action="store_true", help="print the job's peak and the limit to ask for")
-    add("--allocator", metavar="KIND", help="auto (default), pool or direct")
-    add("--scope", help="tree: one limit for all its processes (default); process: one each")
-    add("--spill", metavar="TIERS", help="where blocks go past the limit, like peer:8GiB,host:16GiB")
+    where = parser.add_mutually_exclusive_group()
+    for name, option in given_in(FLAG).items():
+        add, text = (
+            (where if name in ("gpus", "device") else parser).add_argument,
+            option.help.replace("%", "%%"),
+        )
+        if option.metavar:
+            add(option.flag, metavar=option.metavar, type=checked(option.parse), help=text)
+        else:
+            add(option.flag, action="store_const", const=True, help=text)
     add_command(parser)
 
 
-def main(options: argparse.Namespace) -> int:
-    command = command_of(options)
-    request = _request(options, command)
+def main(arguments: argparse.Namespace) -> int:
+    command, options = command_of(arguments), _options(arguments)
+    request = terms.reservation_request(command, options)
+    request.runs_command = True
     if not _exists(command[0]):  # a misspelt command should not queue for hours first
         return _explain(command[0], errno.ENOENT)
     environ = _callers_environment()
@@ -76,12 +66,12 @@ def main(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         return exit_like(-signal.SIGINT)
     except CannotStart:
-        if options.measure or request.gpus or request.devices or request.hold or _has_driver():
+        if options.measure or options.gpus or options.device or options.hold or _has_driver():
             raise
         # With no driver there is nothing to reserve. The shim explains that to a command that wants a GPU.
         return exit_like(_supervise(command, environment_for(request, environ, os.getpid())))
 
-    if request.scope == "process":
+    if options.scope == "process":
         # Each process is admitted for itself, and would wait for ever behind a share that none of them uses.
         reservation.release()
         return exit_like(_supervise(command, reservation.environment(environ)))
@@ -98,41 +88,20 @@ def main(options: argparse.Namespace) -> int:
     return exit_like(status)
 
 
-def _request(options: argparse.Namespace, command: Sequence[str]) -> messages.Reserve:
-    def setting(name: str) -> str | None:
-        if (given := getattr(options, name)) is not None:
-            return str(given)
-        variable = f"GPUQUOTA_{name.upper()}"
-        value = os.environ.get(variable)
-        if not value and name != "limit":  # an empty limit is likelier a script's mistake than a choice
-            return None
-        if value is not None and name in _CHECKS:
-            try:
-                _CHECKS[name](value)
-            except InvalidValue as error:
-                raise InvalidValue(f"{variable}: {error}") from None
-        return value
-
-    # Inside another job, the request in the environment goes with that job's limit.
-    is_nested = options.limit is not None and "GPUQUOTA_JOB" in os.environ
-    request = terms.reservation_request(
-        command,
-        limit=(options.limit or "max") if options.measure else setting("limit"),
-        request=options.request if is_nested else setting("request"),
-        name=setting("name"),
-        gpus=options.gpus,
-        device=options.device,
-        wait=setting("wait"),
-        hold=options.hold,
-        # The unused part of a slab is no need of the job's.
-        allocator=setting("allocator") or ("direct" if options.measure else None),
-        scope=setting("scope"),
-        spill=setting("spill"),
-    )
-    if request.scope == "process" and (options.measure or options.hold or options.on_pressure):
+def _options(arguments: argparse.Namespace) -> Options:
+    flags = Options.parse({name: getattr(arguments, name) for name in given_in(FLAG)})
+    environ = dict(os.environ)
+    if "limit" in flags and "GPUQUOTA_JOB" in environ:
+        environ.pop("GPUQUOTA_REQUEST", None)  # it goes with the limit of the job around this one
+    elif flags.measure:
+        flags = flags.replace(limit=flags.limit)  # max, whatever the variable says
+    elif tree.place_of(environ) == tree.OWN:
+        tree.leave_parent(environ)
+    options = Options.from_variables(environ, but=flags.texts()) | flags
+    if options.scope == "process" and (options.measure or options.hold or options.on_pressure):
         raise InvalidValue("--measure, --hold and --on-pressure need one job, not one for each process")
-    request.runs_command = True
-    return request
+    # The unused part of a slab is no need of the job's.
+    return Options(allocator="direct" if options.measure else None) | options
 
 
 def _supervise(

@@ -15,7 +15,9 @@ from gpuquota.clients.api.reservation import Reservation
 from gpuquota.clients.api.usage import Usage
 from gpuquota.quota import messages
 from gpuquota.quota.errors import Error, InvalidValue
+from gpuquota.quota.options import Options
 from gpuquota.quota.text import printable
+from gpuquota.quota.values import Devices, parse_seconds
 
 
 class Client:
@@ -29,7 +31,7 @@ class Client:
     def __init__(
         self, folder: str | os.PathLike[str] | None = None, *, timeout: float = DEFAULT_TIMEOUT_SECONDS
     ) -> None:
-        if not (timeout_seconds := terms.seconds(timeout)):
+        if not (timeout_seconds := parse_seconds(timeout)):
             raise InvalidValue("a client's timeout must be above zero")
         self._control = Control(Rendezvous(folder), timeout=timeout_seconds)
         self._jobs: set[Job] = set()
@@ -44,30 +46,23 @@ class Client:
         timeout: float | str | None = None,
         name: str | None = None,
         gpus: int | None = None,
-        device: terms.Devices | None = None,
+        device: Devices | None = None,
         hold: bool = False,
         allocator: str | None = None,
         spill: str | None = None,
         on_wait: Callable[[str], object] = tell_user,
+        **options: object,
     ) -> Job:
         """Waits for a share of `gpus` cards (one by default) or of the cards `device`: all of them or none.
 
         `limit` is the cap on each card, and `request` the guaranteed part of it. While it waits, `on_wait`
         gets the reason. Raises DeviceFull after `timeout` (by default GPUQUOTA_WAIT, else never), or at once
-        if the job could never fit.
+        if the job could never fit. The other keywords are the options of `gpuquota run`.
         """
-        wanted = terms.reservation_request(
-            sys.orig_argv,
-            limit=limit,
-            request=request,
-            name=name,
-            gpus=gpus,
-            device=device,
-            wait=os.environ.get("GPUQUOTA_WAIT") or None if timeout is None else timeout,
-            hold=hold,
-            allocator=allocator,
-            spill=spill,
-        )
+        wait = os.environ.get("GPUQUOTA_WAIT") or None if timeout is None else timeout
+        options = {"limit": limit, "request": request, "name": name, "wait": wait, "gpus": gpus} | options
+        options |= {"device": device, "hold": bool(hold), "allocator": allocator, "spill": spill}
+        wanted = terms.reservation_request(sys.orig_argv, Options.from_keywords(options))
         job = Job(self._control, Reservation(self._open(), wanted, on_wait))
         self._jobs.add(job)
         self._jobs.difference_update([each for each in self._jobs.copy() if each.is_closed])
@@ -113,7 +108,7 @@ class Client:
 
         if job is None and not all:
             raise InvalidValue("name the job to stop, or pass all=True for all of your own")
-        request = messages.Stop(None if job is None else _key(job), terms.seconds(grace), bool(all))
+        request = messages.Stop(None if job is None else _key(job), parse_seconds(grace), bool(all))
         return stopping.stop(self._open(), request).jobs
 
     def remove(self, name: str, *, user: str | None = None) -> list[messages.BufferStatus]:
@@ -126,7 +121,7 @@ class Client:
 
     def events(self, timeout: float | str | None = None) -> Events:
         """Subscribes now. Iterating waits for each event, and ends after `timeout` with none."""
-        events = Events(self._open(), None if timeout is None else terms.seconds(timeout))
+        events = Events(self._open(), None if timeout is None else parse_seconds(timeout))
         self._subscriptions.add(events)
         return events
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gpuquota.clients.api.channel import RETRY_SECONDS, Control
 from gpuquota.clients.api.reservation import Reservation
-from gpuquota.clients.api.terms import seconds, size_text
+from gpuquota.clients.api.terms import size_text
 from gpuquota.clients.api.usage import Usage
 from gpuquota.quota import messages
 from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob
-from gpuquota.quota.settings import parse_buffer_name
 from gpuquota.quota.sizes import parse_bytes
+from gpuquota.quota.values import parse_buffer_name, parse_seconds
 
 if TYPE_CHECKING:
     from gpuquota.clients.buffers.buffer import Buffer
@@ -210,7 +210,7 @@ def resize_request(job: str, limit: str | int | None, request: str | int | None)
 
 
 def _seconds(timeout: float | str | None) -> float:
-    return math.inf if timeout is None else seconds(timeout)
+    return math.inf if timeout is None else parse_seconds(timeout)
 
 
 def _relieve(_: messages.Event) -> None:

@@ -12,8 +12,9 @@ import msgspec
 from gpuquota.clients.api.channel import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
 from gpuquota.clients.api.rendezvous import BrokerLost
 from gpuquota.clients.environment import job_environment
-from gpuquota.quota import messages
+from gpuquota.quota import messages, reserve
 from gpuquota.quota.errors import Error
+from gpuquota.quota.options import VARIABLE, given_in
 
 _RELEASE_SECONDS = 2.0  # a hung broker must not hold up the end of a job
 _HOLD_SECONDS = 60.0  # to start a holder and take the memory from the card
@@ -22,17 +23,15 @@ _MAX_RETRY_SECONDS = 0.5
 
 def environment_for(request: messages.Reserve, environ: Mapping[str, str], pid: int) -> dict[str, str]:
     """A copy of `environ` with the job's settings in place of those that it had."""
+    texts = reserve.options_of(request).texts()
+    # GPUQUOTA_NAME would name the jobs that its children split off, too.
+    settings = {name: texts.get(name) for name in given_in(VARIABLE) if name != "name"}
     return job_environment(
         {key: value for key, value in environ.items() if key != "GPUQUOTA_NAME"},
         token=request.token,
         name=request.name,
         pid=pid,
-        limit=request.limit,
-        request=request.request,
-        allocator=request.allocator,
-        wait=None if request.wait_seconds is None else f"{round(request.wait_seconds * 1000)}ms",
-        scope=request.scope,
-        spill=request.spill,
+        **settings,
     )
 
 
@@ -77,10 +76,14 @@ class Reservation:
 
     def hello(self) -> dict[str, str]:
         """What a process of the job tells the broker about it (`wire.HELLO_KEYS`)."""
-        from gpuquota.quota.wire import HELLO_KEYS
+        from gpuquota.quota.wire import HELLO_NAMES, HELLO_VARIABLES
 
         environ = self.environment({})
-        found = {key: value for key in HELLO_KEYS if (value := environ.get(f"GPUQUOTA_{key.upper()}"))}
+        found = {
+            key: environ[name]
+            for key, name in zip(HELLO_VARIABLES, HELLO_NAMES, strict=True)
+            if name in environ
+        }
         return found | {"gpus": str(len(self.uuids))}
 
     def keep(

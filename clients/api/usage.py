@@ -7,7 +7,7 @@ import msgspec
 
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import Rendezvous
-from gpuquota.quota import messages
+from gpuquota.quota import messages, tree
 from gpuquota.quota.errors import NoSuchJob
 from gpuquota.quota.sizes import parse_size
 
@@ -55,11 +55,7 @@ def usage() -> Usage:
 
 
 def _inherited_token() -> list[str]:
-    token, limit, root_limit = (os.environ.get(f"GPUQUOTA_{key}") for key in ("JOB", "LIMIT", "JOB_LIMIT"))
-    is_own_job = os.environ.get("GPUQUOTA_SCOPE", "").strip().lower() == "process" or (
-        limit and (not root_limit or parse_size(limit) != parse_size(root_limit))
-    )
-    return [token] if token and not is_own_job else []
+    return [os.environ["GPUQUOTA_JOB"]] if tree.place_of(os.environ) == tree.SHARED else []
 
 
 def _before_admission(control: Control) -> Usage:
@@ -76,4 +72,5 @@ def _before_admission(control: Control) -> Usage:
 
     limit = os.environ.get("GPUQUOTA_LIMIT")
     name = os.environ.get("GPUQUOTA_NAME") or os.environ.get("GPUQUOTA_JOB_NAME", "")
-    return Usage(None, name, size_bytes(limit), size_bytes(os.environ.get("GPUQUOTA_REQUEST") or limit))
+    limit_bytes, request_bytes = size_bytes(limit), size_bytes(os.environ.get("GPUQUOTA_REQUEST") or limit)
+    return Usage(None, name, limit_bytes, min(request_bytes, limit_bytes or request_bytes))

@@ -3,7 +3,8 @@ set(wire_h "${CMAKE_CURRENT_BINARY_DIR}/generated/wire.h")
 add_custom_command(
   OUTPUT "${wire_h}"
   COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/cmake/wire_header.py" "${wire_py}" "${wire_h}"
-  DEPENDS "${wire_py}" "${PROJECT_SOURCE_DIR}/cmake/wire_header.py")
+  DEPENDS "${wire_py}" "${PROJECT_SOURCE_DIR}/quota/options.py" "${PROJECT_SOURCE_DIR}/quota/tree.py"
+          "${PROJECT_SOURCE_DIR}/cmake/wire_header.py")
 
 # The shim carries pressure.py, for Pythons that lack the package.
 set(pressure_py "${PROJECT_SOURCE_DIR}/clients/pressure.py")

@@ -157,7 +157,7 @@ def _spill_facts(job: Job) -> Facts:
             places[place] += size_bytes
     counted = {uuid: sum(a.counted_bytes for a in share.active) for uuid, share in job.guests.items()}
     yield places == Counter(counted | {HOST: job.host_bytes}), "what is spilled is counted where it went"
-    tiers = job.settings.spill
+    tiers = job.options.spill
     peer_bytes = sum(share.charged_bytes for share in job.guests.values())
     yield peer_bytes <= tiers.peer_bytes and job.host_bytes <= tiers.host_bytes, "a spill is within its caps"
 

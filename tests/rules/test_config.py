@@ -7,6 +7,7 @@ import pytest
 
 from gpuquota.quota.config import Config, Idle, Reservation, parse_config
 from gpuquota.quota.errors import ConfigError
+from gpuquota.quota.options import Options
 from gpuquota.quota.sizes import Size
 from support import GiB, MiB
 
@@ -14,7 +15,7 @@ TEXT = (Path(__file__).parent / "version1" / "config.toml").read_text()
 MEANING = Config(
     admins=frozenset({"user0"}),
     headroom_bytes=512 * MiB,
-    default_limit=Size(8 * GiB),
+    defaults=Options(limit=Size(8 * GiB)),
     default_quota_bytes=24 * GiB,
     user_quota_bytes={"user1": 40 * GiB},
     group_quota_bytes={"students": 80 * GiB},
@@ -39,8 +40,8 @@ def test_same_meaning_however_it_was_saved(how):
 
 def test_users_own_allocator_goes_before_the_default():
     config = parse_config(b'[defaults]\nallocator = " Direct"\n[users.user1]\nallocator = "pool"')
-    assert [config.allocator_of(user) for user in ("user0", "user1")] == ["direct", "pool"]
-    assert Config().allocator_of("user0") == "auto"
+    assert [config.defaults_of(user).allocator for user in ("user0", "user1")] == ["direct", "pool"]
+    assert Config().defaults_of("user0").allocator == "auto"
 
 
 def test_empty_file_is_the_defaults():

@@ -50,7 +50,7 @@ def test_version_1_store_gives_the_same_ledger():
             job.user.name,
             len(job.members),
             job.claimed_bytes,
-            str(job.settings.limit),
+            str(job.options.limit),
             len(job.waiters),
         )
         for job in rules.ledger.jobs.values()

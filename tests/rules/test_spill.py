@@ -7,7 +7,7 @@ from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import HOST
-from gpuquota.quota.settings import Spill, parse_spill
+from gpuquota.quota.values import Spill, parse_spill
 from support import GiB, MiB
 from support.model.process import WAITING
 

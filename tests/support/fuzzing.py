@@ -16,8 +16,9 @@ from gpuquota.quota.config import parse_config
 from gpuquota.quota.errors import ConfigError, InvalidValue
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.settings import parse_greeting, parse_spill
+from gpuquota.quota.rules.jobs.greeting import parse_greeting
 from gpuquota.quota.sizes import MAX_BYTES, MAX_SECONDS, format_duration, parse_duration, parse_size
+from gpuquota.quota.values import parse_spill
 from support import ROOT, GiB
 from support.model.world import World
 

@@ -8,11 +8,9 @@
 #define PREFIX "GPUQUOTA_"
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-enum { MAX_VALUE_BYTES = 512, MAX_KEY_BYTES = 16 };
+enum { MAX_VALUE_BYTES = 512, LATER_BYTES = 1024 /* for what is added after the variables */ };
 
-static const char *const keys[] = {WIRE_HELLO_VARIABLES};
-_Static_assert((COUNT(keys) + 3) * (MAX_KEY_BYTES + MAX_VALUE_BYTES + 2) <= WIRE_MAX_TEXT_BYTES,
-               "every entry of a HELLO must fit");
+static const char *const keys[] = {WIRE_HELLO_VARIABLES}, *const names[] = {WIRE_HELLO_NAMES};
 
 static const char *find(char *const *environment, const char *prefix, const char *name) {
     size_t prefix_length = strlen(prefix), name_length = strlen(name);
@@ -62,10 +60,14 @@ char *const *settings_environment(void) {
     return settings_find(at_load, "JOB") && !settings_find(environ, "JOB") ? at_load : environ;
 }
 
+static bool fits(const struct hello *hello, const char *key, const char *value, size_t spare_bytes) {
+    return hello->length + strlen(key) + strnlen(value, MAX_VALUE_BYTES) + 2 + spare_bytes <= sizeof hello->text;
+}
+
 void hello_add(struct hello *hello, const char *key, const char *value) {
-    size_t key_length = strlen(key), value_length = strnlen(value, MAX_VALUE_BYTES);
-    if (hello->length + key_length + value_length + 2 > sizeof hello->text)
+    if (!fits(hello, key, value, 0))
         return;
+    size_t key_length = strlen(key), value_length = strnlen(value, MAX_VALUE_BYTES);
     char *at = mempcpy(hello->text + hello->length, key, key_length);
     *at++ = '=';
     at = mempcpy(at, value, value_length);
@@ -76,10 +78,11 @@ void hello_add(struct hello *hello, const char *key, const char *value) {
 void hello_start(struct hello *hello, char *const *environment) {
     hello->length = 0;
     for (size_t index = 0; index < COUNT(keys); index++) {
-        char name[MAX_KEY_BYTES] = "";
-        for (size_t at = 0; keys[index][at]; at++) /* not toupper, which follows the program's locale */
-            name[at] = keys[index][at] == '_' ? '_' : (char)(keys[index][at] - 'a' + 'A');
-        const char *value = settings_find(environment, name);
+        const char *value = find(environment, "", names[index]);
+        if (value && !fits(hello, keys[index], value, LATER_BYTES)) {
+            hello_add(hello, "too_long", "1"); /* the broker refuses it: no setting is lost in silence */
+            return;
+        }
         if (value)
             hello_add(hello, keys[index], value);
     }

@@ -118,7 +118,7 @@ def _make_up(ledger: Ledger) -> None:
 def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
     job = waiter.job
     try:
-        cards = placement.possible(job, job.settings, waiter.cards, waiter.count)
+        cards = placement.possible(job, job.options, waiter.cards, waiter.count)
     except errors.Error as error:  # the config has changed, or the job was resized
         refuse(ledger, waiter, error)
         return
@@ -220,7 +220,7 @@ def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: fl
     text = f"{wording.named(job)} could not have {wording.wanted(waiter)}{after}: {wording.obstacle(waiter)}"
     error: errors.Error = errors.DeviceFull(text)
     if isinstance(budget, Budget):
-        request_bytes = waiter.count * room.least_request_bytes(job.settings, waiter.cards[0])
+        request_bytes = waiter.count * room.least_request_bytes(job.options, waiter.cards[0])
         error = errors.QuotaExceeded(text, request_bytes, budget.claimed_bytes, budget.quota_bytes)
     advice = "Ask for less, or wait longer with GPUQUOTA_WAIT."
     if holds:
@@ -251,7 +251,7 @@ def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) ->
         lifecycle.admit(ledger, share, share.request_bytes)
         for demand in share.demands:
             demand.since = ledger.now
-        if job.hold and waiter.reserves:
+        if job.options.hold and waiter.reserves:
             hold.begin(ledger, share)
         text = (
             f"{wording.named(job)} is admitted to GPU {card.index}, with a request of "
@@ -277,7 +277,7 @@ def _count_overtakes(ledger: Ledger, admitted: Waiter, cards: list[Card]) -> Non
 def _need_bytes(job: Job, card: Card) -> int:
     """By how much its claim would grow. It may have one already, for its dead."""
     share = job.shares.get(card.uuid)
-    return max(0, room.least_request_bytes(job.settings, card) - (share.claim_bytes if share else 0))
+    return max(0, room.least_request_bytes(job.options, card) - (share.claim_bytes if share else 0))
 
 
 def _lack_bytes(job: Job, card: Card) -> int:

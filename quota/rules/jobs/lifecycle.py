@@ -3,29 +3,31 @@
 from gpuquota.quota.bounds import MAX_JOBS_PER_USER
 from gpuquota.quota.errors import Error, NotPermitted
 from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
+from gpuquota.quota.options import Options
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Peer, Process
 from gpuquota.quota.rules.memory import hold
-from gpuquota.quota.rules.state import entries, phases, wording
+from gpuquota.quota.rules.state import entries, phases, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Member, Owner, Share, Waiter
 from gpuquota.quota.rules.state.phases import Change
-from gpuquota.quota.settings import Settings
 from gpuquota.quota.sizes import GIB
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import printable
 
 
-def draft(ledger: Ledger, peer: Peer, token: str, settings: Settings, command: str) -> Job:
+def draft(ledger: Ledger, peer: Peer, token: str, options: Options, command: str) -> Job:
     """A job that is not in the ledger until `enter`, so that it can still be refused without a trace."""
     user = entries.user_of(ledger, peer.uid, peer.user)
     if len(user.jobs) >= MAX_JOBS_PER_USER:
         raise NotPermitted(
             f"{user.name} has {MAX_JOBS_PER_USER} jobs, the most allowed. Wait for some to end"
         )
+    if options.request == options.job_request and room.request_is_above_limit(options, ledger.cards.values()):
+        options = options.replace(request=None)  # it came with the parent's limit: see `tree.leave_parent`
     job_id = str(ledger.last_id + 1)
     key = f"{ledger.salt}-{job_id}"
-    job = Job(key, job_id, user, peer.groups, token, settings, printable(command), ledger.now)
+    job = Job(key, job_id, user, peer.groups, token, options, printable(command), ledger.now)
     job.budgets = entries.budgets_of(ledger, job)
     return job
 

@@ -23,7 +23,7 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
     job, failed = member.job, card.self_test == "failed"
     if not event.resumed:
         if not (card.uuid in job.shares and job.shares[card.uuid].admitted):
-            placement.possible(job, job.settings, [card], 1)
+            placement.possible(job, job.options, [card], 1)
         if failed and member.allocator == "pool" and member.role == "cuda":
             raise Error(
                 f"the allocator pool cannot work on GPU {card.index}, where the self-test failed "
@@ -36,7 +36,7 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
     if event.resumed:
         _resume(ledger, account, event)
     pool = member.role == "buffers" or (member.allocator != "direct" and not failed)
-    tiers = job.settings.spill
+    tiers = job.options.spill
     ledger.answers.append(do.Opened(event.ticket, pool, tiers.peer_bytes > 0, tiers.host_bytes > 0))
 
 

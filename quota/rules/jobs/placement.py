@@ -3,10 +3,10 @@
 from gpuquota.quota.devices import ambiguity, find_card
 from gpuquota.quota.errors import DeviceFull, InvalidValue
 from gpuquota.quota.messages import Reserve
+from gpuquota.quota.options import Options
 from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job
-from gpuquota.quota.settings import Settings
 from gpuquota.quota.text import quoted
 
 
@@ -40,14 +40,14 @@ def candidates(ledger: Ledger, request: Reserve) -> tuple[list[Card], int]:
     return cards, count
 
 
-def possible(job: Job, settings: Settings, cards: list[Card], count: int) -> list[Card]:
+def possible(job: Job, options: Options, cards: list[Card], count: int) -> list[Card]:
     """Those that could ever serve the job. Raises if they are too few."""
-    misfits = {card: room.misfit(job, settings, card) for card in cards}
+    misfits = {card: room.misfit(job, options, card) for card in cards}
     fitting = [card for card in cards if not misfits[card]]
     if len(fitting) < count:
         largest_first = sorted(cards, key=lambda card: -card.capacity_bytes)
         raise next(error for card in largest_first if (error := misfits[card]))
-    least_bytes = sum(sorted(room.least_request_bytes(settings, card) for card in fitting)[:count])
+    least_bytes = sum(sorted(room.least_request_bytes(options, card) for card in fitting)[:count])
     if error := room.over_quota(job, least_bytes):
         raise error
     return fitting
@@ -58,7 +58,7 @@ def best(job: Job, cards: list[Card], count: int) -> list[Card]:
 
     def rank(card: Card) -> tuple[bool, bool, int]:
         room_bytes = room.on_card(job, card)
-        if room.takes_available(job.settings):
+        if room.takes_available(job.options):
             return room.slot_of(job, card) is None, False, -room_bytes
         return room.slot_of(job, card) is None, room_bytes == card.capacity_bytes, room_bytes
 

@@ -20,9 +20,9 @@ from gpuquota.quota.rules.state import entries, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import NEVER, Card, Member, SharedBuffer, User, Wish
 from gpuquota.quota.rules.state.tuning import BUFFER_UNIT_BYTES, FRESH_SAMPLE_SECONDS, GIVE_BACK_SECONDS
-from gpuquota.quota.settings import parse_buffer_name
 from gpuquota.quota.sizes import MAX_BYTES, format_duration
 from gpuquota.quota.sizes import format_bytes as fmt
+from gpuquota.quota.values import parse_buffer_name
 
 
 def handle(ledger: Ledger, event: on.BufferInput) -> None:

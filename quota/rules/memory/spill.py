@@ -99,7 +99,7 @@ def choose_peers(job: Job, visible: list[Card]) -> list[Card]:
         if card not in own and not card.problem and any(card.uuid not in home.unreachable for home in own)
     ]
     peers: list[Card] = []
-    lack_bytes = job.settings.spill.peer_bytes
+    lack_bytes = job.options.spill.peer_bytes
     for card in sorted(reachable, key=lambda card: -card.available_bytes):
         if lack_bytes > 0 and (card.available_bytes > 0 or not peers):
             peers.append(card)
@@ -108,7 +108,7 @@ def choose_peers(job: Job, visible: list[Card]) -> list[Card]:
 
 
 def _cap_bytes(job: Job, place: str) -> int:
-    return job.settings.spill.host_bytes if place == HOST else job.settings.spill.peer_bytes
+    return job.options.spill.host_bytes if place == HOST else job.options.spill.peer_bytes
 
 
 def _spent_bytes(job: Job, place: str) -> int:

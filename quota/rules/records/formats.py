@@ -12,6 +12,7 @@ from gpuquota.quota.rules.state.model import Role
 
 VERSION = 1
 LAST_ID_KEY = "last_id"
+OPTIONS_WITH_FIELDS = ("name", "limit", "request", "spill", "hold")
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -90,6 +91,7 @@ class Job(Record, kw_only=True):
     integrated_at: float
     spill: str = ""
     guests: dict[str, Remains] = {}
+    options: dict[str, str] = {}  # those that have no field above, as text
     detached: bool = False  # it has an owner that is no process
 
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 import msgspec
 
 from gpuquota.quota.errors import Error
+from gpuquota.quota.options import OPTIONS, Options
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import HOST, Restore
 from gpuquota.quota.rules.jobs import joining, lifecycle, members
@@ -22,8 +23,6 @@ from gpuquota.quota.rules.state.model import (
     SharedBuffer,
     Waiter,
 )
-from gpuquota.quota.settings import NO_SPILL, Settings, parse_spill
-from gpuquota.quota.sizes import parse_size
 from gpuquota.quota.text import printable
 
 T = TypeVar("T")
@@ -83,12 +82,12 @@ def _load_user(ledger: Ledger, data: bytes) -> None:
 
 def _load_job(ledger: Ledger, data: bytes) -> None:
     record = _decode(data, formats.Job)
-    settings = Settings(
-        record.name,
-        parse_size(record.limit),
-        parse_size(record.request) if record.request else None,
-        parse_spill(record.spill) if record.spill else NO_SPILL,
+    # A later release's option is no reason to lose a running job.
+    texts = {name: text for name, text in record.options.items() if name in OPTIONS}
+    texts |= {"limit": record.limit, "spill": record.spill} | (
+        {"request": record.request} if record.request else {}
     )
+    options = Options.parse(texts).replace(name=record.name, hold=record.hold)
     user = entries.user_of(ledger, record.uid, record.user)
     job = Job(
         key=record.key,
@@ -96,14 +95,13 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
         user=user,
         groups=record.groups,
         token=record.token,
-        settings=settings,
+        options=options,
         command=record.command,
         submitted_at=record.submitted_at,
         branch=record.branch,
         reserved=record.reserved,
         reserved_gpus=[uuid for uuid in record.order if uuid in record.shares and uuid in ledger.cards],
         stopped_by=record.stopped_by,
-        hold=record.hold,
         resized=record.resized,
         exit_status=record.exit_status,
         denials=record.denials,
@@ -148,7 +146,7 @@ def _load_share(ledger: Ledger, job: Job, card: Card, stored: formats.Share) -> 
     share.promised_bytes, share.peak_bytes = stored.promised_bytes, stored.peak_bytes
     share.admitted_at = stored.admitted_at
     _load_remains(ledger, share, stored.remains)
-    if job.hold and share.admitted and card.uuid in job.reserved_gpus:
+    if job.options.hold and share.admitted and card.uuid in job.reserved_gpus:
         hold.begin(ledger, share)
 
 

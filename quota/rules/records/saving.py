@@ -51,16 +51,20 @@ def _user(user: User) -> formats.User:
 
 
 def _job(job: Job) -> formats.Job:
-    settings, owner = job.settings, job.owner
+    options, owner = job.options, job.owner
     return formats.Job(
         key=job.key,
         id=job.id,
         uid=job.user.uid,
         user=job.user.name,
-        name=settings.name,
-        limit=str(settings.limit),
-        request=str(settings.request) if settings.request else None,
-        spill=str(settings.spill),
+        name=options.name,
+        limit=str(options.limit),
+        request=str(options.request) if options.request else None,
+        spill=str(options.spill),
+        hold=options.hold,
+        options={
+            name: text for name, text in options.texts().items() if name not in formats.OPTIONS_WITH_FIELDS
+        },
         shares={uuid: _share(share) for uuid, share in job.shares.items()},
         guests={uuid: _remains(share) for uuid, share in job.guests.items() if share.remains},
         waiters=[_waiter(waiter) for waiter in job.waiters],
@@ -74,7 +78,6 @@ def _job(job: Job) -> formats.Job:
         detached=bool(owner and not owner.process),
         runs_command=bool(owner and owner.runs_command),
         reserved=job.reserved,
-        hold=job.hold,
         order=job.reserved_gpus,
         orphaned=job.phase in (Phase.ORPHANED, Phase.ORPHAN_WAITING),
         resized=job.resized,

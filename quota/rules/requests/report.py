@@ -40,7 +40,7 @@ def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobSt
     for waiter in job.waiters:
         for card in wording.likeliest(waiter):
             if card.uuid not in job.shares:
-                sizes = room.limit_bytes(job.settings, card), room.least_request_bytes(job.settings, card)
+                sizes = room.limit_bytes(job.options, card), room.least_request_bytes(job.options, card)
                 gpus.append(say.ShareStatus(card.uuid, *sizes, 0, 0, 0, 0, card.index))
     reasons = [wording.waiting(waiter) for waiter in job.waiters]
     over = [share for share in job.shares.values() if share.over_limit]

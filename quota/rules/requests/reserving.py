@@ -3,8 +3,9 @@
 import math
 
 from gpuquota.quota import messages as say
-from gpuquota.quota import settings as read
 from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob, NotPermitted
+from gpuquota.quota.options import Options
+from gpuquota.quota.reserve import options_of
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
 from gpuquota.quota.rules.jobs import admission, lifecycle, placement
 from gpuquota.quota.rules.memory import hold, spill
@@ -12,13 +13,13 @@ from gpuquota.quota.rules.requests import report
 from gpuquota.quota.rules.state import wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job, Owner, Waiter
-from gpuquota.quota.sizes import MAX_SECONDS, parse_size
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import message, printable
+from gpuquota.quota.values import parse_token
 
 
 def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> None:
-    job = _find(ledger, peer, read.parse_token(body.token))
+    job = _find(ledger, peer, parse_token(body.token))
     if not (job and job.owner):
         job = _begin(ledger, job, peer, body)
     owner = job.owner
@@ -43,40 +44,32 @@ def _find(ledger: Ledger, peer: Peer, token: str) -> Job | None:
 
 def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -> Job:
     """`running` is the job as its processes made it again, if the store was lost."""
-    settings = _settings(ledger, body)
     cards, count = placement.candidates(ledger, body)
-    job = running or lifecycle.draft(ledger, peer, body.token, settings, body.command)
-    placement.possible(job, job.settings, cards, count)
+    options = _options(ledger, peer, body)
+    job = running or lifecycle.draft(ledger, peer, body.token, options, body.command)
+    placement.possible(job, job.options, cards, count)
     if not running:
         lifecycle.enter(ledger, job)
-    job.hold = body.hold
+    job.options = job.options.replace(hold=options.hold or None)
     lifecycle.own(
         ledger, job, Owner(None if body.detached else peer.process, body.runs_command), peer.process
     )
     lifecycle.keep(job, [share.card for share in job.shares.values() if share.admitted])
     if not job.reserved_gpus:
-        lifecycle.enqueue(ledger, Waiter(job, cards, count, ledger.now, body.wait_seconds, reserves=True))
+        lifecycle.enqueue(ledger, Waiter(job, cards, count, ledger.now, options.wait, reserves=True))
     for uuid in job.reserved_gpus:
-        if job.hold and not job.shares[uuid].ballast:
+        if job.options.hold and not job.shares[uuid].ballast:
             hold.begin(ledger, job.shares[uuid])
     return job
 
 
-def _settings(ledger: Ledger, body: say.Reserve) -> read.Settings:
-    limit = ledger.config.default_limit if body.limit is None else parse_size(body.limit)
-    if limit is None:
-        raise InvalidValue("the job needs a limit: the config has no default. Try --limit 4GiB")
+def _options(ledger: Ledger, peer: Peer, body: say.Reserve) -> Options:
     if body.wait_seconds is not None and not (math.isfinite(body.wait_seconds) and body.wait_seconds >= 0):
         raise InvalidValue(f"cannot wait for {body.wait_seconds} seconds")
-    if body.wait_seconds is not None:
-        body.wait_seconds = min(body.wait_seconds, MAX_SECONDS)
-    if body.allocator:
-        read.parse_allocator(body.allocator)
-    if body.scope:
-        read.parse_scope(body.scope)
-    tiers = read.parse_spill(body.spill) if body.spill else read.NO_SPILL
-    request = None if body.request is None else parse_size(body.request)
-    return read.Settings(read.parse_name(body.name), limit, request, tiers)
+    options = ledger.config.defaults_of(peer.user) | options_of(body)
+    if "limit" not in options:
+        raise InvalidValue("the job needs a limit: the config has no default. Try --limit 4GiB")
+    return options
 
 
 def confirm(ledger: Ledger) -> None:
@@ -97,11 +90,11 @@ def confirm(ledger: Ledger) -> None:
                 )
                 ledger.tell_owner(job, say.Waiting(message(warning)))
         peers = [card.uuid for card in spill.choose_peers(job, placement.visible(ledger, owner.visible))]
-        if job.settings.spill.peer_bytes and not peers and len(shares) == 1:
+        if job.options.spill.peer_bytes and not peers and len(shares) == 1:
             warning = f"GPU {shares[0].card.index} can reach no other GPU, so nothing will spill to a peer."
             ledger.tell_owner(job, say.Waiting(message(warning)))
         owner.answered = True
-        reply = say.Reserved(report.job_status(ledger, job), str(job.settings.limit), peers)
+        reply = say.Reserved(report.job_status(ledger, job), str(job.options.limit), peers)
         ledger.tell_owner(job, reply)
 
 

@@ -1,34 +1,32 @@
 """`resize`: all of a job's shares change, or none does."""
 
-from dataclasses import replace
-
 from gpuquota.quota.errors import DeviceFull, InvalidValue, QuotaExceeded
 from gpuquota.quota.messages import Resize
+from gpuquota.quota.options import Options
 from gpuquota.quota.rules.jobs import placement
 from gpuquota.quota.rules.memory import credit, pressure
 from gpuquota.quota.rules.state import entries, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job, Share
-from gpuquota.quota.settings import Settings
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import parse_size
 
 
 def resize(ledger: Ledger, job: Job, body: Resize) -> None:
-    settings = _new_settings(ledger, job, body)
+    options = _new_options(ledger, job, body)
     admitted = [share for share in job.shares.values() if share.admitted]
     for waiter in job.waiters:
-        placement.possible(job, settings, waiter.cards, waiter.count)
+        placement.possible(job, options, waiter.cards, waiter.count)
     for share in admitted:
-        if error := room.misfit(job, settings, share.card):
+        if error := room.misfit(job, options, share.card):
             raise error
     if not (admitted or job.waiters) and ledger.cards:
-        placement.possible(job, settings, list(ledger.cards.values()), 1)
+        placement.possible(job, options, list(ledger.cards.values()), 1)
     credit.collect_borrowed(ledger)
-    growth = {share: _growth_bytes(share, settings) for share in admitted}
+    growth = {share: _growth_bytes(share, options) for share in admitted}
     _check_room(job, growth)
 
-    job.settings, job.resized = settings, True
+    job.options, job.resized = options, True
     quota_spare_bytes = max(0, room.in_quotas(job) - sum(growth.values())) // max(1, len(admitted))
     for share in job.shares.values():
         if share in growth:
@@ -41,27 +39,27 @@ def resize(ledger: Ledger, job: Job, body: Resize) -> None:
             entries.set_sizes(ledger, share)
     ledger.unsaved[job] = None
     ledger.stirred = True
-    request = f" and a request of {settings.request}" if settings.request else ""
-    text = f"{wording.named(job)} now has a limit of {settings.limit}{request}"
+    request = f" and a request of {options.request}" if options.request else ""
+    text = f"{wording.named(job)} now has a limit of {options.limit}{request}"
     size_bytes = next((share.limit_bytes for share in job.shares.values()), None)
     ledger.publish("resized", job, text, size_bytes=size_bytes)
 
 
-def _new_settings(ledger: Ledger, job: Job, body: Resize) -> Settings:
+def _new_options(ledger: Ledger, job: Job, body: Resize) -> Options:
     if body.limit is None and body.request is None:
         raise InvalidValue("there is nothing to change. Give a limit, a request or both")
-    old = job.settings
-    new = old if body.limit is None else replace(old, limit=parse_size(body.limit))
+    old = job.options
+    new = old if body.limit is None else old.replace(limit=parse_size(body.limit))
     if body.request is not None:
-        return replace(new, request=parse_size(body.request))
+        return new.replace(request=parse_size(body.request))
     cards = [share.card for share in job.shares.values()] or ledger.cards.values()
-    too_large = any(room.least_request_bytes(new, card) > room.limit_bytes(new, card) for card in cards)
-    return replace(new, request=None) if too_large or old.request == old.limit else new
+    too_large = room.request_is_above_limit(new, cards)
+    return new.replace(request=None) if too_large or old.request == old.limit else new
 
 
-def _growth_bytes(share: Share, settings: Settings) -> int:
+def _growth_bytes(share: Share, options: Options) -> int:
     """Borrowed memory counts as growth too: it is about to be asked back if others wait."""
-    return max(0, room.least_request_bytes(settings, share.card) - _own_bytes(share))
+    return max(0, room.least_request_bytes(options, share.card) - _own_bytes(share))
 
 
 def _own_bytes(share: Share) -> int:

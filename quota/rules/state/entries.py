@@ -32,11 +32,11 @@ def share_of(ledger: Ledger, job: Job, card: Card) -> Share:
 
 
 def set_sizes(ledger: Ledger, share: Share, spare_bytes: int | None = None) -> None:
-    """Turns the job's settings into bytes. `max` asks for its claim and `spare_bytes`."""
+    """Turns the job's options into bytes. `max` asks for its claim and `spare_bytes`."""
     job, card = share.job, share.card
-    share.limit_bytes = room.limit_bytes(job.settings, card)
-    request_bytes = room.least_request_bytes(job.settings, card)
-    if room.takes_available(job.settings):
+    share.limit_bytes = room.limit_bytes(job.options, card)
+    request_bytes = room.least_request_bytes(job.options, card)
+    if room.takes_available(job.options):
         if spare_bytes is None:
             spare_bytes = min(room.on_card(job, card), room.in_quotas(job))
         request_bytes = max(request_bytes, share.claim_bytes + spare_bytes)

@@ -17,10 +17,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpuquota.quota.options import Options
 from gpuquota.quota.rules.inputs import Process, Reading, Seen, Ticket, WantBuffer
 from gpuquota.quota.rules.state.phases import Phase
 from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, HEADROOM_BEYOND_CONTEXT_BYTES
-from gpuquota.quota.settings import Settings
 
 NEVER = float("-inf")
 Role = Literal["cuda", "buffers", "observer"]
@@ -158,7 +158,7 @@ class Job:
     user: User
     groups: tuple[str, ...]
     token: str
-    settings: Settings
+    options: Options
     command: str
     submitted_at: float
     branch: str = ""  # set if it split off from the job that has the token
@@ -171,7 +171,6 @@ class Job:
     reserved_gpus: list[str] = field(default_factory=list)  # in the order in which it sees them
     stopped_by: str | None = None
 
-    hold: bool = False
     resized: bool = False
     exit_status: int | None = None
     denials: int = 0
@@ -191,7 +190,7 @@ class Job:
 
     @property
     def name(self) -> str:
-        return self.settings.name
+        return self.options.name
 
     @property
     def all_shares(self) -> tuple[Share, ...]:

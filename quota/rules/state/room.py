@@ -1,26 +1,32 @@
 """How much a job may have on a card. Nothing here changes anything."""
 
+from collections.abc import Iterable
+
 from gpuquota.quota import errors
+from gpuquota.quota.options import Options
 from gpuquota.quota.rules.state.model import Card, Job, Share, Slot
 from gpuquota.quota.rules.state.tuning import SMALLEST_MAX_REQUEST_BYTES
-from gpuquota.quota.settings import Settings
 from gpuquota.quota.sizes import MAX_BYTES
 from gpuquota.quota.sizes import format_bytes as fmt
 
 
-def takes_available(settings: Settings) -> bool:
+def takes_available(options: Options) -> bool:
     """Its request is whatever is available when it is admitted."""
-    return (settings.request or settings.limit).is_max
+    return (options.request or options.limit).is_max
 
 
-def limit_bytes(settings: Settings, card: Card) -> int:
-    return settings.limit.of(card.capacity_bytes)
+def limit_bytes(options: Options, card: Card) -> int:
+    return options.limit.of(card.capacity_bytes)
 
 
-def least_request_bytes(settings: Settings, card: Card) -> int:
-    if takes_available(settings):
-        return min(limit_bytes(settings, card), SMALLEST_MAX_REQUEST_BYTES)
-    return (settings.request or settings.limit).of(card.capacity_bytes)
+def least_request_bytes(options: Options, card: Card) -> int:
+    if takes_available(options):
+        return min(limit_bytes(options, card), SMALLEST_MAX_REQUEST_BYTES)
+    return (options.request or options.limit).of(card.capacity_bytes)
+
+
+def request_is_above_limit(options: Options, cards: Iterable[Card]) -> bool:
+    return any(least_request_bytes(options, card) > limit_bytes(options, card) for card in cards)
 
 
 def slot_of(job: Job, card: Card) -> Slot | None:
@@ -65,9 +71,9 @@ def reach_bytes(share: Share) -> int:
     return max(floor_bytes, min(share.limit_bytes, share.claim_bytes + more_bytes))
 
 
-def misfit(job: Job, settings: Settings, card: Card) -> errors.Error | None:
-    """Why these settings can never be served on this card."""
-    limit, request = limit_bytes(settings, card), least_request_bytes(settings, card)
+def misfit(job: Job, options: Options, card: Card) -> errors.Error | None:
+    """Why these options can never be served on this card."""
+    limit, request = limit_bytes(options, card), least_request_bytes(options, card)
     if request > limit:
         return errors.InvalidValue(
             f"the request of {fmt(request)} is above the limit of {fmt(limit)}. Lower it, or raise the limit"
@@ -75,7 +81,7 @@ def misfit(job: Job, settings: Settings, card: Card) -> errors.Error | None:
     if not 0 < limit <= card.capacity_bytes:
         kept = fmt(card.total_bytes - card.capacity_bytes)
         return errors.DeviceFull(
-            f"a limit of {settings.limit} can never fit: GPU {card.index} has "
+            f"a limit of {options.limit} can never fit: GPU {card.index} has "
             f"{fmt(card.capacity_bytes)} to give ({fmt(card.total_bytes)}, less {kept} for the driver and "
             "headroom). Ask for less, or for max"
         )

@@ -117,7 +117,7 @@ def card_use(card: Card, job: Job) -> str:
 
 def wanted(waiter: Waiter) -> str:
     card = likeliest(waiter)[0]
-    size = fmt(room.least_request_bytes(waiter.job.settings, card))
+    size = fmt(room.least_request_bytes(waiter.job.options, card))
     if waiter.count == len(waiter.cards):
         return f"{size} on {'each of ' if waiter.count > 1 else ''}{gpus(waiter.cards)}"
     return f"{size} on {'any' if waiter.count == 1 else f'each of {waiter.count}'} of {gpus(waiter.cards)}"

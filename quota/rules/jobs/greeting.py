@@ -1,0 +1,62 @@
+"""What a process says of itself in its HELLO. See `wire.HELLO_KEYS`."""
+
+from dataclasses import dataclass
+
+from gpuquota.quota import tree
+from gpuquota.quota.errors import InvalidValue
+from gpuquota.quota.options import Options
+from gpuquota.quota.sizes import Size, parse_size
+from gpuquota.quota.text import MAX_NAME_CHARS, printable
+from gpuquota.quota.values import parse_token
+from gpuquota.quota.wire import HELLO_NAMES, HELLO_VARIABLES
+
+
+@dataclass(frozen=True, slots=True)
+class Greeting:
+    options: Options
+    token: str
+    place: str  # see `tree.place_of`
+    job_limit: Size | None
+    job_name: str | None
+    job_pid: int | None
+    alone: bool  # it sees one GPU, and is no rank of a distributed launch
+    resume: str
+
+
+def parse_greeting(text: bytes) -> Greeting:
+    """Raises InvalidValue."""
+    entries = (entry.partition("=") for entry in text.decode(errors="surrogateescape").split("\0"))
+    values = {key: value for key, _, value in entries}
+    if values.get("too_long"):
+        raise InvalidValue("the job's GPUQUOTA_ variables are too long together. Check what they are set to")
+    environ = {
+        name: values[key] for key, name in zip(HELLO_VARIABLES, HELLO_NAMES, strict=True) if key in values
+    }
+    token, pid = values.get("job", ""), values.get("job_pid", "")
+    if (place := tree.place_of(environ)) == tree.OWN:
+        tree.leave_parent(environ)
+    return Greeting(
+        options=Options.from_variables(environ),
+        token=_token(token) if token.strip() else "",
+        place=place,
+        job_limit=_size_or_none(values.get("job_limit", "")),
+        job_name=printable(values.get("job_name", "").strip(), MAX_NAME_CHARS) or None,
+        job_pid=int(pid) if pid.isascii() and pid.isdigit() and len(pid) <= 10 else None,
+        alone=values.get("gpus", "1") == "1" and values.get("ranked") != "1",
+        resume=values.get("resume", ""),
+    )
+
+
+def _token(text: str) -> str:
+    try:
+        return parse_token(text)
+    except InvalidValue as error:
+        raise InvalidValue(f"GPUQUOTA_JOB: {error}") from None
+
+
+def _size_or_none(text: str) -> Size | None:
+    """A parent's bad limit does not stop a child that has a good one."""
+    try:
+        return parse_size(text)
+    except InvalidValue:
+        return None
