@@ -92,6 +92,11 @@ def default_name(command: "Sequence[str]") -> str:
     return "".join(c if c.isprintable() else "_" for c in program[:_MAX_NAME_CHARS]).strip() or "job"
 
 
+def process_name(words: "Sequence[str]") -> str:
+    """The same from /proc, where a program that sets its own title has its arguments in its first word."""
+    return default_name([word.split(" ")[0] for word in words[:1]] + list(words[1:]))
+
+
 def python_target(command: "Sequence[str]") -> tuple[str, str]:
     """What a Python command line runs: ("script", path), ("module", name) or ("", "")."""
     arguments = iter(command[1:])

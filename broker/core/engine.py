@@ -5,6 +5,7 @@ the user database) is done in a thread or a child, and comes back as an event.
 """
 
 import asyncio
+import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -12,12 +13,13 @@ from typing import Any, TypeVar
 
 from gpuquota.broker.core.store import Store
 from gpuquota.broker.host import faults
-from gpuquota.quota.messages import Failure
 from gpuquota.quota.rules import inputs, instructions
 from gpuquota.quota.rules.machine import Rules
-from gpuquota.quota.text import message
+from gpuquota.quota.rules.recovery import Recovery, apology
 
 T = TypeVar("T", bound=instructions.Instruction)
+
+_log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -29,6 +31,9 @@ class Engine:
         self._events: deque[inputs.Input] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._stopped = False
+        # Ending the broker on a fault would let one bad request, sent again, end each of its successors.
+        self._recovery = Recovery(rules)
+        self.on(instructions.Report, _log_report)
 
     def on(self, kind: type[T], handler: Callable[[T], object]) -> None:
         """Handlers of one kind are called in the order in which they were added."""
@@ -43,7 +48,8 @@ class Engine:
             return
         try:
             while self._events:
-                self._carry_out(self._decide(self._events[0]))
+                for todo in self._recovery.handle(self._events[0], time.monotonic()):
+                    self._carry_out(todo)
                 self._events.popleft()
         finally:
             self._events.clear()
@@ -53,13 +59,6 @@ class Engine:
         """The connections that close as the broker leaves must not change what the next one finds."""
         self._stopped = True
 
-    def _decide(self, event: inputs.Input) -> list[instructions.Instruction]:
-        try:
-            return self.rules.handle(event, time.monotonic())
-        except Exception as error:
-            # Ending the broker would let one bad request, sent again, end each of its successors.
-            return _apology(event, error)
-
     def _carry_out(self, todo: list[instructions.Instruction]) -> None:
         if changes := [step for step in todo if isinstance(step, instructions.Store | instructions.Archive)]:
             try:
@@ -67,21 +66,21 @@ class Engine:
             except Exception as error:  # as with a full disk, jobs are served on
                 faults.explain(error)
         for step in todo:
-            for apology in self._obey(step):
-                self._obey(apology)
+            for answer in self._obey(step):
+                self._obey(answer)
 
     def _obey(self, step: instructions.Instruction) -> list[instructions.Instruction]:
         """Returns the answers that are owed because a handler failed."""
-        owed = []
+        owed: list[instructions.Instruction] = []
         for handler in self._handlers[type(step)]:
             try:
                 handler(step)
             except Exception as error:
-                owed += _apology(step, error)
+                owed += filter(None, [apology(step, faults.explain(error))])
         return owed
 
     def _set_timer(self) -> None:
-        deadline = self.rules.deadline
+        deadline = self._recovery.deadline
         if deadline is not None and (self._timer is None or deadline < self._timer.when()):
             if self._timer is not None:
                 self._timer.cancel()
@@ -92,12 +91,7 @@ class Engine:
         self.feed(inputs.Tick())
 
 
-def _apology(
-    failed: inputs.Input | instructions.Instruction, error: Exception
-) -> list[instructions.Instruction]:
-    cause, ticket = faults.explain(error), getattr(failed, "ticket", None)
-    if ticket is None:
-        return []
-    if isinstance(failed, inputs.Control | instructions.Respond):
-        return [instructions.Respond(ticket, Failure("Error", cause))]
-    return [instructions.Refuse(ticket, message(cause))]
+def _log_report(step: instructions.Report) -> None:
+    faults.explain(step.error)
+    for line in step.lines:
+        _log.error("%s", line)

@@ -105,6 +105,15 @@ class Tick:
 
 
 @dataclass(slots=True)
+class Faulted:
+    """From `recovery.py` alone. The `victims` are told the cause, and wait no longer."""
+
+    cause: str
+    victims: frozenset[Hashable] = frozenset()  # as `settling.waiting` names them
+    rest: str | None = None  # a step to leave out for a while
+
+
+@dataclass(slots=True)
 class Seen:
     """A process that NVML lists on a card. Who it is matters only if it is no member."""
 
@@ -352,7 +361,7 @@ class Control:
 Input = (
     (CardFound | Restore | Configure | Tick | Sampled | SampleFailed | BrokerUse | SelfTested | Held | Died)
     | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Disconnected)
-    | (HostFound | WantSpill)
+    | (HostFound | WantSpill | Faulted)
     | BufferInput
     | Control
 )

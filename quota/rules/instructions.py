@@ -5,6 +5,7 @@ is written to the page, and written before it is announced. A `job` is the key t
 per credit page; it is not the id that users see. Every `text` is a finished message, or empty.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuquota.quota.messages import Event, Failure, JobRecord, ReplyBody
@@ -249,9 +250,17 @@ class Log:
     text: str
 
 
+@dataclass(slots=True)
+class Report:
+    """A fault in the rules, for the log. Read `lines` before the next event."""
+
+    error: Exception
+    lines: Iterator[str]
+
+
 Instruction = (
     (Store | Archive | Grant | ShowShare | Forget | ClosePage)
     | (Welcome | Opened | Allow | Deny | Refuse | Notice | Trim | Pressure | Respond | Publish)
     | (MakeBuffer | HoldBuffer | DropBuffer | HandOver | Fail)
-    | (Watch | Sample | Evict | Ballast | Terminate | Log)
+    | (Watch | Sample | Evict | Ballast | Terminate | Log | Report)
 )

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterator
 
+from gpuquota.quota.rules import replay
 from gpuquota.quota.rules.inputs import HOST, Input, Open, Restore, WantSpill
 from gpuquota.quota.rules.instructions import Instruction, MakeBuffer, Store
 from gpuquota.quota.rules.machine import Rules
@@ -12,6 +13,7 @@ from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Share
 from gpuquota.quota.rules.state.phases import Phase
+from gpuquota.quota.rules.turns import Turn
 
 HISTORY_EVENTS = 60
 
@@ -75,6 +77,16 @@ class CheckedRules(Rules):
                 for now, event, instructions in self.history or ()
             )
             raise BrokenInvariant("\n".join((f"it is not so that {what}. History:", *steps)))
+
+
+def play(ledger: Ledger, turns: list[Turn]) -> Iterator[str]:
+    """Handles a report's events again, and yields each with its instructions."""
+    rules = CheckedRules(ledger.config, ledger.rows, ledger.broker, ledger.epoch, ledger.salt)
+    rules.ledger, rules.store = ledger, saving.save_all(ledger)
+    for turn in turns:
+        yield f"{turn.now:10.3f} {turn.event}"
+        ledger.rows, rules.epoch = replay.Heard(turn), turn.epoch
+        yield from (f"{'':13}{step}" for step in rules.handle(turn.event, turn.now))
 
 
 def _facts(ledger: Ledger) -> Facts:

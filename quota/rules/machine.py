@@ -1,8 +1,8 @@
 """The state machine: events in (inputs.py), instructions out (instructions.py), with time passed in.
 
-An event first changes what it is about. If that may matter to anyone who waits, `_settle` then goes
-through all who do. A grant within a job's request does not, so its cost does not grow with the
-number of jobs. Last, whatever has changed is turned into instructions.
+An event first changes what it is about. If that may matter to anyone who waits, `settling.py` then
+goes through all who do. A grant within a job's request does not, so its cost does not grow with the
+number of jobs. Last, whatever has changed is turned into instructions. An event happens whole or not at all.
 """
 
 from gpuquota.quota.config import Config
@@ -11,16 +11,25 @@ from gpuquota.quota.errors import Error
 from gpuquota.quota.messages import BrokerStatus, Failure, Status
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules import samples
-from gpuquota.quota.rules.jobs import admission, joining, members
-from gpuquota.quota.rules.memory import buffers, credit, demands, hold, pressure, spill
+from gpuquota.quota.rules import samples, settling
+from gpuquota.quota.rules.jobs import joining, members
+from gpuquota.quota.rules.memory import buffers, credit, hold, spill
 from gpuquota.quota.rules.records import restoring, saving
-from gpuquota.quota.rules.requests import dispatch, report, reserving
-from gpuquota.quota.rules.state import entries, room
+from gpuquota.quota.rules.requests import dispatch, report
+from gpuquota.quota.rules.state import entries, room, undo
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Slot
 from gpuquota.quota.rules.state.tuning import FEW_ELASTIC_SHARES
+from gpuquota.quota.rules.turns import Turn, Turns
 from gpuquota.quota.text import message, printable, quoted
+
+
+class Fault(Exception):
+    """The rules raised `error`, and the event was taken back. `recovery.py` knows what to do next."""
+
+    def __init__(self, error: Exception, turn: Turn, step: str | None, serving: object) -> None:
+        super().__init__(repr(error))
+        self.error, self.turn, self.step, self.serving = error, turn, step, serving
 
 
 class Rules:
@@ -31,7 +40,8 @@ class Rules:
 
     def __init__(self, config: Config, rows: on.Rows, broker: BrokerStatus, epoch: float, salt: str) -> None:
         self.epoch = epoch
-        self.ledger = Ledger(config, rows, broker, epoch, salt)
+        self.turns = Turns(rows)
+        self.ledger = Ledger(config, self.turns, broker, epoch, salt)
 
     @property
     def config(self) -> Config:
@@ -70,14 +80,25 @@ class Rules:
         return self.ledger.cards[gpu].context_bytes or 0
 
     def handle(self, event: on.Input, now: float) -> list[do.Instruction]:
-        ledger = self.ledger
-        ledger.now, ledger.epoch = now, self.epoch
+        """Raises Fault."""
+        ledger, progress = self.ledger, self.ledger.progress
+        turn = self.turns.current = Turn(event, now, self.epoch, undo.begin())
         try:
-            _apply(ledger, event)
-        except Error as error:
-            _refuse(ledger, event, error)
-        _settle(ledger)
-        return self._instructions()
+            ledger.now, ledger.epoch = now, self.epoch
+            try:
+                _apply(ledger, event)
+            except Error as error:
+                _refuse(ledger, event, error)
+            settling.settle(ledger)
+            instructions = self._instructions()
+        except Exception as error:
+            undo.revert(turn.changes)
+            raise Fault(error, turn, progress.step, progress.serving) from error
+        finally:
+            undo.end()
+            self.turns.current = progress.step = progress.serving = None
+        self.turns.keep(turn)
+        return instructions
 
     def _instructions(self) -> list[do.Instruction]:
         ledger = self.ledger
@@ -101,9 +122,17 @@ class Rules:
         out += ledger.actions
         out += [do.Sample(card.uuid) for card in ledger.to_sample]
         out += ledger.answers
-        for pending in (ledger.unsaved, ledger.moved, ledger.unshown, ledger.unwritten, ledger.to_sample):
-            pending.clear()
-        ledger.actions, ledger.answers = [], []
+        for pending in (
+            ledger.unsaved,
+            ledger.moved,
+            ledger.unshown,
+            ledger.unwritten,
+            ledger.to_sample,
+            ledger.actions,
+            ledger.answers,
+        ):
+            if pending:
+                pending.clear()
         return out
 
 
@@ -133,6 +162,8 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             hold.held(ledger, event)
         case on.Tick():
             ledger.deadline, ledger.stirred = None, True
+        case on.Faulted():
+            settling.give_up(ledger, event)
         case on.Restore():
             restoring.restore(ledger, event)
             _warn_of_homeless(ledger)
@@ -167,21 +198,6 @@ def _refuse(ledger: Ledger, event: on.Input, error: Error) -> None:
         ledger.answers.append(do.Respond(event.ticket, Failure.of(error)))
     elif (ticket := getattr(event, "ticket", None)) is not None:
         ledger.answers.append(do.Refuse(ticket, message(str(error))))
-
-
-def _settle(ledger: Ledger) -> None:
-    """It ends: a further round needs an answer given or a claim lowered in the one before."""
-    while ledger.stirred:
-        ledger.stirred = False
-        admission.run(ledger)
-        pressure.squeeze(ledger)
-        spill.squeeze(ledger)
-        demands.serve_all(ledger)
-        buffers.serve_all(ledger)
-        hold.adjust(ledger)
-        reserving.confirm(ledger)
-        dispatch.finish_errands(ledger)
-        samples.poll(ledger)
 
 
 def _add_card(ledger: Ledger, event: on.CardFound) -> None:

@@ -53,7 +53,7 @@ def test_every_public_name_resolves():
         ({"gpus": 0}, "number of GPUs"),
         ({"gpus": 1, "device": 0}, "not both"),
         ({"device": "0,"}, "missing"),
-        ({"allocator": "best"}, "auto, pool, direct"),
+        ({"allocator": "best"}, "auto, pool or direct"),
     ],
 )
 def test_bad_terms_are_refused_before_any_broker_is_asked(tmp_path, keywords, cause):

@@ -1,10 +1,11 @@
 """A fault in the broker's own code answers whoever waits, with its cause, and the broker serves on."""
 
+import re
 import sys
 
 import pytest
 
-from support import OUT_OF_MEMORY, SUCCESS, GiB, wait_until
+from support import OUT_OF_MEMORY, ROOT, SUCCESS, GiB, wait_for_value, wait_until
 
 pytestmark = pytest.mark.simulated
 
@@ -80,3 +81,23 @@ def test_command_fails_with_the_cause(box, plant, function, command):
     broken.touch()
     done = box.gpuquota(*command, check=False)
     assert done.returncode and CAUSE in done.stderr
+
+
+def test_reserve_that_meets_a_fault_keeps_nothing_and_the_log_replays_it(box, plant):
+    broken, broker = plant("quota.rules.requests.report.job_status")  # once the job has been admitted
+    neighbour = box.puppet(limit=2 * GiB)
+    neighbour.alloc(GiB)
+    before = box.status()["gpus"][0]["granted_bytes"]
+    broken.touch()
+    done = box.gpuquota("run", "--limit", "4GiB", "--", "true", "--password=hunter2", check=False)
+    assert done.returncode == 125 and done.stderr.count(CAUSE) == 1
+    wait_until(lambda: re.search(r" replay (\d+)/\1: \S+\n", broker.stderr_text), "the log has the report")
+    broken.unlink()
+    wait_for_value(lambda: box.status()["gpus"][0]["granted_bytes"], before)
+    assert "Reserve(" in broker.stderr_text and "hunter2" not in broker.stderr_text
+
+    (box.folder / "log").write_text(broker.stderr_text)
+    mended = box.run(sys.executable, ROOT / "scripts/replay", "log")
+    assert (
+        "Hello(" in mended.stdout and "Reserved(" in mended.stdout and "did not come again" in mended.stdout
+    )

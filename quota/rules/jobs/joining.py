@@ -101,9 +101,7 @@ def _find(ledger: Ledger, peer: Peer, greeting: Greeting, role: Role) -> Job | N
 
 
 def _create(ledger: Ledger, peer: Peer, greeting: Greeting, options: Options) -> Job:
-    # A program that sets its own title has its arguments in its first word.
-    command = [word.split(" ")[0] for word in peer.command[:1]] + list(peer.command[1:])
-    options = Options(name=greeting.job_name or tree.default_name(command)) | options
+    options = Options(name=greeting.job_name or tree.process_name(peer.command)) | options
     if "limit" not in options:
         options = Options(request=Size(SMALLEST_MAX_REQUEST_BYTES)) | options
     job = lifecycle.draft(ledger, peer, greeting.token, options, " ".join(peer.command))

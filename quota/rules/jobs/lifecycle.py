@@ -37,7 +37,7 @@ def enter(ledger: Ledger, job: Job, root: Process | None = None) -> None:
     ledger.last_id = max(ledger.last_id, int(job.id))
     ledger.jobs[job.key] = ledger.by_token[job.user.uid, job.token, job.branch] = job
     job.user.jobs[job] = ledger.unsaved[ledger] = None
-    job.user.names[job.name] += 1
+    job.user.names[job.name] = job.user.names.get(job.name, 0) + 1
     _set_kin(ledger, job, root, None)
 
 

@@ -215,7 +215,7 @@ def _holds_any(ledger: Ledger, member: Member) -> bool:
 
 def died(ledger: Ledger, event: on.Died) -> None:
     affected: dict[Job, None] = {}
-    for who in ledger.watched.pop(event.process, {}):
+    for who in ledger.watched.pop(event.process, ()):
         if isinstance(who, Member):
             _remove(ledger, who)
             affected[who.job] = None

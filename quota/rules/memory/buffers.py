@@ -18,7 +18,7 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.memory import credit, pressure, returning, unstored
 from gpuquota.quota.rules.state import entries, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import NEVER, Card, Member, SharedBuffer, User, Wish
+from gpuquota.quota.rules.state.model import NEVER, Card, Job, Member, SharedBuffer, User, Wish
 from gpuquota.quota.rules.state.tuning import BUFFER_UNIT_BYTES, FRESH_SAMPLE_SECONDS, GIVE_BACK_SECONDS
 from gpuquota.quota.sizes import MAX_BYTES, format_duration
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -78,9 +78,17 @@ def find(user: User, card: Card, name: str) -> SharedBuffer | None:
 
 def serve_all(ledger: Ledger) -> None:
     for wish in list(ledger.wishes):
+        ledger.progress.serving = wish.member.job.key
         try:
             _serve(ledger, wish)
         except errors.Error as error:
+            _fail(ledger, wish, error)
+
+
+def turn_away(ledger: Ledger, job: Job, error: errors.Error) -> None:
+    """A buffer that is being made is left to `BufferMade`."""
+    for wish in list(ledger.wishes):
+        if wish.member.job is job and wish.asked.use not in wish.member.uses:
             _fail(ledger, wish, error)
 
 
@@ -170,7 +178,8 @@ def _create(ledger: Ledger, wish: Wish) -> None:
         return
     credit.collect_borrowed(ledger)
     if error := _shortage(wish, buffer):
-        if _room_may_return(ledger, wish, buffer) and ledger.before(wish.short_since + GIVE_BACK_SECONDS):
+        may_pass = card.problem or _room_may_return(ledger, wish, buffer)  # the next sample may succeed
+        if may_pass and ledger.before(wish.short_since + GIVE_BACK_SECONDS):
             return
         raise error
     buffer.creator = wish.member, wish.asked.use

@@ -52,13 +52,14 @@ def drop(ledger: Ledger, account: Account) -> None:
 def trimmed(ledger: Ledger, account: Account) -> None:
     for demand in account.share.demands:
         if demand.trimming:
-            demand.trimming.discard(account)
+            demand.trimming.pop(account, None)
     ledger.stirred = True
 
 
 def serve_all(ledger: Ledger) -> None:
     for share in list(ledger.stalled):
         if share.admitted:
+            ledger.progress.serving = share.job.key
             for demand in list(share.demands):
                 serve(ledger, demand)
 
@@ -152,7 +153,7 @@ def _own_may_return(ledger: Ledger, demand: Demand) -> bool:
             and account.member.connected
             and (account.reading.pooled or account.reading.cached)
         ]
-        demand.trimming = set(siblings)
+        demand.trimming = dict.fromkeys(siblings)
         ledger.answers += [do.Trim(account.member.key, share.card.uuid) for account in siblings]
     if demand.trimming and ledger.before(demand.since + TRIM_SECONDS):
         return True

@@ -59,6 +59,7 @@ def request(ledger: Ledger, event: Control) -> None:
 
 def finish_errands(ledger: Ledger) -> None:
     for errand in list(ledger.errands):
+        ledger.progress.serving = errand.ticket
         if reply := _outcome(ledger, errand):
             ledger.errands.remove(errand)
             ledger.answers.append(do.Respond(errand.ticket, reply))

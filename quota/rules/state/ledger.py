@@ -1,6 +1,7 @@
 """The state of the rules, the sums in it, and what the current event has changed."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from gpuquota.quota.config import Config
@@ -22,11 +23,20 @@ from gpuquota.quota.rules.state.model import (
     Wish,
 )
 from gpuquota.quota.rules.state.tuning import USAGE_HALF_LIFE_SECONDS
+from gpuquota.quota.rules.state.undo import Undoable
 
 Stored: TypeAlias = "Card | User | Job | Member | SharedBuffer | Ledger"  # the last, for `last_id`
 
 
-class Ledger:
+@dataclass(slots=True)
+class Progress:
+    """How far `settling.py` has come, for when it meets a fault."""
+
+    step: str | None = None
+    serving: Hashable = None
+
+
+class Ledger(Undoable):
     def __init__(self, config: Config, rows: Rows, broker: BrokerStatus, epoch: float, salt: str) -> None:
         self.config = config
         self.rows = rows
@@ -46,7 +56,7 @@ class Ledger:
         self.jobs: dict[str, Job] = {}
         self.by_token: dict[tuple[int, str, str], Job] = {}  # by uid, token and branch
         self.members: dict[str, Member] = {}
-        self.watched: dict[Process, dict[Job | Member, None]] = {}
+        self.watched: dict[Process, tuple[Job | Member, ...]] = {}
         self.queue: dict[Waiter, None] = {}
         self.errands: list[Errand] = []
         self.buffers: dict[str, SharedBuffer] = {}
@@ -56,8 +66,10 @@ class Ledger:
         self.stalled: dict[Share, None] = {}  # with demands
         self.holding: dict[Share, None] = {}  # with ballast
         self.reserving: dict[Job, None] = {}  # admitted, and owed their `Reserved`
+        self.resting: dict[str, float] = {}  # until when a step that met a fault is left out
 
         # Of the current event.
+        self.progress = Progress()
         self.stirred = False  # something has happened that whoever waits should look at
         self.unsaved: dict[Stored, None] = {}
         self.unwritten: dict[Account, None] = {}
@@ -90,13 +102,14 @@ class Ledger:
     def watch(self, process: Process, who: Job | Member) -> None:
         if process not in self.watched:
             self.actions.append(do.Watch(process))
-        self.watched.setdefault(process, {})[who] = None
+        if who not in (others := self.watched.get(process, ())):
+            self.watched[process] = (*others, who)
 
     def unwatch(self, process: Process, who: Job | Member) -> None:
-        if process in self.watched:
-            self.watched[process].pop(who, None)
-            if not self.watched[process]:
-                del self.watched[process]
+        if others := tuple(each for each in self.watched.get(process, ()) if each is not who):
+            self.watched[process] = others
+        else:
+            self.watched.pop(process, None)
 
     def publish(
         self, kind: EventKind, job: Job, text: str, card: Card | None = None, size_bytes: int | None = None
@@ -222,7 +235,7 @@ class Ledger:
 
 
 def _include(shares: dict[Share, None], share: Share, included: bool) -> None:
-    if included:
+    if included and share not in shares:
         shares[share] = None
-    else:
-        shares.pop(share, None)
+    elif not included and share in shares:
+        del shares[share]

@@ -21,13 +21,14 @@ from gpuquota.quota.options import Options
 from gpuquota.quota.rules.inputs import Process, Reading, Seen, Ticket, WantBuffer
 from gpuquota.quota.rules.state.phases import Phase
 from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, HEADROOM_BEYOND_CONTEXT_BYTES
+from gpuquota.quota.rules.state.undo import Undoable
 
 NEVER = float("-inf")
 Role = Literal["cuda", "buffers", "observer"]
 
 
 @dataclass(slots=True, eq=False)
-class Card:
+class Card(Undoable):
     uuid: str
     index: int
     name: str
@@ -98,7 +99,7 @@ class Card:
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class Slot(Undoable):
     """A reservation of the config, on its card."""
 
     size_bytes: int
@@ -110,7 +111,7 @@ class Slot:
 
 
 @dataclass(slots=True, eq=False)
-class Budget:
+class Budget(Undoable):
     """A user's or a group's quota."""
 
     label: str
@@ -124,20 +125,20 @@ class Budget:
 
 
 @dataclass(slots=True, eq=False)
-class User:
+class User(Undoable):
     uid: int
     name: str
     claimed_bytes: int = 0
     average_bytes: float = 0.0  # a moving average of `claimed_bytes`, as of `averaged_at`
     averaged_at: float = 0.0
     jobs: dict[Job, None] = field(default_factory=dict)
-    names: Counter[str] = field(default_factory=Counter)
+    names: dict[str, int] = field(default_factory=dict)  # how many of its jobs have each
     member_count: int = 0
     buffers: dict[SharedBuffer, None] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
-class Owner:
+class Owner(Undoable):
     """Who has reserved a job, until they let go. One with no process keeps it until a `Release` or `Stop`."""
 
     process: Process | None
@@ -152,7 +153,7 @@ class Owner:
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class Job(Undoable):
     key: str
     id: str
     user: User
@@ -208,7 +209,7 @@ class Job:
 
 
 @dataclass(slots=True, eq=False)
-class Share:
+class Share(Undoable):
     job: Job
     card: Card
     limit_bytes: int
@@ -262,7 +263,7 @@ class Share:
 
 
 @dataclass(slots=True, eq=False)
-class BallastState:
+class BallastState(Undoable):
     size_bytes: int = 0
     asked_bytes: int = 0
     lost_bytes: int = 0  # of the request: what the card did not have to give
@@ -272,7 +273,7 @@ class BallastState:
 
 
 @dataclass(slots=True, eq=False)
-class Member:
+class Member(Undoable):
     key: str
     job: Job
     process: Process
@@ -287,7 +288,7 @@ class Member:
 
 
 @dataclass(slots=True, eq=False)
-class Account:
+class Account(Undoable):
     member: Member
     share: Share
     granted_bytes: int = 0  # what the process may spend up to
@@ -312,7 +313,7 @@ class Account:
 
 
 @dataclass(slots=True, eq=False)
-class Remains:
+class Remains(Undoable):
     """What a dead process may still hold on the card."""
 
     share: Share
@@ -322,7 +323,7 @@ class Remains:
 
 
 @dataclass(slots=True, eq=False)
-class Demand:
+class Demand(Undoable):
     """A request for a context or for credit that has had no answer yet."""
 
     ticket: Ticket
@@ -331,12 +332,12 @@ class Demand:
     total_bytes: int | None = None  # None for a context
     block_bytes: int = 0
     quiet: bool = False
-    trimming: set[Account] | None = None  # the siblings that were asked to trim and have not answered
+    trimming: dict[Account, None] | None = None  # the siblings that were asked to trim and have not answered
     pressed: bool = False
 
 
 @dataclass(slots=True, eq=False)
-class Waiter:
+class Waiter(Undoable):
     """A place in the queue: for `count` of `cards`, all or none."""
 
     job: Job
@@ -353,7 +354,7 @@ class Waiter:
 
 
 @dataclass(slots=True, eq=False)
-class SharedBuffer:
+class SharedBuffer(Undoable):
     """See shared.py."""
 
     id: int
@@ -383,7 +384,7 @@ class SharedBuffer:
 
 
 @dataclass(slots=True, eq=False)
-class Wish:
+class Wish(Undoable):
     """A request for a shared buffer that has had no answer yet."""
 
     asked: WantBuffer
@@ -394,7 +395,7 @@ class Wish:
 
 
 @dataclass(slots=True, eq=False)
-class Stranger:
+class Stranger(Undoable):
     """An unmanaged process on a card."""
 
     seen: Seen
@@ -403,7 +404,7 @@ class Stranger:
 
 
 @dataclass(slots=True, eq=False)
-class Errand:
+class Errand(Undoable):
     """A control request whose answer takes a moment."""
 
     kind: Literal["status", "stop", "reclaim"]

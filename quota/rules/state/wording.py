@@ -17,7 +17,7 @@ def named_with_user(job: Job) -> str:
 def handle(job: Job) -> str:
     """How to name the job in a command that someone will paste into a shell."""
     plain = job.name[0].isalpha() and all(c.isascii() and (c.isalnum() or c in "-_.") for c in job.name)
-    return job.name if plain and job.user.names[job.name] == 1 else job.id
+    return job.name if plain and job.user.names.get(job.name) == 1 else job.id
 
 
 def gpus(cards: list[Card]) -> str:

@@ -9,6 +9,7 @@ from gpuquota.quota.config import parse_config
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.invariants import CheckedRules
+from gpuquota.quota.rules.recovery import Recovery
 from support import GiB, MiB
 from support.model.process import Process, Row, Runner
 
@@ -29,6 +30,8 @@ class World:
         self.config = config_of(config) if isinstance(config, str) else config
         self.context_bytes, self.reserved_bytes = context_bytes, reserved_bytes
         self.prompt, self.rules_class = options.get("prompt", True), options.get("rules", CheckedRules)
+        self.recovers = options.get("recovers", False)  # as a broker does. Otherwise a fault fails the test
+        self.reports = []  # of faults: the error, and the lines for the log
         self.figures = True  # NVML gives a figure for each process
         self.nvml_hangs = self.holder_hangs = self.ignores_signals = False
         self.tame = True  # nothing has happened that a guarantee cannot bind
@@ -129,7 +132,7 @@ class World:
         # The rules wait only so long for a granted block to appear. After that it can hide dead memory.
         slow = any(isinstance(message, do.Allow) for p in self.processes if p.alive for message in p.inbox)
         self.tame &= not (seconds >= 1 and slow and any(p.pinned is True for p in self.processes))
-        while (deadline := self.rules.deadline) is not None and deadline <= end:
+        while (deadline := self.recovery.deadline) is not None and deadline <= end:
             self.now = max(self.now, deadline)
             self.feed(on.Tick())
             self.flush()
@@ -149,6 +152,7 @@ class World:
             process.cut_off()
         salt = f"salt{next(self._numbers)}"
         self.rules = self.rules_class(self.config, self, say.BrokerStatus(1, "0"), EPOCH, salt)
+        self.recovery = Recovery(self.rules)
         self.feed(on.HostFound(64 * GiB))
         for gpu, size in self.sizes.items():
             self.feed(on.CardFound(gpu, self.index(gpu), "Model", size, self.reserved_bytes))
@@ -270,7 +274,14 @@ class World:
         self.now += 1e-6
         if isinstance(event, on.Disconnected):
             self.members.pop(event.member, None)
-        instructions = self.rules.handle(event, self.now)
+        batches = (
+            self.recovery.handle(event, self.now) if self.recovers else [self.rules.handle(event, self.now)]
+        )
+        for instructions in batches:
+            self._follow(event, sender, instructions)
+        return instructions
+
+    def _follow(self, event, sender, instructions):
         if (
             sender
             and isinstance(event, on.Measured)
@@ -279,7 +290,6 @@ class World:
             sender.measured[event.gpu] = sender.overhead[event.gpu]
         for instruction in instructions:
             self._carry_out(instruction)
-        return instructions
 
     def _carry_out(self, step):
         match step:
@@ -319,6 +329,8 @@ class World:
                 self.events.append(step.event)
             case do.Archive():
                 self.history.append(step.record)
+            case do.Report():
+                self.reports.append((step.error, list(step.lines)))
             case do.Log():
                 self.logs.append(step.text)
             case _:

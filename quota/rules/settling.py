@@ -1,0 +1,80 @@
+"""After an event that may matter to anyone who waits, goes through all who do."""
+
+from collections.abc import Callable, Hashable
+
+from gpuquota.quota.errors import Error
+from gpuquota.quota.messages import Failure
+from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules import samples
+from gpuquota.quota.rules.inputs import Faulted
+from gpuquota.quota.rules.jobs import admission, lifecycle
+from gpuquota.quota.rules.memory import buffers, demands, hold, pressure, spill
+from gpuquota.quota.rules.requests import dispatch, reserving
+from gpuquota.quota.rules.state.ledger import Ledger
+from gpuquota.quota.rules.state.model import Job
+from gpuquota.quota.rules.state.tuning import REST_SECONDS
+from gpuquota.quota.text import message
+
+
+def _steps() -> dict[str, Callable[[Ledger], None]]:
+    return {
+        "queue": admission.run,
+        "borrowers": pressure.squeeze,
+        "guests": spill.squeeze,
+        "demands": demands.serve_all,
+        "buffers": buffers.serve_all,
+        "ballast": hold.adjust,
+        "owners": reserving.confirm,
+        "errands": dispatch.finish_errands,
+        "polls": samples.poll,
+    }
+
+
+def settle(ledger: Ledger) -> None:
+    """It ends: a further round needs an answer given or a claim lowered in the one before."""
+    progress = ledger.progress
+    while ledger.stirred:
+        ledger.stirred = False
+        for name, step in _steps().items():
+            if name not in ledger.resting or not ledger.before(ledger.resting[name]):
+                progress.step, progress.serving = name, None
+                step(ledger)
+    progress.step = progress.serving = None
+
+
+def waiting(ledger: Ledger) -> dict[str, list[Hashable]]:
+    """Who waits for an answer from each step: jobs by their keys, and errands by their tickets."""
+    return {
+        "queue": [waiter.job.key for waiter in ledger.queue],
+        "demands": [share.job.key for share in ledger.stalled if share.admitted],
+        "buffers": [wish.member.job.key for wish in ledger.wishes],
+        "owners": [job.key for job in ledger.reserving],
+        "errands": [errand.ticket for errand in ledger.errands],
+    }
+
+
+def give_up(ledger: Ledger, event: Faulted) -> None:
+    """Stirs nothing itself: the event that met the fault comes again."""
+    error = Error(event.cause)
+    for errand in [errand for errand in ledger.errands if errand.ticket in event.victims]:
+        ledger.errands.remove(errand)
+        ledger.answers.append(do.Respond(errand.ticket, Failure.of(error)))
+    for job in [job for job in ledger.jobs.values() if job.key in event.victims]:
+        _end_waits(ledger, job, error)
+    if event.rest:
+        ledger.resting[event.rest] = ledger.now + REST_SECONDS
+    ledger.stirred = False
+    ledger.wake(ledger.now)
+
+
+def _end_waits(ledger: Ledger, job: Job, error: Error) -> None:
+    while job.waiters:
+        admission.refuse(ledger, job.waiters[0], error)
+    for share in job.shares.values():
+        for demand in list(share.demands):
+            demands.remove(ledger, demand, do.Refuse(demand.ticket, message(str(error))))
+    buffers.turn_away(ledger, job, error)
+    if job in ledger.reserving:
+        del ledger.reserving[job]
+        lifecycle.turn_away(ledger, job, error)
+        lifecycle.tidy(ledger, job)
