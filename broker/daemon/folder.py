@@ -16,6 +16,7 @@ import stat
 import time
 from collections.abc import Iterator
 
+from gpuquota import sockets
 from gpuquota.broker.host.credentials import credentials_of, kernel_names_peers
 from gpuquota.quota import wire
 from gpuquota.quota.errors import Error, InvalidValue, NotPermitted
@@ -25,7 +26,6 @@ from gpuquota.quota.text import printable, quoted
 START_LOCK_NAME = "start.lock"
 SELF_STARTED_NAME = "self-started"  # holds the pid of a broker that a job started
 TURN_SECONDS = 60.0
-_MAX_SOCKET_PATH_BYTES = 107
 
 
 def find_group(name: str) -> int:
@@ -103,7 +103,7 @@ class SocketFolder:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
             probe.setblocking(False)
             try:
-                with self._address(wire.SOCKET_NAME) as address:
+                with sockets.address(self.path, wire.SOCKET_NAME) as address:
                     probe.connect(address)
             except OSError as error:
                 return 0 if isinstance(error, BlockingIOError) else None  # its backlog is full
@@ -144,7 +144,7 @@ class SocketFolder:
             draft = f".{name[:1]}"
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._in(draft))
-            with self._address(draft) as address:
+            with sockets.address(self.path, draft) as address:
                 listener.bind(address)
             if self.gid is not None:
                 os.chown(self._in(draft), -1, self.gid)
@@ -195,17 +195,6 @@ class SocketFolder:
 
     def _remember(self, name: str) -> None:
         self._made[name] = self._identity(name)
-
-    @contextlib.contextmanager
-    def _address(self, name: str) -> Iterator[str]:
-        if len(os.fsencode(self._in(name))) <= _MAX_SOCKET_PATH_BYTES:
-            yield self._in(name)
-            return
-        fd = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
-        try:
-            yield f"/proc/self/fd/{fd}/{name}"
-        finally:
-            os.close(fd)
 
     def _unusable(self, error: OSError) -> Error:
         if isinstance(error, PermissionError) and (pid := self.server_pid()):  # a colleague's

@@ -5,14 +5,13 @@ import os
 import socket
 import stat
 import sys
-from collections.abc import Iterator
 
+from gpuquota import sockets
 from gpuquota.quota.errors import BrokerUnavailable, Error, NotPermitted
 from gpuquota.quota.folder import choose_folder
 from gpuquota.quota.text import printable
 
 _SHIM_SOCKET_NAME = "shim.sock"  # as in `wire`, which would cost `status` the import of ctypes
-_MAX_ADDRESS_BYTES = 107
 _START_SECONDS = 60
 
 
@@ -62,18 +61,8 @@ class Rendezvous:
         except OSError:
             return self.kind == "own"
 
-    @contextlib.contextmanager
-    def address(self, name: str) -> Iterator[str]:
-        """A path of the socket `name` that is short enough to connect to."""
-        path = f"{self.path}/{name}"
-        if path.isascii() and len(path) <= _MAX_ADDRESS_BYTES:
-            yield path
-            return
-        folder = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
-        try:
-            yield f"/proc/self/fd/{folder}/{name}"
-        finally:
-            os.close(folder)
+    def address(self, name: str) -> contextlib.AbstractContextManager[str]:
+        return sockets.address(self.path, name)
 
     def silence(self, seconds: float) -> Silence:
         return Silence(
