@@ -4,25 +4,28 @@ It has a holder of its own, which needs no context and so costs the card nothing
 """
 
 import asyncio
-import logging
 
 from gpuquota.broker.cards.watch import CardWatch
 from gpuquota.broker.core.engine import Engine
-from gpuquota.broker.host.background import finishes, spawn
+from gpuquota.broker.host.background import spawn
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import ORDER_SECONDS, START_SECONDS, Child, HolderGone
+from gpuquota.broker.pools.restarter import Restarter, Words
 from gpuquota.quota.rules import inputs
 
 _SLOWEST_BYTES_PER_SECOND = 2 << 30
-
-_log = logging.getLogger(__name__)
+_WORDS = Words(
+    warning="the ballast's holder on GPU {gpu} {fault}",
+    not_started="no process could be started to hold it ({})",
+    gone="the process that holds it {}",
+)
 
 
 class Ballast:
     def __init__(self, engine: Engine, watch: CardWatch) -> None:
         self._engine = engine
         self._watch = watch
-        self._child: Child | None = None
+        self._holder = Restarter(watch, _WORDS, self._ended, is_missed=lambda: bool(self._held_bytes))
         self._turn = asyncio.Lock()
         self._wanted_bytes: dict[str, int] = {}
         self._held_bytes: dict[str, int] = {}
@@ -35,10 +38,6 @@ class Ballast:
             self._apply(job, size_bytes), lambda cause: self._note(job, self._held_bytes.get(job, 0), cause)
         )
 
-    def end_holder(self) -> None:
-        if self._child is not None:
-            self._child.kill()
-
     async def _apply(self, job: str, size_bytes: int) -> None:
         async with self._turn:
             held_bytes, problem = 0, None
@@ -46,23 +45,18 @@ class Ballast:
                 if size_bytes or job in self._held_bytes:
                     answer = await self._ask(orders.SetBallast(job, size_bytes))
                     held_bytes, problem = answer.ballast_bytes, answer.error
-            except HolderGone as error:
-                problem = f"the process that holds it {error}"
-            except OSError as error:
-                problem = f"no process could be started to hold it ({error.strerror})"
+            except (HolderGone, OSError) as error:
+                problem = self._holder.explain(error)
             self._note(job, held_bytes, problem)
             if not self._wanted_bytes:
-                self.end_holder()
+                self._holder.kill()
 
     async def _ask(self, order: orders.SetBallast) -> orders.Answer:
-        if self._child is not None and not self._child.is_alive:
-            await finishes(self._child.ended, ORDER_SECONDS)
-        if self._child is not None:
-            change_bytes = abs(order.size_bytes - self._held_bytes.get(order.job, 0))
-            return (await self._child.ask(order, ORDER_SECONDS + change_bytes / _SLOWEST_BYTES_PER_SECOND))[0]
-        child = self._child = Child(self._watch.card.uuid, self._watch.own)
-        child.ended.add_done_callback(lambda _: self._ended(child))
-        return (await child.ask(order, START_SECONDS))[0]
+        await self._holder.outlast_dying(ORDER_SECONDS)
+        change_bytes = abs(order.size_bytes - self._held_bytes.get(order.job, 0))
+        seconds = ORDER_SECONDS + change_bytes / _SLOWEST_BYTES_PER_SECOND
+        seconds = seconds if self._holder.alive else START_SECONDS
+        return (await self._holder.running().ask(order, seconds))[0]
 
     def _note(self, job: str, held_bytes: int, problem: str | None) -> None:
         self._watch.own.ballast_bytes += held_bytes - self._held_bytes.pop(job, 0)
@@ -73,8 +67,7 @@ class Ballast:
 
     def _ended(self, child: Child) -> None:
         lost, self._held_bytes = self._held_bytes, {}
-        self._child, self._watch.own.ballast_bytes = None, 0
-        if child.fault and lost:
-            _log.warning("the ballast's holder on GPU %d %s", self._watch.card.index, child.fault)
+        self._watch.own.ballast_bytes = 0
+        if child.fault:
             for job in lost.keys() & self._wanted_bytes.keys():
                 spawn(self._apply(job, self._wanted_bytes[job]))

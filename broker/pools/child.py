@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -26,12 +27,13 @@ class HolderGone(Exception):
 
 
 class Child:
-    def __init__(self, gpu: str, own: OwnUse) -> None:
-        """Raises OSError if the process cannot be started."""
+    def __init__(self, gpu: str, own: OwnUse, on_end: Callable[["Child"], None]) -> None:
+        """Raises OSError if the process cannot be started. `on_end` runs before anyone can see `ended`."""
         self.is_alive = True
         self.fault: str | None = None  # how it ended, unless on purpose
         self.has_hung = False
         self._own = own
+        self._on_end = on_end
         self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()
         self._answer: asyncio.Future[tuple[bytes, int]] | None = None
@@ -61,11 +63,14 @@ class Child:
                 data, fd = await self._exchange(order, seconds)
             if not data:
                 await finishes(self.ended, 0 if self.has_hung else _DYING_SECONDS)
-                raise HolderGone(self.fault or "was ended")
+                raise self.gone()
             return msgspec.msgpack.decode(data, type=orders.Answer), fd
         finally:
             self._own.changing -= 1
             self._own.changes += 1
+
+    def gone(self) -> HolderGone:
+        return HolderGone(self.fault or "was ended")
 
     def kill(self, fault: str | None = None) -> None:
         if not self.is_alive:
@@ -113,3 +118,4 @@ class Child:
         self._own.changing -= 1
         self._own.changes += 1
         self.ended.set_result(None)
+        self._on_end(self)

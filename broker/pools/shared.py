@@ -5,7 +5,6 @@ way for a job. The broker keeps each buffer's descriptor, so the holder's death 
 """
 
 import asyncio
-import logging
 import os
 from collections.abc import Mapping
 from typing import cast
@@ -18,11 +17,16 @@ from gpuquota.broker.core.link import Request
 from gpuquota.broker.host.background import finishes, spawn
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import ORDER_SECONDS, START_SECONDS, Child, HolderGone
+from gpuquota.broker.pools.restarter import Restarter, Words
 from gpuquota.quota import wire
 from gpuquota.quota.rules import inputs, instructions
 from gpuquota.quota.wire import Flag, Kind
 
-_log = logging.getLogger(__name__)
+_WORDS = Words(
+    warning="the holder of shared buffers on GPU {gpu} {fault}. They keep their data",
+    not_started="no process could be started to make it ({})",
+    gone="the process that makes it {}",
+)
 
 
 def event_of(request: Request, member: str, gpu: str) -> inputs.BufferInput:
@@ -55,7 +59,7 @@ class _Buffers:
     def __init__(self, engine: Engine, watch: CardWatch) -> None:
         self._engine = engine
         self._watch = watch
-        self._child: Child | None = None
+        self._holder = Restarter(watch, _WORDS, self._ended)
         self._turn = asyncio.Lock()
         self._descriptors: dict[str, int] = {}
         self._in_holder = watch.own.buffers
@@ -85,16 +89,15 @@ class _Buffers:
         async with self._turn:
             problem = None
             try:
-                answer, fd = await (await self._holder()).ask(orders.Share(key, size_bytes), START_SECONDS)
+                await self._holder.outlast_dying(ORDER_SECONDS)
+                answer, fd = await self._holder.running().ask(orders.Share(key, size_bytes), START_SECONDS)
                 if fd < 0:
                     problem = answer.error or "the broker has too many open files"
                 else:
                     self._descriptors[key] = fd
                     self._in_holder.add(key)
-            except HolderGone as error:
-                problem = f"the process that makes it {error}"
-            except OSError as error:
-                problem = f"no process could be started to make it ({error.strerror})"
+            except (HolderGone, OSError) as error:
+                problem = self._holder.explain(error)
             self._engine.feed(inputs.BufferMade(key, problem))
 
     async def _drop(self, step: instructions.DropBuffer) -> None:
@@ -102,7 +105,7 @@ class _Buffers:
             if step.report:  # only now, as it may have been in the making
                 self._close(step.buffer)
             self._in_holder.discard(step.buffer)
-            child = self._child
+            child = self._holder.child
             if child is not None and not (self._in_holder and await self._frees(child, step.buffer)):
                 child.kill()
                 await finishes(child.ended, ORDER_SECONDS)
@@ -121,20 +124,6 @@ class _Buffers:
         if key in self._descriptors:
             os.close(self._descriptors.pop(key))
 
-    async def _holder(self) -> Child:
-        if self._child is not None and not self._child.is_alive:
-            await finishes(self._child.ended, ORDER_SECONDS)
-        if self._child is None:
-            child = self._child = Child(self._watch.card.uuid, self._watch.own)
-            child.ended.add_done_callback(lambda _: self._ended(child))
-        return self._child
-
-    def _ended(self, child: Child) -> None:
-        if child.fault:
-            index = self._watch.card.index
-            _log.warning(
-                "the holder of shared buffers on GPU %d %s. They keep their data", index, child.fault
-            )
-        self._child = None
+    def _ended(self, _: Child) -> None:
         self._in_holder.clear()
         self._watch.measure_again()

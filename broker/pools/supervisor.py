@@ -17,6 +17,7 @@ from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.host.background import finishes, spawn
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import START_SECONDS, Child, HolderGone
+from gpuquota.broker.pools.restarter import Restarter, Words
 from gpuquota.broker.pools.verdicts import Verdicts
 from gpuquota.quota import wire
 from gpuquota.quota.rules import inputs
@@ -28,6 +29,10 @@ _RETEST_SECONDS = 600.0  # after a failure that a busy card may have caused
 _REST_SECONDS = (0.0, 1.0, 5.0, 30.0)  # after each fault in a row; a hang goes straight to the last
 _HEALTHY_SECONDS = 60.0
 _LARGEST_CONTEXT_BYTES = 640 << 20  # assumed until one has been measured
+_DYING_SECONDS = 1.0
+_WORDS = Words(
+    warning="the holder of GPU {gpu} {fault}. Jobs keep their slabs", not_started="cannot be started ({})"
+)
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +46,7 @@ class Pools:
         self._gpu = watch.card.uuid
         self._verdicts = verdicts
         self._verdict: orders.Verdict | None = None
-        self._child: Child | None = None
+        self._holder = Restarter(watch, _WORDS, self._ended)
         self._has_context = False
         self._claimed_bytes = 0
         self._preparing: asyncio.Task[None] | None = None
@@ -61,7 +66,7 @@ class Pools:
     @property
     def ready(self) -> Child | None:
         """The holder, if it can make slabs now."""
-        return self._child if self._child and self._child.is_alive and self._has_context else None
+        return self._holder.alive if self._has_context else None
 
     def test_soon(self, slab_bytes: int = wire.SLAB_UNIT_BYTES) -> None:
         """Starts the self-test, if one is due and nobody could be harmed by it."""
@@ -81,12 +86,12 @@ class Pools:
 
     async def step_aside(self) -> None:
         """Ends the self-test for now, unless NVML tells its processes apart."""
-        reading, child = await self._watch.look(), self._child
+        reading, child = await self._watch.look(), self._holder.child
         has_figures = reading is not None and self._watch.own.is_listed
         if child and self.may_hide_a_context and not has_figures:
             self.is_owed_a_test = True
             child.kill()
-            await finishes(child.ended, 1.0)
+            await finishes(child.ended, _DYING_SECONDS)
             await self._watch.look()
 
     async def await_verdict(self) -> None:
@@ -118,8 +123,7 @@ class Pools:
 
     def end_holder(self) -> None:
         """Importers keep their slabs."""
-        if self._child is not None:
-            self._child.kill()
+        self._holder.kill()
 
     def _is_proven(self, slab_bytes: int) -> bool:
         return (
@@ -154,8 +158,7 @@ class Pools:
                 if self._verdict is None:
                     self._engine.feed(inputs.SelfTested(self._gpu, "untested", "the card is exclusive"))
                 return
-            if self._child and not self._child.is_alive and not await finishes(self._child.ended, 1.0):
-                return
+            await self._holder.outlast_dying(_DYING_SECONDS)
             if test_bytes:
                 await self._test(test_bytes)
             if holder_for_bytes and self._is_proven(holder_for_bytes):
@@ -163,7 +166,8 @@ class Pools:
         except HolderGone:
             pass
         except OSError as error:
-            self._rest(f"cannot be started ({error.strerror})")
+            self._holder.warn(self._holder.explain(error))
+            self._rest()
         finally:
             self._is_testing = False
 
@@ -185,7 +189,7 @@ class Pools:
                 "GPU %d failed the pool self-test: %s", self._watch.card.index, self._verdict.failure
             )
             self.end_holder()
-        elif self._child and self._child.is_alive:
+        elif self._holder.alive:
             await self._watch.look()
             self._claim(0)
 
@@ -230,31 +234,26 @@ class Pools:
 
     def _spawn(self, claimed_bytes: int) -> Child:
         """A holder that has only run the test is used again, which saves its start."""
-        if self._child is not None and not self._child.is_alive:
-            raise HolderGone
-        if self._child is None:
-            child = self._child = Child(self._gpu, self._watch.own)
-            child.ended.add_done_callback(lambda _: self._ended(child))
-            self._watch.own.holder_pid = child.pid
+        child = self._holder.running()
+        self._watch.own.holder_pid = child.pid
         self._claim(claimed_bytes)
-        return self._child
+        return child
 
     def _ended(self, child: Child) -> None:
-        self._child, self._has_context = None, False
+        self._has_context = False
         self._watch.own.holder_pid, self._watch.own.holder_bytes = None, 0
         if child.fault:
-            self._rest(child.fault, longest=child.has_hung)
+            self._rest(longest=child.has_hung)
         self.on_holder_ended()
         spawn(self._give_up_claim())
 
     async def _give_up_claim(self) -> None:
         """Only after a look, which counts as unmanaged whatever the driver has not taken back yet."""
         await self._watch.look()
-        if self._child is None:
+        if self._holder.child is None:
             self._claim(0)
 
-    def _rest(self, fault: str, *, longest: bool = False) -> None:
-        _log.warning("the holder of GPU %d %s. Jobs keep their slabs", self._watch.card.index, fault)
+    def _rest(self, *, longest: bool = False) -> None:
         if time.monotonic() > self._rest_until + _HEALTHY_SECONDS:
             self._faults = 0
         seconds = _REST_SECONDS[-1 if longest else min(self._faults, len(_REST_SECONDS) - 1)]
