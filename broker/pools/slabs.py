@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -48,6 +49,7 @@ class Slabs:
         self._rows = rows
         self._slabs: dict[int, _Slab] = {}
         self._of_row: dict[Row, set[_Slab]] = {}
+        self._returning: weakref.WeakKeyDictionary[Row, asyncio.Lock] = weakref.WeakKeyDictionary()
         self._timer: asyncio.TimerHandle | None = None
         self._empty_since: float | None = None
         pools.on_holder_ended = self._holder_ended
@@ -81,9 +83,11 @@ class Slabs:
             request.reply(Kind.DENIED)
 
     async def take_back(self, request: Request, row: Row) -> None:
-        slab = self._slabs.get(request.frame.slab) or self._tagged(row, request.frame.count)
-        if slab and slab.owner is row:
-            await self._let_go(slab, row)
+        # In turn: one that comes again on a new connection is not done before the first is.
+        async with self._returning.setdefault(row, asyncio.Lock()):
+            slab = self._slabs.get(request.frame.slab) or self._tagged(row, request.frame.count)
+            if slab and slab.owner is row:
+                await self._let_go(slab, row)
         request.reply(Kind.OK)
 
     async def attach(self, request: Request, row: Row) -> None:

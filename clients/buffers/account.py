@@ -1,6 +1,7 @@
 """This process's credit on one GPU, and the slabs that it buys."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -19,11 +20,11 @@ class NoSlab(Exception):
 
 @dataclass(frozen=True)
 class Ticket:
-    """A slab's charge. One that this process made for itself has no session."""
+    """A slab's charge. One that this process made for itself has no tag."""
 
     size_bytes: int
-    session: Session | None = None
-    slab: int = 0  # as that session's broker knows it
+    tag: int = 0  # our number for the request, by which a slab whose answer was lost can be returned
+    slab: int = 0  # the broker's number for it
 
 
 class Account:
@@ -40,19 +41,20 @@ class Account:
         self._used_bytes = 0
         self._pooled_bytes = 0
         self._writing = threading.RLock()
+        self._tags = itertools.count(1)
+        self._owed: set[Ticket] = set()  # let go of, and no broker has confirmed it
 
     def open(self, session: Session) -> None:
-        if session is self._session:
-            return
-        flags = wire.Flag.RESUMED if self._session else 0
-        answer = session.ask(wire.Kind.OPEN, gpu=self._gpu, flags=flags, size=self._used_bytes)
-        if not answer.is_ok:
-            raise Error(answer.cause)
-        with self._writing:
-            old, self._row = self._row, session.page.rows[answer.frame.row]
-            self._row.peak, self._row.stranded, self._row.idle = old.peak, old.stranded, old.idle
-            self._session, self._row_index = session, answer.frame.row
-            self._add(0)
+        """Comes before each charge, so that no slab that was refunded is still on the card by then."""
+        if session is not self._session:
+            self._open_row(session)
+        for ticket in list(self._owed):
+            session.wait(self._return(ticket))
+            self._owed.discard(ticket)
+
+    def is_behind(self, session: Session) -> bool:
+        """Whether that session's broker may count more than this process holds."""
+        return bool(self._owed) or self._session not in (None, session)
 
     @contextlib.contextmanager
     def charge(self, size_bytes: int, block_bytes: int, *, quiet: bool = False) -> Iterator[None]:
@@ -79,41 +81,65 @@ class Account:
 
         Only for a virtual slab is a lack of credit final: a pooled one has that to fall back on.
         """
-        session, where = self._session, self._where()
+        session, tag = self._session, next(self._tags)
         assert session is not None
 
         def give_back_unseen(late: Answer) -> None:
             late.close()
             if late.is_ok:
-                session.submit(wire.Kind.RETURN, slab=late.frame.slab, **where)
+                self._return(Ticket(size_bytes, tag, late.frame.slab))
 
         with self.charge(size_bytes, block_bytes, quiet=not virtual):
-            flags = wire.Flag.VMM * virtual
-            answer = session.ask(wire.Kind.SLAB, give_back_unseen, size=size_bytes, flags=flags, **where)
+            wanted = {"size": size_bytes, "count": tag, "flags": wire.Flag.VMM * virtual}
+            try:
+                answer = session.ask(wire.Kind.SLAB, give_back_unseen, **wanted, **self._where())
+            except BaseException:
+                self._owed.add(Ticket(size_bytes, tag))  # the broker may have made it
+                raise
             if not answer.is_ok:
                 raise NoSlab
         self._add(0, size_bytes)
-        return Ticket(size_bytes, session, answer.frame.slab), answer
+        return Ticket(size_bytes, tag, answer.frame.slab), answer
 
     def give_back(self, ticket: Ticket) -> Future[None]:
-        """Done when the slab is refunded. A broker that has died took its holder's reference with it."""
+        """Done when the slab is refunded: on the broker's answer, or at once if the link is lost."""
         refunded: Future[None] = Future()
 
         def refund(_: object = None) -> None:
-            self._add(-ticket.size_bytes, -ticket.size_bytes if ticket.session else 0)
+            self._add(-ticket.size_bytes, -ticket.size_bytes if ticket.tag else 0)
             refunded.set_result(None)
 
-        if ticket.session is None:
-            refund()
+        if ticket.tag:
+            self._return(ticket).add_done_callback(refund)
         else:
-            ticket.session.submit(wire.Kind.RETURN, slab=ticket.slab, **self._where()).add_done_callback(
-                refund
-            )
+            refund()
         return refunded
 
     def report(self, stranded_bytes: int, idle_bytes: int) -> None:
         with self._writing:
             self._row.stranded, self._row.idle = stranded_bytes, idle_bytes
+
+    def _open_row(self, session: Session) -> None:
+        flags = wire.Flag.RESUMED if self._session else 0
+        answer = session.ask(wire.Kind.OPEN, gpu=self._gpu, flags=flags, size=self._used_bytes)
+        if not answer.is_ok:
+            raise Error(answer.cause)
+        with self._writing:
+            old, self._row = self._row, session.page.rows[answer.frame.row]
+            self._row.peak, self._row.stranded, self._row.idle = old.peak, old.stranded, old.idle
+            self._session, self._row_index = session, answer.frame.row
+            self._add(0)
+
+    def _return(self, ticket: Ticket) -> Future[Answer]:
+        def confirm(done: Future[Answer]) -> None:
+            if not done.exception():
+                self._owed.discard(ticket)
+
+        assert self._session is not None
+        self._owed.add(ticket)
+        returned = self._session.submit(wire.Kind.RETURN, slab=ticket.slab, count=ticket.tag, **self._where())
+        returned.add_done_callback(confirm)
+        return returned
 
     def _where(self) -> dict[str, Any]:
         return {"gpu": self._gpu, "row": self._row_index}

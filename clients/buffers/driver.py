@@ -15,9 +15,10 @@ from gpuquota.quota.errors import Error, InvalidValue
 
 LEGACY_STREAM = 1
 _PER_THREAD_STREAM = 2
+_FREE_TRIES = 3
 _POOL_CALLS = threading.Lock()  # the driver has crashed when threads import and destroy pools at once
 
-Release = Callable[[], object]
+Release = Callable[[], bool]  # False if the driver still keeps the memory
 
 
 class DriverError(Error):
@@ -42,6 +43,12 @@ def _call(function: Any, *arguments: object) -> Any:
         kind = DriverOutOfMemory if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DriverError
         raise kind(f"{function.__name__} failed with {status.name}")
     return results[0] if len(results) == 1 else results
+
+
+def _lets_go(function: Any, *arguments: object) -> bool:
+    """For a call that gives something up. What the driver does not know is gone already."""
+    gone = cuda.CUresult.CUDA_SUCCESS, cuda.CUresult.CUDA_ERROR_INVALID_VALUE
+    return any(function(*arguments)[0] in gone for _ in range(_FREE_TRIES))
 
 
 def stream_handle(stream: Any) -> int | None:
@@ -131,7 +138,7 @@ class Device:
         with self._retaining:
             if self._primary is not None:
                 self._primary = None
-                cuda.cuDevicePrimaryCtxRelease(self._device)
+                _lets_go(cuda.cuDevicePrimaryCtxRelease, self._device)
 
     @contextlib.contextmanager
     def entered(self, stream: int | None = None, fallback: int | None = None) -> Iterator[int]:
@@ -157,7 +164,7 @@ class Device:
         with contextlib.ExitStack() as undo:
             if not status and is_active:
                 contexts.add(int(_call(cuda.cuDevicePrimaryCtxRetain, self._device)))
-                undo.callback(cuda.cuDevicePrimaryCtxRelease, self._device)
+                undo.callback(_lets_go, cuda.cuDevicePrimaryCtxRelease, self._device)
             for each in contexts:
                 if each and self._push_if_ours(each):
                     # A kernel's failure is otherwise for the program's own next call to find.
@@ -177,15 +184,14 @@ class Device:
         with _POOL_CALLS, contextlib.ExitStack() as undo:
             with pins.importing(fd):
                 pool = _call(cuda.cuMemPoolImportFromShareableHandle, fd, _by_descriptor(), 0)
-                undo.callback(cuda.cuMemPoolDestroy, pool)
+                undo.callback(_lets_go, cuda.cuMemPoolDestroy, pool)
             _call(cuda.cuMemPoolSetAccess, pool, [self._access], 1)
             address = int(_call(cuda.cuMemPoolImportPointer, pool, export))
             undo.pop_all()
 
-        def release() -> None:
+        def release() -> bool:
             with _POOL_CALLS:
-                cuda.cuMemFree(address)
-                cuda.cuMemPoolDestroy(pool)
+                return _lets_go(cuda.cuMemFree, address) and _lets_go(cuda.cuMemPoolDestroy, pool)
 
         return address, release
 
@@ -215,11 +221,19 @@ class Device:
                 address = int(_call(cuda.cuMemAddressReserve, size_bytes, 0, 0, 0))
                 undo.callback(cuda.cuMemAddressFree, address, size_bytes)
                 _call(cuda.cuMemMap, address, size_bytes, 0, handle, 0)
-                undo.callback(cuda.cuMemUnmap, address, size_bytes)
+                undo.callback(_lets_go, cuda.cuMemUnmap, address, size_bytes)
                 _call(cuda.cuMemSetAccess, address, size_bytes, [self._access], 1)
-                return address, undo.pop_all().close
+                undo.pop_all()
         finally:
-            cuda.cuMemRelease(handle)  # the mapping holds the memory
+            is_released = _lets_go(cuda.cuMemRelease, handle)  # the mapping holds the memory
+
+        def release() -> bool:
+            if not _lets_go(cuda.cuMemUnmap, address, size_bytes):
+                return False
+            cuda.cuMemAddressFree(address, size_bytes)
+            return is_released or _lets_go(cuda.cuMemRelease, handle)
+
+        return address, release
 
     def _retain_primary(self) -> int:
         with self._retaining:

@@ -96,9 +96,13 @@ class Heap:
             with arena.device.entered(stream) as context:
                 slab, address, events = self._place(arena, taken_bytes, size_bytes, context)
                 self._report(arena)
-        with arena.device.entered(stream, context):
-            for event in events:
-                event.precede(stream)
+        try:
+            with arena.device.entered(stream, context):
+                for event in events:
+                    event.precede(stream)
+        except BaseException:
+            self.free(Block(arena, slab, address, taken_bytes, context, events))
+            raise
         return Block(arena, slab, address, taken_bytes, context)
 
     def open_shared(self, uuid: str, wanted: Wanted, stream: int | None) -> tuple[Block, Use]:
@@ -114,7 +118,8 @@ class Heap:
                 undo.callback(unmap)
                 if not use.is_published:
                     arena.device.zero(address, use.size_bytes)
-                slab = Slab(address, Ticket(use.size_bytes), context, undo.pop_all().close)
+                undo.pop_all()
+            slab = Slab(address, Ticket(use.size_bytes), context, partial(self._release_shared, unmap, use))
             slab.take(use.size_bytes)
             with self._lock:
                 arena.shared.add(slab)
@@ -152,6 +157,11 @@ class Heap:
             for arena in self._arenas.values():
                 self._drain(arena)
 
+    def _release_shared(self, unmap: Release, use: Use) -> bool:
+        if is_gone := unmap():
+            self._uses.end(use)
+        return is_gone
+
     def _arena(self, uuid: str) -> _Arena:
         if uuid not in self._arenas:
             device = Device(uuid)
@@ -171,16 +181,24 @@ class Heap:
                     self._shut_down()
 
     def _collect(self) -> None:
+        failed = []
         while self._freed:
             block = self._freed.popleft()
-            if block.events is None:
-                block.arena.device.finish_work(block.context)
-            with block.arena.device.entered(None, block.context):
-                block.slab.give(block.address, block.size_bytes, block.events or [])
-                if block.slab.is_empty and (events := block.slab.unfinished()):
-                    self._waiter.put(partial(self._settle_after, events))
+            try:
+                self._take_back(block)
+            except DriverError:
+                failed.append(block)  # work may still use it, so it waits for the next try
+        self._freed.extend(failed)
         for arena in self._arenas.values():
             self._drain(arena, wait=False)
+
+    def _take_back(self, block: Block) -> None:
+        if block.events is None:
+            block.arena.device.finish_work(block.context)
+        with block.arena.device.entered(None, block.context):
+            block.slab.give(block.address, block.size_bytes, block.events or [])
+            if block.slab.is_empty and (events := block.slab.unfinished()):
+                self._waiter.put(partial(self._settle_after, events))
 
     def _settle_after(self, events: list[Event]) -> None:
         for event in events:
@@ -202,7 +220,8 @@ class Heap:
                     slab.release()
                     continue
                 arena.slabs.remove(slab)
-                slab.release()
+                if not slab.release():
+                    continue  # the card still holds it, so it stays charged until the process ends
             refunds.append(arena.account.give_back(slab.ticket))
         self._report(arena)
         with contextlib.suppress(TimeoutError):
@@ -297,9 +316,17 @@ class Heap:
                 arena.account.open(session)
 
     def _shut_down(self) -> None:
+        session = self._link.current
+        is_behind = session is not None and (
+            session.is_over
+            or self._uses.is_behind
+            or any(arena.account.is_behind(session) for arena in self._arenas.values())
+        )
         self._link.close()
-        while self._arenas:
-            self._arenas.popitem()[1].device.close()
+        for arena in self._arenas.values():
+            arena.device.close()
+        if is_behind:  # the broker would keep the job, and what it last heard of, until the process ends
+            self._janitor.put(self._link.resume_once)
         self._janitor.put(None)
         self._waiter.put(None)
 

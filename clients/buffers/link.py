@@ -1,7 +1,8 @@
 """This process's connection to the broker for one job's buffers: the protocol of `quota.wire`.
 
 A thread reads it. When the broker dies the thread finds the next one and tells it what the process holds,
-so that buffers stay charged even if the program never calls again.
+so that buffers stay charged even if the program never calls again. It may also be only the connection that
+has gone: the same broker then still has all that it was told, and may have acted on an unanswered request.
 """
 
 import array
@@ -25,6 +26,7 @@ from gpuquota.quota.errors import BrokerUnavailable, Error
 
 _FRAME_BYTES = ctypes.sizeof(wire.Frame)
 _RETRY_SECONDS = 0.2
+_LAST_TRIES = 3
 # Credit may wait for a borrower to give back, and a slab for the holder's start and the self-test.
 _SLOW_SECONDS = {wire.Kind.CREDIT: 10, wire.Kind.SLAB: 60, wire.Kind.SHARE: 60}
 _THREAD = threading.local()
@@ -58,7 +60,7 @@ class Answer:
 
 
 class Session:
-    """One connection to one broker. Rows and slab ids mean nothing to the next."""
+    """One connection to one broker. Its page and rows are not to be used with the next."""
 
     def __init__(
         self, rendezvous: Rendezvous, connection: socket.socket, hello: Mapping[str, str], timeout: float
@@ -150,6 +152,7 @@ class Session:
             self._abandon(request_id)
 
     def end(self) -> None:
+        self.is_over = True
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
@@ -208,16 +211,7 @@ class Link:
             if self._closed.is_set():
                 raise Error("the job has been closed")
             if self._session is None or self._session.is_over:
-                connection = self._rendezvous.connect(start=start, timeout=self._timeout)
-                try:
-                    self._session = Session(self._rendezvous, connection, self._hello, self._timeout)
-                except BaseException:
-                    connection.close()
-                    raise
-                self._hello["resume"] = self._session.job_key
-                threading.Thread(
-                    target=self._serve, args=(self._session,), name="gpuquota-link", daemon=True
-                ).start()
+                return self._connect(start)
             return self._session
 
     def persist(self, attempt: Callable[[Session], Result], patience_seconds: float) -> Result:
@@ -240,10 +234,33 @@ class Link:
             if self._session is not None:
                 self._session.end()
 
+    def resume_once(self) -> None:
+        """After `close`, for a broker that has not heard everything. It waits for none that has gone."""
+        for _ in range(_LAST_TRIES):
+            with contextlib.suppress(BrokerLost, OSError):
+                with self._connecting:
+                    session = self._connect(start=False)
+                try:
+                    self._on_resume(session)
+                finally:
+                    session.end()
+                return
+
     def close_in_child(self) -> None:
         """After a fork: our copy of the socket would hide the parent's death from the broker."""
         if self._session is not None:
             self._session.close()
+
+    def _connect(self, start: bool) -> Session:
+        connection = self._rendezvous.connect(start=start, timeout=self._timeout)
+        try:
+            session = self._session = Session(self._rendezvous, connection, self._hello, self._timeout)
+        except BaseException:
+            connection.close()
+            raise
+        self._hello["resume"] = session.job_key
+        threading.Thread(target=self._serve, args=(session,), name="gpuquota-link", daemon=True).start()
+        return session
 
     def _serve(self, session: Session) -> None:
         _THREAD.reads = True

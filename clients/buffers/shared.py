@@ -56,32 +56,37 @@ class Uses:
         self._leaving: dict[int, bytes] = {}  # ended, and no broker has confirmed it
         self._lock = threading.RLock()  # the broker hears of a use in the order in which it changes
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the broker may count a use that has ended."""
+        return bool(self._leaving)
+
     def begin(self, gpu: bytes, wanted: Wanted) -> Use:
-        number, deadline = secrets.randbits(64), time.monotonic() + wanted.timeout_seconds
+        deadline = time.monotonic() + wanted.timeout_seconds
         flags = Flag.CREATE * bool(wanted.size_bytes) | Flag.JOIN * wanted.attach | Flag.KEEP * wanted.keep
-        fields: dict[str, Any] = {
-            "gpu": gpu,
-            "slab": number,
-            "size": wanted.size_bytes,
-            "flags": flags,
-            "text": wanted.name,
-        }
+        fields: dict[str, Any] = {"gpu": gpu, "size": wanted.size_bytes, "flags": flags, "text": wanted.name}
 
-        def ask(session: Session) -> tuple[Session, Answer]:
-            seconds = max(0.0, deadline - time.monotonic())
+        def ask(session: Session) -> tuple[Session, int, wire.Frame, int]:
+            self._leave_again(session)
+            # New for each try: a buffer that was made for the last one has that number until it is freed.
+            number, seconds = secrets.randbits(64), max(0.0, deadline - time.monotonic())
             count = wire.FOREVER if seconds == math.inf else math.ceil(seconds * 1000)
-            return session, session.ask(Kind.SHARE, extra_seconds=seconds, count=count, **fields)
+            try:
+                answer = _checked(
+                    session.ask(Kind.SHARE, extra_seconds=seconds, slab=number, count=count, **fields)
+                )
+                if answer.fd is None:
+                    raise Error(
+                        f'buffer "{wanted.name}" cannot be opened: this process has too many open files'
+                    )
+            except BaseException:
+                self._leave(session, number, gpu)
+                raise
+            return session, number, answer.frame, answer.fd
 
-        try:
-            session, answer = self._link.persist(ask, self._patience_seconds)
-            frame = _checked(answer).frame
-            if answer.fd is None:
-                raise Error(f'buffer "{wanted.name}" cannot be opened: this process has too many open files')
-        except BaseException:
-            self._leave(number, gpu)
-            raise
+        session, number, frame, fd = self._link.persist(ask, self._patience_seconds)
         is_published = not frame.flags & Flag.CREATED
-        use = Use(number, gpu, wanted, frame.slab, frame.count, frame.size, answer.fd, is_published)
+        use = Use(number, gpu, wanted, frame.slab, frame.count, frame.size, fd, is_published)
         with self._lock:
             self._uses[number] = use
         if session.is_over:  # and the next may have begun without it
@@ -108,15 +113,15 @@ class Uses:
         with self._lock:
             del self._uses[use.number]
             os.close(use.fd)
-            left = self._leave(use.number, use.gpu)
-        if left is not None:
-            with contextlib.suppress(TimeoutError):
-                left.exception(_LEAVE_SECONDS)
+            assert self._link.current is not None
+            left = self._leave(self._link.current, use.number, use.gpu)
+        with contextlib.suppress(TimeoutError):
+            if not left.exception(_LEAVE_SECONDS):
+                self._leaving.pop(use.number, None)  # the future's callback may not have run yet
 
     def resume(self, session: Session) -> None:
         with self._lock:
-            for number, gpu in list(self._leaving.items()):
-                self._leave(number, gpu)
+            self._leave_again(session)
             for use in list(self._uses.values()):
                 with contextlib.suppress(Error):
                     session.wait(self._report(session, use))  # one at a time, as the socket holds few
@@ -136,10 +141,12 @@ class Uses:
                 raise Error(f'buffer "{use.wanted.name}" has been freed')
             return session.submit(Kind.MAPPED, text=use.wanted.name, fd=use.fd, flags=flags, **fields)
 
-    def _leave(self, number: int, gpu: bytes) -> Future[Answer] | None:
+    def _leave_again(self, session: Session) -> None:
+        for number, gpu in list(self._leaving.items()):
+            session.wait(self._leave(session, number, gpu))
+
+    def _leave(self, session: Session, number: int, gpu: bytes) -> Future[Answer]:
         self._leaving[number] = gpu
-        if (session := self._link.current) is None:
-            return None
         left = session.submit(Kind.UNSHARE, gpu=gpu, slab=number)
         left.add_done_callback(lambda done: done.exception() or self._leaving.pop(number, None))
         return left
