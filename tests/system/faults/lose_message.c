@@ -18,6 +18,12 @@ static bool is_the_one(int descriptor) {
     return write(STDERR_FILENO, "lost\n", 5) > 0;
 }
 
+ssize_t send(int descriptor, const void *data, size_t length, int flags) {
+    if (is_the_one(descriptor))
+        return errno = EPIPE, -1;
+    return ((__typeof__(send) *)dlsym(RTLD_NEXT, "send"))(descriptor, data, length, flags);
+}
+
 ssize_t sendmsg(int descriptor, const struct msghdr *message, int flags) {
     if (is_the_one(descriptor))
         return errno = EPIPE, -1;
