@@ -137,7 +137,7 @@ class Sampled:
     gpu: str
     began_at: float  # on the clock of `now`, before NVML was asked
     free_bytes: int
-    processes: Sequence[Seen]  # members, dead ones and strangers alike; not the broker's own children
+    processes: Sequence[Seen]  # members, dead and unmanaged ones alike; not the broker's own children
     broker_bytes: int = 0  # holder, self-test and ballast as they were on the card; not members' slabs
     quiet: bool = True  # no row's `changes` moved from `began_at` until now, nor did the broker's own use
 

@@ -52,7 +52,7 @@ class CheckedRules(Rules):
         for step in instructions:
             if isinstance(step, MakeBuffer):
                 buffer = self.ledger.buffers[step.buffer]
-                spare_bytes = min([buffer.card.available_bytes, *(b.available_bytes for b in buffer.budgets)])
+                spare_bytes = min([buffer.card.available_bytes, *(b.available_bytes for b in buffer.quotas)])
                 self.require(spare_bytes >= 0, "a new buffer takes nothing that is promised")
         return instructions
 
@@ -94,12 +94,10 @@ def _facts(ledger: Ledger) -> Facts:
         yield from _card_facts(card)
     for job in ledger.jobs.values():
         yield from _job_facts(ledger, job)
-    for budget in ledger.budgets.values():
-        total_bytes = sum(share.claim_bytes for share in ledger.shares_of(budget))
-        total_bytes += sum(
-            buffer.size_bytes for buffer in ledger.buffers.values() if budget in buffer.budgets
-        )
-        yield budget.claimed_bytes == total_bytes, "a quota's use is its jobs' claims and its buffers"
+    for quota in ledger.quotas.values():
+        total_bytes = sum(share.claim_bytes for share in ledger.shares_of(quota))
+        total_bytes += sum(buffer.size_bytes for buffer in ledger.buffers.values() if quota in buffer.quotas)
+        yield quota.claimed_bytes == total_bytes, "a quota's use is its jobs' claims and its buffers"
     for user in ledger.users.values():
         total_bytes = sum(job.claimed_bytes for job in user.jobs) + sum(b.size_bytes for b in user.buffers)
         yield user.claimed_bytes == total_bytes, "a user's use adds up"
@@ -109,7 +107,7 @@ def _facts(ledger: Ledger) -> Facts:
     yield all(waiter in waiter.job.waiters for waiter in ledger.queue), "the queue has no strays"
     listed = (*ledger.borrowers, *ledger.short, *ledger.stalled, *ledger.holding)
     yield all(share.job.key in ledger.jobs for share in listed), "an ended job is in no list"
-    waits = ledger.errands or any(share.admitted for share in ledger.stalled)
+    waits = ledger.commands or any(share.admitted for share in ledger.stalled)
     yield not waits or ledger.deadline is not None, "every short wait has a deadline"
 
 
@@ -122,7 +120,10 @@ def _buffer_facts(ledger: Ledger) -> Facts:
     known = {(member, *use) for member in ledger.members.values() for use in member.uses.items()}
     yield set(uses) == known, "a buffer's uses are its living members'"
     yield all(member.job.user is buffer.user for member, _, buffer in uses), "a buffer has one user"
-    yield all(wish.member.connected for wish in ledger.wishes), "whoever waits for a buffer can be told"
+    yield (
+        all(demand.member.connected for demand in ledger.buffer_demands),
+        "whoever waits for a buffer can be told",
+    )
     for buffer in ledger.buffers.values():
         yield buffer.is_wanted != buffer.is_leaving, "a buffer leaves when nobody wants it, and only then"
         yield not buffer.creator or buffer.creator in buffer.uses, "an unpublished buffer has its creator"
@@ -133,9 +134,9 @@ def _card_facts(card: Card) -> Facts:
     yield card.claimed_bytes == sum(share.claim_bytes for share in card.shares), "a card's claims add up"
     yield card.unmanaged_bytes >= card.unlisted_bytes >= 0, "unmanaged memory is not negative"
     yield len(card.remains) == sum(len(share.remains) for share in card.shares), "the dead are on one list"
-    for slot in card.slots.values():
-        total_bytes = sum(share.claim_bytes for share in card.shares if share.slot is slot)
-        yield slot.claimed_bytes == total_bytes, "a reservation's use is its jobs' claims"
+    for reservation in card.reservations.values():
+        total_bytes = sum(share.claim_bytes for share in card.shares if share.reservation is reservation)
+        yield reservation.claimed_bytes == total_bytes, "a reservation's use is its jobs' claims"
     for share in card.shares:
         yield from _share_facts(share)
 

@@ -18,7 +18,7 @@ from gpuquota.quota.rules.records import restoring, saving
 from gpuquota.quota.rules.requests import dispatch, report
 from gpuquota.quota.rules.state import entries, room, undo
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Slot
+from gpuquota.quota.rules.state.model import Card, Reservation
 from gpuquota.quota.rules.state.tuning import FEW_ELASTIC_SHARES
 from gpuquota.quota.rules.turns import Turn, Turns
 from gpuquota.quota.text import message, printable, quoted
@@ -54,7 +54,7 @@ class Rules:
 
     @property
     def idle(self) -> bool:
-        return not (self.ledger.jobs or self.ledger.errands or self.ledger.buffers)
+        return not (self.ledger.jobs or self.ledger.commands or self.ledger.buffers)
 
     def status(self) -> Status:
         """As of the last samples, and with nobody's arguments."""
@@ -211,33 +211,33 @@ def _configure(ledger: Ledger, config: Config) -> None:
     """Admitted jobs keep their promises under any config. What they borrow may be asked back."""
     ledger.config = config
     for card in ledger.cards.values():
-        card.set_headroom_bytes, card.slots = config.headroom_bytes, {}
+        card.set_headroom_bytes, card.reservations = config.headroom_bytes, {}
         ledger.moved[card] = None
-    for wish in config.reservations:
-        if home := find_card(ledger.cards.values(), wish.device):
-            home.slots[wish.user, wish.name] = Slot(
-                min(wish.request.of(home.capacity_bytes), home.capacity_bytes)
+    for wanted in config.reservations:
+        if home := find_card(ledger.cards.values(), wanted.device):
+            home.reservations[wanted.user, wanted.name] = Reservation(
+                min(wanted.request.of(home.capacity_bytes), home.capacity_bytes)
             )
-    ledger.budgets = {}
+    ledger.quotas = {}
     for buffer in ledger.buffers.values():
-        buffer.budgets = entries.budgets_of(ledger, buffer)
-        for budget in buffer.budgets:
-            budget.claimed_bytes += buffer.size_bytes
+        buffer.quotas = entries.quotas_of(ledger, buffer)
+        for quota in buffer.quotas:
+            quota.claimed_bytes += buffer.size_bytes
     for job in ledger.jobs.values():
-        job.budgets, job.idle_reported = entries.budgets_of(ledger, job), False
-        for budget in job.budgets:
-            budget.claimed_bytes += job.claimed_bytes
+        job.quotas, job.idle_reported = entries.quotas_of(ledger, job), False
+        for quota in job.quotas:
+            quota.claimed_bytes += job.claimed_bytes
         for share in job.shares.values():
-            share.slot = room.slot_of(job, share.card)
-            if share.slot:
-                share.slot.claimed_bytes += share.claim_bytes
+            share.reservation = room.reservation_of(job, share.card)
+            if share.reservation:
+                share.reservation.claimed_bytes += share.claim_bytes
     ledger.stirred = True
 
 
 def _warn_of_homeless(ledger: Ledger) -> None:
     """Only once all cards are known."""
     cards = ledger.cards.values()
-    for wish in ledger.config.reservations:
-        if not find_card(cards, wish.device):
-            cause = f"there is no GPU {quoted(wish.device)}{ambiguity(cards, wish.device)}"
-            ledger.actions.append(do.Log(f"reservation {quoted(wish.name)} has no effect: {cause}"))
+    for wanted in ledger.config.reservations:
+        if not find_card(cards, wanted.device):
+            cause = f"there is no GPU {quoted(wanted.device)}{ambiguity(cards, wanted.device)}"
+            ledger.actions.append(do.Log(f"reservation {quoted(wanted.name)} has no effect: {cause}"))

@@ -4,7 +4,7 @@ from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules.jobs import idle, lifecycle, members
 from gpuquota.quota.rules.memory import buffers, credit
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Account, Card, Job, Stranger
+from gpuquota.quota.rules.state.model import Account, Card, Job, Unmanaged
 from gpuquota.quota.rules.state.tuning import (
     BUSY_SAMPLES,
     DOUBT_SECONDS,
@@ -25,21 +25,21 @@ def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
     listed = {seen.pid: seen for seen in event.processes}
     unexplained_bytes = _unexplained_bytes(ledger, card, event, listed)
 
-    strangers, with_buffers = _strangers(ledger, card, listed)
+    unmanaged, with_buffers = _unmanaged(ledger, card, listed)
     # A process that cannot be seen from here may be a member under its pid in another namespace.
-    certain = [seen for seen in strangers if seen.started is not None and seen.pid not in with_buffers]
+    certain = [seen for seen in unmanaged if seen.started is not None and seen.pid not in with_buffers]
     certain_bytes = min(sum(seen.used_bytes or 0 for seen in certain), card.used_bytes)
     unmanaged_bytes = max(certain_bytes, min(unexplained_bytes, certain_bytes + card.unlisted_bytes))
     relieved = _release_remains(ledger, card, listed, unexplained_bytes - unmanaged_bytes)
     card.unmanaged_bytes = max(unmanaged_bytes, unexplained_bytes - _remains_bytes(card))
     card.unlisted_bytes = card.unmanaged_bytes - certain_bytes
-    _note_strangers(card, strangers)
+    _note_unmanaged(card, unmanaged)
 
     for job in relieved:
         lifecycle.tidy(ledger, job)
     for share in list(card.shares):
         # Unspent credit would keep the ballast small, or make other borrowers' free memory look small.
-        if share.ballast or (share in ledger.borrowers and (len(card.elastic) > 1 or share.job.budgets)):
+        if share.ballast or (share in ledger.borrowers and (len(card.elastic) > 1 or share.job.quotas)):
             credit.collect(ledger, share)
         for account in [account for account in share.active if not account.contexts]:
             if account.has_row and ledger.now >= account.touched_at + LEAVE_SECONDS:
@@ -52,7 +52,7 @@ def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
 
 def failed(ledger: Ledger, card: Card, event: on.SampleFailed) -> None:
     card.problem, card.sampled_at, card.used_bytes = printable(event.problem), ledger.now, None
-    card.strangers.clear()
+    card.unmanaged.clear()
     buffers.refund_dropped(ledger, card)
     for share in card.shares:
         share.idle_since = None
@@ -73,7 +73,7 @@ def poll(ledger: Ledger) -> None:
 def _plan_poll(ledger: Ledger, card: Card) -> None:
     elapsed_seconds = ledger.now - card.polling_since
     awaited = (
-        card.remains or card.contested or ledger.stalled or any(b.contested for b in ledger.budgets.values())
+        card.remains or card.contested or ledger.stalled or any(b.contested for b in ledger.quotas.values())
     )
     if awaited and elapsed_seconds < POLL_SECONDS:
         shortest, longest = POLL_GAP_SECONDS
@@ -138,7 +138,7 @@ def _allow_for_doubt(
     return estimate_bytes
 
 
-def _strangers(ledger: Ledger, card: Card, listed: dict[int, on.Seen]) -> tuple[list[on.Seen], set[int]]:
+def _unmanaged(ledger: Ledger, card: Card, listed: dict[int, on.Seen]) -> tuple[list[on.Seen], set[int]]:
     """The listed processes that no job pays for, and the pids of those whose buffers one does pay for."""
     present = [account.member for share in card.shares for account in share.active]
     ours = {member.process.pid for member in present if member.role == "cuda"}
@@ -188,12 +188,12 @@ def _release_remains(ledger: Ledger, card: Card, listed: dict[int, on.Seen], lef
     return list(relieved)
 
 
-def _note_strangers(card: Card, strangers: list[on.Seen]) -> None:
-    before, card.strangers = card.strangers, {}
-    for seen in strangers:
+def _note_unmanaged(card: Card, unmanaged: list[on.Seen]) -> None:
+    before, card.unmanaged = card.unmanaged, {}
+    for seen in unmanaged:
         if seen.started is None and (seen.used_bytes or 1) > card.unlisted_bytes:
             continue  # the members explain its memory, so it is one of them
         known = before.get(seen.pid)
-        stranger = known if known and known.seen.started == seen.started else Stranger(seen)
-        stranger.seen = seen
-        card.strangers[seen.pid] = stranger
+        process = known if known and known.seen.started == seen.started else Unmanaged(seen)
+        process.seen = seen
+        card.unmanaged[seen.pid] = process

@@ -25,7 +25,7 @@ def _steps() -> dict[str, Callable[[Ledger], None]]:
         "buffers": buffers.serve_all,
         "ballast": hold.adjust,
         "owners": reserving.confirm,
-        "errands": dispatch.finish_errands,
+        "commands": dispatch.finish_commands,
         "polls": samples.poll,
     }
 
@@ -43,22 +43,22 @@ def settle(ledger: Ledger) -> None:
 
 
 def waiting(ledger: Ledger) -> dict[str, list[Hashable]]:
-    """Who waits for an answer from each step: jobs by their keys, and errands by their tickets."""
+    """Who waits for an answer from each step: jobs by their keys, and commands by their tickets."""
     return {
         "queue": [waiter.job.key for waiter in ledger.queue],
         "demands": [share.job.key for share in ledger.stalled if share.admitted],
-        "buffers": [wish.member.job.key for wish in ledger.wishes],
+        "buffers": [demand.member.job.key for demand in ledger.buffer_demands],
         "owners": [job.key for job in ledger.reserving],
-        "errands": [errand.ticket for errand in ledger.errands],
+        "commands": [command.ticket for command in ledger.commands],
     }
 
 
 def give_up(ledger: Ledger, event: Faulted) -> None:
     """Stirs nothing itself: the event that met the fault comes again."""
     error = Error(event.cause)
-    for errand in [errand for errand in ledger.errands if errand.ticket in event.victims]:
-        ledger.errands.remove(errand)
-        ledger.answers.append(do.Respond(errand.ticket, Failure.of(error)))
+    for command in [command for command in ledger.commands if command.ticket in event.victims]:
+        ledger.commands.remove(command)
+        ledger.answers.append(do.Respond(command.ticket, Failure.of(error)))
     for job in [job for job in ledger.jobs.values() if job.key in event.victims]:
         _end_waits(ledger, job, error)
     if event.rest:

@@ -17,7 +17,7 @@ from gpuquota.quota.rules.jobs import lifecycle, placement
 from gpuquota.quota.rules.memory import credit, demands, hold, pressure, returning
 from gpuquota.quota.rules.state import entries, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Budget, Card, Job, User, Waiter
+from gpuquota.quota.rules.state.model import Card, Job, Quota, User, Waiter
 from gpuquota.quota.rules.state.tuning import (
     ANNOUNCE_AGAIN_SECONDS,
     BACKFILL_DEPTH,
@@ -31,7 +31,7 @@ from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import message
 
-Guards = dict[Card | Budget, Waiter]
+Guards = dict[Card | Quota, Waiter]
 
 
 def run(ledger: Ledger) -> None:
@@ -49,7 +49,7 @@ def run(ledger: Ledger) -> None:
         _consider(ledger, waiter, guards)
         if waiter in ledger.queue:
             ahead.append(waiter)
-    scarce: list[Card | Budget] = [*ledger.cards.values(), *ledger.budgets.values()]
+    scarce: list[Card | Quota] = [*ledger.cards.values(), *ledger.quotas.values()]
     for resource in scarce:
         if resource.contested != (resource in guards):
             resource.contested = resource in guards
@@ -82,8 +82,11 @@ def in_order(ledger: Ledger) -> Iterator[Waiter]:
 def _is_within_reservation(waiter: Waiter) -> bool:
     """The name alone would let any number of jobs jump the queue."""
     job = waiter.job
-    slots = ((card, room.slot_of(job, card)) for card in waiter.cards if card.slots)
-    return any(slot and _need_bytes(job, card) <= slot.unused_bytes for card, slot in slots)
+    reservations = ((card, room.reservation_of(job, card)) for card in waiter.cards if card.reservations)
+    return any(
+        reservation and _need_bytes(job, card) <= reservation.unused_bytes
+        for card, reservation in reservations
+    )
 
 
 def refuse(ledger: Ledger, waiter: Waiter, error: errors.Error, *advice: str) -> None:
@@ -140,13 +143,13 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
         chosen = sorted(cards, key=lambda card: (card in guards, _lack_bytes(job, card)))[: waiter.count]
     need_bytes = sum(_need_bytes(job, card) for card in chosen)
 
-    for budget in job.budgets:
-        guard = guards.get(budget)
-        if need_bytes > budget.available_bytes or (guard and guard.passes >= MAX_PASSES):
-            waiter.obstacle, waiter.behind = budget, guard
-            returning_bytes = 0 if guard else returning.to_quota(ledger, budget).total_bytes
-            if _waits(ledger, waiter, need_bytes <= budget.available_bytes + returning_bytes and not guard):
-                guards.setdefault(budget, waiter)
+    for quota in job.quotas:
+        guard = guards.get(quota)
+        if need_bytes > quota.available_bytes or (guard and guard.passes >= MAX_PASSES):
+            waiter.obstacle, waiter.behind = quota, guard
+            returning_bytes = 0 if guard else returning.to_quota(ledger, quota).total_bytes
+            if _waits(ledger, waiter, need_bytes <= quota.available_bytes + returning_bytes and not guard):
+                guards.setdefault(quota, waiter)
             return
     if enough:
         _admit(ledger, waiter, [card for card in waiter.cards if card in chosen], guards)
@@ -177,8 +180,8 @@ def _wait_for_cards(
         if guards.setdefault(card, waiter) is waiter and 0 < _lack_bytes(job, card) <= card.evictable_bytes:
             pressure.evict(ledger, card)
     if waiter.overtakes >= MAX_OVERTAKES:  # or its quota could be spent each time that a card is free
-        for budget in job.budgets:
-            guards.setdefault(budget, waiter)
+        for quota in job.quotas:
+            guards.setdefault(quota, waiter)
 
 
 def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
@@ -216,13 +219,13 @@ def announce(ledger: Ledger, waiter: Waiter) -> None:
 
 
 def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: float) -> None:
-    job, budget = waiter.job, waiter.obstacle
+    job, quota = waiter.job, waiter.obstacle
     after = f" within {format_duration(wait_seconds)}" if wait_seconds else ""
     text = f"{wording.named(job)} could not have {wording.wanted(waiter)}{after}: {wording.obstacle(waiter)}"
     error: errors.Error = errors.DeviceFull(text)
-    if isinstance(budget, Budget):
+    if isinstance(quota, Quota):
         request_bytes = waiter.count * room.least_request_bytes(job.options, waiter.cards[0])
-        error = errors.QuotaExceeded(text, request_bytes, budget.claimed_bytes, budget.quota_bytes)
+        error = errors.QuotaExceeded(text, request_bytes, quota.claimed_bytes, quota.size_bytes)
     advice = "Ask for less, or wait longer with GPUQUOTA_WAIT."
     if holds:
         advice = (
@@ -234,7 +237,7 @@ def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: fl
 
 def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) -> None:
     job = waiter.job
-    passed = {guards[budget] for budget in job.budgets if budget in guards}
+    passed = {guards[quota] for quota in job.quotas if quota in guards}
     passed |= {guards[card] for card in cards if card in guards and _may_delay(waiter, card, guards[card])}
     for guard in passed:
         guard.passes += 1
@@ -298,8 +301,8 @@ def _may_pass(waiter: Waiter, card: Card, guard: Waiter | None) -> bool:
 def _may_delay(waiter: Waiter, card: Card, guard: Waiter) -> bool:
     """Whether it could still be in the guard's way when the jobs from before the guard have ended."""
     need_bytes = _need_bytes(waiter.job, card)
-    slot = room.slot_of(waiter.job, card)
-    if slot and need_bytes <= slot.unused_bytes:
+    reservation = room.reservation_of(waiter.job, card)
+    if reservation and need_bytes <= reservation.unused_bytes:
         return False
     later_bytes = sum(
         share.claim_bytes

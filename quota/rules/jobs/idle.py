@@ -7,7 +7,7 @@ from gpuquota.quota.rules.inputs import Process, Seen
 from gpuquota.quota.rules.jobs import lifecycle
 from gpuquota.quota.rules.state import wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Job, Stranger
+from gpuquota.quota.rules.state.model import Card, Job, Unmanaged
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import printable
@@ -22,22 +22,22 @@ def observe(ledger: Ledger, card: Card, listed: dict[int, Seen]) -> None:
             share.idle_since = _since(
                 ledger, share.idle_since, [each.busy if each else None for each in seen]
             )
-    for stranger in card.strangers.values():
-        stranger.idle_since = _since(ledger, stranger.idle_since, [stranger.seen.busy])
+    for process in card.unmanaged.values():
+        process.idle_since = _since(ledger, process.idle_since, [process.seen.busy])
     if policy := ledger.config.idle:
         for share in list(card.shares):
             _judge_job(ledger, share.job, policy)
-        for stranger in card.strangers.values():
-            _judge_stranger(ledger, card, stranger, policy)
+        for process in card.unmanaged.values():
+            _judge_unmanaged(ledger, card, process, policy)
 
 
 def job_seconds(ledger: Ledger, job: Job) -> float | None:
     return _seconds([(share.card, share.idle_since) for share in job.shares.values() if share.admitted])
 
 
-def stranger_seconds(ledger: Ledger, pid: int) -> float | None:
-    cards = [card for card in ledger.cards.values() if pid in card.strangers]
-    return _seconds([(card, card.strangers[pid].idle_since) for card in cards])
+def unmanaged_seconds(ledger: Ledger, pid: int) -> float | None:
+    cards = [card for card in ledger.cards.values() if pid in card.unmanaged]
+    return _seconds([(card, card.unmanaged[pid].idle_since) for card in cards])
 
 
 def _since(ledger: Ledger, before: float | None, busy: list[bool | None]) -> float | None:
@@ -65,18 +65,18 @@ def _judge_job(ledger: Ledger, job: Job, policy: Idle) -> None:
     reported, job.idle_reported = job.idle_reported, seconds >= policy.after_seconds
     if job.idle_reported and not reported:
         # A server with a reservation is meant to sit and wait.
-        stop, fate = _verdict(policy, not any(share.slot for share in job.shares.values()))
+        stop, fate = _verdict(policy, not any(share.reservation for share in job.shares.values()))
         text = f"{wording.named(job)} has held {fmt(job.claimed_bytes)} with no GPU work for "
         ledger.publish("idle", job, text + format_duration(seconds) + fate, size_bytes=job.claimed_bytes)
         if stop:
             ledger.actions.append(lifecycle.stop(ledger, job, "the idle policy", GRACE_SECONDS, None))
 
 
-def _judge_stranger(ledger: Ledger, card: Card, stranger: Stranger, policy: Idle) -> None:
-    seen = stranger.seen
-    seconds = stranger_seconds(ledger, seen.pid) or 0.0
-    reported, stranger.idle_reported = stranger.idle_reported, seconds >= policy.after_seconds
-    if not stranger.idle_reported or reported:
+def _judge_unmanaged(ledger: Ledger, card: Card, process: Unmanaged, policy: Idle) -> None:
+    seen = process.seen
+    seconds = unmanaged_seconds(ledger, seen.pid) or 0.0
+    reported, process.idle_reported = process.idle_reported, seconds >= policy.after_seconds
+    if not process.idle_reported or reported:
         return
     stop, fate = _verdict(policy, policy.unmanaged and None not in (seen.started, seen.uid))
     held = "memory" if seen.used_bytes is None else fmt(seen.used_bytes)

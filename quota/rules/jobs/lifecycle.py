@@ -28,7 +28,7 @@ def draft(ledger: Ledger, peer: Peer, token: str, options: Options, command: str
     job_id = str(ledger.last_id + 1)
     key = f"{ledger.salt}-{job_id}"
     job = Job(key, job_id, user, peer.groups, token, options, printable(command), ledger.now)
-    job.budgets = entries.budgets_of(ledger, job)
+    job.quotas = entries.quotas_of(ledger, job)
     return job
 
 
@@ -38,13 +38,13 @@ def enter(ledger: Ledger, job: Job, root: Process | None = None) -> None:
     ledger.jobs[job.key] = ledger.by_token[job.user.uid, job.token, job.branch] = job
     job.user.jobs[job] = ledger.unsaved[ledger] = None
     job.user.names[job.name] = job.user.names.get(job.name, 0) + 1
-    _set_kin(ledger, job, root, None)
+    _set_root_and_owner(ledger, job, root, None)
 
 
 def reenter(ledger: Ledger, job: Job, root: Process | None, owner: Owner | None, is_orphan: bool) -> None:
     """For a stored job. Its places in the queue and its processes follow."""
     enter(ledger, job)
-    _set_kin(ledger, job, root, owner)
+    _set_root_and_owner(ledger, job, root, owner)
     if is_orphan:
         _change(job, Change.ABANDON)
 
@@ -57,7 +57,7 @@ def join(job: Job, member: Member) -> None:
 def own(ledger: Ledger, job: Job, owner: Owner, caller: Process) -> None:
     _change(job, Change.OWN)
     job.reserved = True
-    _set_kin(ledger, job, _root_but(job, caller), owner)
+    _set_root_and_owner(ledger, job, _root_but(job, caller), owner)
 
 
 def keep(job: Job, cards: list[Card]) -> None:
@@ -66,7 +66,7 @@ def keep(job: Job, cards: list[Card]) -> None:
 
 
 def set_root(ledger: Ledger, job: Job, root: Process) -> None:
-    _set_kin(ledger, job, root, job.owner)
+    _set_root_and_owner(ledger, job, root, job.owner)
 
 
 def admit(ledger: Ledger, share: Share, promised_bytes: int) -> None:
@@ -99,19 +99,19 @@ def turn_away(ledger: Ledger, job: Job, error: Error) -> None:
     """Ends a reservation that could not be served."""
     if job.owner and not job.owner.answered:
         ledger.tell_owner(job, Failure.of(error))
-    _set_kin(ledger, job, job.root, None)
+    _set_root_and_owner(ledger, job, job.root, None)
 
 
 def release(ledger: Ledger, job: Job, caller: Process) -> None:
     _disown(ledger, job, "was released")
-    _set_kin(ledger, job, _root_but(job, caller), None)
+    _set_root_and_owner(ledger, job, _root_but(job, caller), None)
     tidy(ledger, job)
 
 
 def bereave(ledger: Ledger, job: Job, dead: Process) -> None:
     """Its root or its owner has died."""
     _change(job, Change.ABANDON)
-    _set_kin(
+    _set_root_and_owner(
         ledger, job, _root_but(job, dead), None if job.owner and job.owner.process == dead else job.owner
     )
 
@@ -184,13 +184,13 @@ def _change(job: Job, change: Change) -> None:
     job.phase = phases.after(job.phase, change)
 
 
-def _set_kin(ledger: Ledger, job: Job, root: Process | None, owner: Owner | None) -> None:
-    before = job.kin
+def _set_root_and_owner(ledger: Ledger, job: Job, root: Process | None, owner: Owner | None) -> None:
+    before = job.root_and_owner
     job.root, job.owner = root, owner
     for process in before:
-        if process not in job.kin:
+        if process not in job.root_and_owner:
             ledger.unwatch(process, job)
-    for process in job.kin:
+    for process in job.root_and_owner:
         ledger.watch(process, job)
     ledger.unsaved[job] = None
 
@@ -209,7 +209,7 @@ def _disown(ledger: Ledger, job: Job, what_happened: str) -> None:
 
 def _end(ledger: Ledger, job: Job) -> None:
     _change(job, Change.END)
-    _set_kin(ledger, job, None, None)
+    _set_root_and_owner(ledger, job, None, None)
     del ledger.jobs[job.key], job.user.jobs[job]
     ledger.by_token.pop((job.user.uid, job.token, job.branch), None)
     job.user.names[job.name] -= 1

@@ -59,8 +59,8 @@ def best(job: Job, cards: list[Card], count: int) -> list[Card]:
     def rank(card: Card) -> tuple[bool, bool, int]:
         room_bytes = room.on_card(job, card)
         if room.takes_available(job.options):
-            return room.slot_of(job, card) is None, False, -room_bytes
-        return room.slot_of(job, card) is None, room_bytes == card.capacity_bytes, room_bytes
+            return room.reservation_of(job, card) is None, False, -room_bytes
+        return room.reservation_of(job, card) is None, room_bytes == card.capacity_bytes, room_bytes
 
     return sorted(cards, key=rank)[:count]
 

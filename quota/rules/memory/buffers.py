@@ -18,7 +18,7 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.memory import credit, pressure, returning, unstored
 from gpuquota.quota.rules.state import entries, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import NEVER, Card, Job, Member, SharedBuffer, User, Wish
+from gpuquota.quota.rules.state.model import NEVER, BufferDemand, Card, Job, Member, SharedBuffer, User
 from gpuquota.quota.rules.state.tuning import BUFFER_UNIT_BYTES, FRESH_SAMPLE_SECONDS, GIVE_BACK_SECONDS
 from gpuquota.quota.sizes import MAX_BYTES, format_duration
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -48,21 +48,23 @@ def _request(ledger: Ledger, event: on.WantBuffer | on.HaveBuffer | on.LeaveBuff
     if isinstance(event, on.HaveBuffer):
         return _have(ledger, member, card, event)
     # A request that comes again was never answered, so its first use is not mapped.
-    for wish in [wish for wish in ledger.wishes if (wish.member, wish.asked.use) == (member, event.use)]:
-        _fail(ledger, wish, errors.Error("the request was withdrawn"))
+    for demand in [
+        demand for demand in ledger.buffer_demands if (demand.member, demand.asked.use) == (member, event.use)
+    ]:
+        _fail(ledger, demand, errors.Error("the request was withdrawn"))
     if event.use in member.uses:
         _let_go(ledger, member, event.use)
     if isinstance(event, on.LeaveBuffer):
         return ledger.answers.append(do.Allow(event.ticket))
     _check(ledger, member.job.user, event.name, event.size_bytes if event.create else 1)
-    ledger.wishes[Wish(event, member, card, ledger.now)] = None
+    ledger.buffer_demands[BufferDemand(event, member, card, ledger.now)] = None
 
 
 def _check(ledger: Ledger, user: User, name: str, size_bytes: int) -> None:
     parse_buffer_name(name)
     if not 0 < size_bytes <= MAX_BYTES:
         raise errors.InvalidValue(f"a buffer cannot have {size_bytes} bytes")
-    waiting = sum(wish.member.job.user is user for wish in ledger.wishes)
+    waiting = sum(demand.member.job.user is user for demand in ledger.buffer_demands)
     if waiting + sum(len(buffer.uses) for buffer in user.buffers) >= MAX_BUFFER_USES_PER_USER:
         raise errors.NotPermitted(
             f"{user.name} uses or waits for buffers {MAX_BUFFER_USES_PER_USER} times, the most allowed"
@@ -77,28 +79,28 @@ def find(user: User, card: Card, name: str) -> SharedBuffer | None:
 
 
 def serve_all(ledger: Ledger) -> None:
-    for wish in list(ledger.wishes):
-        ledger.progress.serving = wish.member.job.key
+    for demand in list(ledger.buffer_demands):
+        ledger.progress.serving = demand.member.job.key
         try:
-            _serve(ledger, wish)
+            _serve(ledger, demand)
         except errors.Error as error:
-            _fail(ledger, wish, error)
+            _fail(ledger, demand, error)
 
 
 def turn_away(ledger: Ledger, job: Job, error: errors.Error) -> None:
     """A buffer that is being made is left to `BufferMade`."""
-    for wish in list(ledger.wishes):
-        if wish.member.job is job and wish.asked.use not in wish.member.uses:
-            _fail(ledger, wish, error)
+    for demand in list(ledger.buffer_demands):
+        if demand.member.job is job and demand.asked.use not in demand.member.uses:
+            _fail(ledger, demand, error)
 
 
-def _serve(ledger: Ledger, wish: Wish) -> None:
-    asked, member = wish.asked, wish.member
+def _serve(ledger: Ledger, demand: BufferDemand) -> None:
+    asked, member = demand.asked, demand.member
     if asked.use in member.uses:
         return  # it is being made
-    buffer = find(member.job.user, wish.card, asked.name)
+    buffer = find(member.job.user, demand.card, asked.name)
     if buffer is None and asked.create:
-        return _create(ledger, wish)
+        return _create(ledger, demand)
     if buffer and not asked.attach:
         raise errors.BufferExists(
             f"{_named(buffer)} exists already. Attach to it, or remove it with: gpuquota remove NAME"
@@ -108,38 +110,38 @@ def _serve(ledger: Ledger, wish: Wish) -> None:
             f"{_named(buffer)} has {buffer.asked_bytes} bytes, not {asked.size_bytes}. Use another name, "
             "or remove it with: gpuquota remove NAME"
         )
-    wish.short_since = None
+    demand.short_since = None
     if buffer and buffer.is_held and not buffer.creator:
         buffer.kept |= asked.keep
         use(ledger, buffer, member, asked.use)
-        return _hand_over(ledger, wish, buffer)
-    if asked.wait_seconds is not None and not ledger.before(wish.since + asked.wait_seconds):
+        return _hand_over(ledger, demand, buffer)
+    if asked.wait_seconds is not None and not ledger.before(demand.since + asked.wait_seconds):
         raise errors.NoSuchBuffer(
-            f'buffer "{asked.name}" could not be attached on GPU {wish.card.index} within '
-            f"{format_duration(asked.wait_seconds)}: {_absence(wish, buffer)}"
+            f'buffer "{asked.name}" could not be attached on GPU {demand.card.index} within '
+            f"{format_duration(asked.wait_seconds)}: {_absence(demand, buffer)}"
         )
 
 
-def _absence(wish: Wish, buffer: SharedBuffer | None) -> str:
+def _absence(demand: BufferDemand, buffer: SharedBuffer | None) -> str:
     if buffer and buffer.creator:
         return f"{wording.named(buffer.creator[0].job)} has not published it"
     if buffer:
         return "the broker has restarted, and no process that uses it has reconnected"
-    user = wish.member.job.user
-    if cards := [b.card for b in user.buffers if b.is_listed and b.name == wish.asked.name]:
+    user = demand.member.job.user
+    if cards := [b.card for b in user.buffers if b.is_listed and b.name == demand.asked.name]:
         return f"it is on {wording.gpus(cards)}. Reserve the job there, with device={cards[0].index}"
     return f"no job of {user.name} has created it"
 
 
-def _hand_over(ledger: Ledger, wish: Wish, buffer: SharedBuffer) -> None:
-    del ledger.wishes[wish]
+def _hand_over(ledger: Ledger, demand: BufferDemand, buffer: SharedBuffer) -> None:
+    del ledger.buffer_demands[demand]
     facts = buffer.key, buffer.card.uuid, buffer.id, buffer.asked_bytes, buffer.size_bytes
-    ledger.answers.append(do.HandOver(wish.asked.ticket, *facts, bool(buffer.creator)))
+    ledger.answers.append(do.HandOver(demand.asked.ticket, *facts, bool(buffer.creator)))
 
 
-def _fail(ledger: Ledger, wish: Wish, error: errors.Error) -> None:
-    del ledger.wishes[wish]
-    ledger.answers.append(do.Fail(wish.asked.ticket, Failure.of(error)))
+def _fail(ledger: Ledger, demand: BufferDemand, error: errors.Error) -> None:
+    del ledger.buffer_demands[demand]
+    ledger.answers.append(do.Fail(demand.asked.ticket, Failure.of(error)))
 
 
 def _named(buffer: SharedBuffer) -> str:
@@ -164,39 +166,39 @@ def _draft(
     )
     if buffer.key in ledger.buffers:
         raise errors.Error(f"{_named(buffer)} is being freed")
-    buffer.budgets = entries.budgets_of(ledger, buffer)
+    buffer.quotas = entries.quotas_of(ledger, buffer)
     return buffer
 
 
-def _create(ledger: Ledger, wish: Wish) -> None:
-    card = wish.card
-    buffer = _draft(ledger, wish.member, card, wish.asked.use, wish.asked)
-    if wish.short_since is None:
-        wish.short_since = ledger.now
+def _create(ledger: Ledger, demand: BufferDemand) -> None:
+    card = demand.card
+    buffer = _draft(ledger, demand.member, card, demand.asked.use, demand.asked)
+    if demand.short_since is None:
+        demand.short_since = ledger.now
         ledger.to_sample[card] = None  # an unmanaged process may have come since the last
-    if card.sampled_at < wish.short_since and ledger.before(wish.short_since + FRESH_SAMPLE_SECONDS):
+    if card.sampled_at < demand.short_since and ledger.before(demand.short_since + FRESH_SAMPLE_SECONDS):
         return
     credit.collect_borrowed(ledger)
-    if error := _shortage(wish, buffer):
-        may_pass = card.problem or _room_may_return(ledger, wish, buffer)  # the next sample may succeed
-        if may_pass and ledger.before(wish.short_since + GIVE_BACK_SECONDS):
+    if error := _shortage(demand, buffer):
+        may_pass = card.problem or _room_may_return(ledger, demand, buffer)  # the next sample may succeed
+        if may_pass and ledger.before(demand.short_since + GIVE_BACK_SECONDS):
             return
         raise error
-    buffer.creator = wish.member, wish.asked.use
+    buffer.creator = demand.member, demand.asked.use
     enter(ledger, buffer)
     use(ledger, buffer, *buffer.creator)
     ledger.actions.append(do.MakeBuffer(buffer.key, card.uuid, buffer.size_bytes))
 
 
-def _shortage(wish: Wish, buffer: SharedBuffer) -> errors.Error | None:
-    card, job = buffer.card, wish.member.job
+def _shortage(demand: BufferDemand, buffer: SharedBuffer) -> errors.Error | None:
+    card, job = buffer.card, demand.member.job
     start = f"{_named(buffer)} cannot have {fmt(buffer.size_bytes)}"
     advice = "It counts beside the requests of the jobs that use it, so leave it out of those"
-    for budget in buffer.budgets:
-        if budget.contested or budget.available_bytes < buffer.size_bytes:
-            waited_for = ", and a job waits for it" * budget.contested
-            text = f"{start}: {wording.quota_use(budget)}{waited_for}. {advice}"
-            return errors.QuotaExceeded(text, buffer.size_bytes, budget.claimed_bytes, budget.quota_bytes)
+    for quota in buffer.quotas:
+        if quota.contested or quota.available_bytes < buffer.size_bytes:
+            waited_for = ", and a job waits for it" * quota.contested
+            text = f"{start}: {wording.quota_use(quota)}{waited_for}. {advice}"
+            return errors.QuotaExceeded(text, buffer.size_bytes, quota.claimed_bytes, quota.size_bytes)
     if card.contested:
         return errors.DeviceFull(f"{start}: another job waits for this GPU")
     if card.problem or card.available_bytes < buffer.size_bytes:
@@ -204,19 +206,19 @@ def _shortage(wish: Wish, buffer: SharedBuffer) -> errors.Error | None:
     return None
 
 
-def _room_may_return(ledger: Ledger, wish: Wish, buffer: SharedBuffer) -> bool:
+def _room_may_return(ledger: Ledger, demand: BufferDemand, buffer: SharedBuffer) -> bool:
     """Asks for what can be had back on the card: the holder's room, and what is borrowed."""
     card = buffer.card
     lack_bytes = buffer.size_bytes - card.available_bytes
     back = returning.to_card(ledger, card)
     if lack_bytes <= 0:
-        quotas = (returning.to_quota(ledger, budget) for budget in buffer.budgets)
-        return any(each.leaving_bytes for each in (back, *quotas))
+        to_quotas = (returning.to_quota(ledger, quota) for quota in buffer.quotas)
+        return any(each.leaving_bytes for each in (back, *to_quotas))
     if lack_bytes > back.total_bytes:
         return False
     pressure.evict(ledger, card)
     for share in back.borrowers if lack_bytes > back.holder_bytes else ():
-        cause = f"{wording.named_with_user(wish.member.job)} needs room for a shared buffer"
+        cause = f"{wording.named_with_user(demand.member.job)} needs room for a shared buffer"
         pressure.ask_soon(ledger, share, min(share.borrowed_bytes, lack_bytes), cause)
     return True
 
@@ -224,13 +226,15 @@ def _room_may_return(ledger: Ledger, wish: Wish, buffer: SharedBuffer) -> bool:
 def _made(ledger: Ledger, buffer: SharedBuffer, problem: str | None) -> None:
     if not buffer.creator:
         return  # who asked for it has gone, and it is about to be dropped
-    (wish,) = (wish for wish in ledger.wishes if (wish.member, wish.asked.use) == buffer.creator)
+    (demand,) = (
+        demand for demand in ledger.buffer_demands if (demand.member, demand.asked.use) == buffer.creator
+    )
     if problem:
-        _fail(ledger, wish, errors.DeviceFull(f"{_named(buffer)} could not be made: {problem}"))
+        _fail(ledger, demand, errors.DeviceFull(f"{_named(buffer)} could not be made: {problem}"))
         return _let_go(ledger, *buffer.creator)
     buffer.made_at, buffer.is_held = ledger.now, True
     ledger.unsaved[buffer] = None
-    _hand_over(ledger, wish, buffer)
+    _hand_over(ledger, demand, buffer)
 
 
 def _have(ledger: Ledger, member: Member, card: Card, event: on.HaveBuffer) -> None:
@@ -253,14 +257,14 @@ def _adopt(ledger: Ledger, member: Member, card: Card, event: on.HaveBuffer) -> 
     """A use that is not known means that the store was lost."""
     user = member.job.user
     _check(ledger, user, event.name, event.size_bytes)
-    if any((wish.member, wish.asked.use) == (member, event.use) for wish in ledger.wishes):
+    if any((demand.member, demand.asked.use) == (member, event.use) for demand in ledger.buffer_demands):
         raise errors.Error("this use of a buffer has not been answered yet")
     buffer = next(
         (b for b in user.buffers if b.id == event.buffer and b.made_at is not None and b.is_wanted), None
     )
     if buffer is None:
         buffer = _draft(ledger, member, card, event.buffer, event)
-        spare_bytes = min([card.available_bytes, *(budget.available_bytes for budget in buffer.budgets)])
+        spare_bytes = min([card.available_bytes, *(quota.available_bytes for quota in buffer.quotas)])
         if not unstored.believe(ledger, card, buffer.size_bytes, spare_bytes, in_part=False):
             raise errors.DeviceFull(f"the broker has lost {_named(buffer)}, and has no room to count it")
         buffer.made_at, buffer.creator = NEVER, (member, event.use)
@@ -286,10 +290,10 @@ def use(ledger: Ledger, buffer: SharedBuffer, member: Member, number: int) -> No
 
 def withdraw(ledger: Ledger, member: Member) -> None:
     """Its process can hear no answer."""
-    for wish in [wish for wish in ledger.wishes if wish.member is member]:
-        del ledger.wishes[wish]
-        if wish.asked.use in member.uses:
-            _let_go(ledger, member, wish.asked.use)
+    for demand in [demand for demand in ledger.buffer_demands if demand.member is member]:
+        del ledger.buffer_demands[demand]
+        if demand.asked.use in member.uses:
+            _let_go(ledger, member, demand.asked.use)
 
 
 def forget(ledger: Ledger, member: Member) -> None:
@@ -331,9 +335,9 @@ def _let_go(ledger: Ledger, member: Member, number: int, died: bool = False) -> 
 def _abandon(ledger: Ledger, buffer: SharedBuffer, cause: str) -> None:
     """Those who only attach are told. Of those who could also create it, the first now will."""
     error = errors.NoSuchBuffer(f"{_named(buffer)} was never published: {cause} first")
-    for wish in [wish for wish in ledger.wishes if not wish.asked.create]:
-        if find(wish.member.job.user, wish.card, wish.asked.name) is buffer:
-            _fail(ledger, wish, error)
+    for demand in [demand for demand in ledger.buffer_demands if not demand.asked.create]:
+        if find(demand.member.job.user, demand.card, demand.asked.name) is buffer:
+            _fail(ledger, demand, error)
     buffer.creator, buffer.is_listed = None, False
 
 

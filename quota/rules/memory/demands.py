@@ -168,7 +168,7 @@ def _own_may_return(ledger: Ledger, demand: Demand) -> bool:
 def _others_may_return(ledger: Ledger, demand: Demand) -> bool:
     share = demand.account.share
     job, card = share.job, share.card
-    if card.contested or any(budget.contested for budget in job.budgets):
+    if card.contested or any(quota.contested for quota in job.quotas):
         return False
     if card.sampled_at < demand.since and ledger.before(demand.since + FRESH_SAMPLE_SECONDS):
         ledger.to_sample[card] = None
@@ -179,18 +179,18 @@ def _others_may_return(ledger: Ledger, demand: Demand) -> bool:
     back = returning.to_card(ledger, card, share)
     if short_bytes > back.total_bytes:
         return False
-    lenders = back.borrowers if short_bytes > back.holder_bytes else []
-    for budget in job.budgets:
-        if growth_bytes > budget.available_bytes:
-            back = returning.to_quota(ledger, budget, share)
-            if growth_bytes > budget.available_bytes + back.total_bytes:
+    borrowers = back.borrowers if short_bytes > back.holder_bytes else []
+    for quota in job.quotas:
+        if growth_bytes > quota.available_bytes:
+            back = returning.to_quota(ledger, quota, share)
+            if growth_bytes > quota.available_bytes + back.total_bytes:
                 return False
-            lenders += back.borrowers
+            borrowers += back.borrowers
     if short_bytes > 0:
         pressure.evict(ledger, card)
     if not demand.pressed:
         demand.pressed = True
-        for other in lenders:
+        for other in borrowers:
             cause = f"{wording.named_with_user(job)} needs to borrow too"
             pressure.ask_soon(ledger, other, min(other.borrowed_bytes, growth_bytes), cause)
     return ledger.before(demand.since + GIVE_BACK_SECONDS)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Budget, Card, Remains, Share, SharedBuffer
+from gpuquota.quota.rules.state.model import Card, Quota, Remains, Share, SharedBuffer
 
 
 class Returning(NamedTuple):
@@ -22,12 +22,10 @@ def to_card(ledger: Ledger, card: Card, asker: Share | None = None) -> Returning
     return Returning(_leaving_bytes(ledger, card.remains, card.buffers), card.evictable_bytes, borrowers)
 
 
-def to_quota(ledger: Ledger, budget: Budget, asker: Share | None = None) -> Returning:
-    borrowers = [share for share in ledger.borrowers if budget in share.job.budgets and share is not asker]
-    dead = (
-        each for card in ledger.cards.values() for each in card.remains if budget in each.share.job.budgets
-    )
-    buffers = (buffer for buffer in ledger.buffers.values() if budget in buffer.budgets)
+def to_quota(ledger: Ledger, quota: Quota, asker: Share | None = None) -> Returning:
+    borrowers = [share for share in ledger.borrowers if quota in share.job.quotas and share is not asker]
+    dead = (each for card in ledger.cards.values() for each in card.remains if quota in each.share.job.quotas)
+    buffers = (buffer for buffer in ledger.buffers.values() if quota in buffer.quotas)
     return Returning(_leaving_bytes(ledger, dead, buffers), 0, borrowers)
 
 

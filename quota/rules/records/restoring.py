@@ -108,7 +108,7 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
         last_denial=record.last_denial,
         waited_seconds=record.waited_seconds,
     )
-    job.budgets = entries.budgets_of(ledger, job)
+    job.quotas = entries.quotas_of(ledger, job)
     owner = Owner(record.owner, record.runs_command) if record.owner or record.detached else None
     lifecycle.reenter(ledger, job, record.root, owner, record.orphaned)
     for uuid, stored in record.shares.items():
@@ -195,7 +195,7 @@ def _load_buffer(ledger: Ledger, data: bytes) -> None:
         is_listed=record.is_listed,
         made_at=NEVER,
     )
-    buffer.budgets = entries.budgets_of(ledger, buffer)
+    buffer.quotas = entries.quotas_of(ledger, buffer)
     buffer.creator = (uses[record.creator], record.creator[1]) if record.creator else None
     buffers.enter(ledger, buffer)
     for (_, number), member in uses.items():

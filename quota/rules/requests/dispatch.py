@@ -11,7 +11,7 @@ from gpuquota.quota.rules.jobs import lifecycle
 from gpuquota.quota.rules.memory import buffers, credit, pressure
 from gpuquota.quota.rules.requests import report, reserving, resizing
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Errand, Job, Member
+from gpuquota.quota.rules.state.model import Job, Member, PendingCommand
 from gpuquota.quota.rules.state.phases import Phase
 from gpuquota.quota.rules.state.tuning import (
     FRESH_SAMPLE_SECONDS,
@@ -33,7 +33,7 @@ def request(ledger: Ledger, event: Control) -> None:
         case say.Release():
             reply = reserving.release(ledger, peer, body)
         case say.GetStatus():
-            _begin(ledger, Errand("status", event.ticket, peer.uid, is_admin=_is_admin(ledger, peer)))
+            _begin(ledger, PendingCommand("status", event.ticket, peer.uid, is_admin=_is_admin(ledger, peer)))
             ledger.to_sample |= dict.fromkeys(ledger.cards.values())
         case say.GetUsage():
             reply = say.JobReply(
@@ -57,50 +57,52 @@ def request(ledger: Ledger, event: Control) -> None:
         ledger.answers.append(do.Respond(event.ticket, reply))
 
 
-def finish_errands(ledger: Ledger) -> None:
-    for errand in list(ledger.errands):
-        ledger.progress.serving = errand.ticket
-        if reply := _outcome(ledger, errand):
-            ledger.errands.remove(errand)
-            ledger.answers.append(do.Respond(errand.ticket, reply))
+def finish_commands(ledger: Ledger) -> None:
+    for command in list(ledger.commands):
+        ledger.progress.serving = command.ticket
+        if reply := _outcome(ledger, command):
+            ledger.commands.remove(command)
+            ledger.answers.append(do.Respond(command.ticket, reply))
 
 
-def _begin(ledger: Ledger, errand: Errand) -> None:
-    if sum(other.uid == errand.uid for other in ledger.errands) >= MAX_PENDING_PER_USER:
+def _begin(ledger: Ledger, command: PendingCommand) -> None:
+    if sum(other.uid == command.uid for other in ledger.commands) >= MAX_PENDING_PER_USER:
         raise NotPermitted(f"you have {MAX_PENDING_PER_USER} requests waiting, the most allowed. Try again")
-    errand.since = ledger.now
-    ledger.errands.append(errand)
+    command.since = ledger.now
+    ledger.commands.append(command)
     ledger.stirred = True
 
 
-def _outcome(ledger: Ledger, errand: Errand) -> say.ReplyBody | None:
-    if errand.kind == "status":
-        unread = any(card.sampled_at < errand.since for card in ledger.cards.values())
-        if unread and ledger.before(errand.since + FRESH_SAMPLE_SECONDS):
+def _outcome(ledger: Ledger, command: PendingCommand) -> say.ReplyBody | None:
+    if command.kind == "status":
+        unread = any(card.sampled_at < command.since for card in ledger.cards.values())
+        if unread and ledger.before(command.since + FRESH_SAMPLE_SECONDS):
             return None
-        return say.StatusReply(report.status(ledger, errand.uid, errand.is_admin))
+        return say.StatusReply(report.status(ledger, command.uid, command.is_admin))
 
-    if errand.kind == "stop":
-        remaining = [job.id for job in errand.jobs if job.phase is not Phase.ENDED]
-        if remaining and ledger.before(errand.since + errand.grace_seconds + STOP_SLACK_SECONDS):
+    if command.kind == "stop":
+        remaining = [job.id for job in command.jobs if job.phase is not Phase.ENDED]
+        if remaining and ledger.before(command.since + command.grace_seconds + STOP_SLACK_SECONDS):
             return None
-        return say.Stopped([job.id for job in errand.jobs], remaining)
+        return say.Stopped([job.id for job in command.jobs], remaining)
 
-    if ledger.before(errand.look_at):
+    if ledger.before(command.look_at):
         return None
-    job = errand.jobs[0]
+    job = command.jobs[0]
     used_bytes = _collect(ledger, job)
-    at_rest = errand.last_bytes == used_bytes < errand.before_bytes
-    if used_bytes and not at_rest and ledger.now < errand.since + GIVE_BACK_SECONDS:
-        errand.last_bytes, errand.look_at = used_bytes, ledger.now + RECLAIM_LOOK_SECONDS
-        ledger.wake(errand.look_at)
+    at_rest = command.last_bytes == used_bytes < command.before_bytes
+    if used_bytes and not at_rest and ledger.now < command.since + GIVE_BACK_SECONDS:
+        command.last_bytes, command.look_at = used_bytes, ledger.now + RECLAIM_LOOK_SECONDS
+        ledger.wake(command.look_at)
         return None
-    return say.Reclaimed(job.id, errand.before_bytes, used_bytes)
+    return say.Reclaimed(job.id, command.before_bytes, used_bytes)
 
 
 def _reclaim(ledger: Ledger, event: Control, job: Job) -> None:
     used_bytes = _collect(ledger, job)
-    _begin(ledger, Errand("reclaim", event.ticket, event.peer.uid, jobs=[job], before_bytes=used_bytes))
+    _begin(
+        ledger, PendingCommand("reclaim", event.ticket, event.peer.uid, jobs=[job], before_bytes=used_bytes)
+    )
     for share in job.shares.values():
         if share.admitted:
             size_bytes = share.borrowed_bytes or share.charged_bytes
@@ -133,7 +135,10 @@ def _stop(ledger: Ledger, event: Control, body: say.Stop) -> None:
             )
     is_for_caller = bool(out_of_reach) and all(peer.uid in (0, job.user.uid) for job in chosen)
     if not is_for_caller:
-        _begin(ledger, Errand("stop", event.ticket, peer.uid, jobs=chosen, grace_seconds=body.grace_seconds))
+        _begin(
+            ledger,
+            PendingCommand("stop", event.ticket, peer.uid, jobs=chosen, grace_seconds=body.grace_seconds),
+        )
     orders = [
         lifecycle.stop(ledger, job, printable(peer.user), body.grace_seconds, peer.process) for job in chosen
     ]

@@ -8,7 +8,7 @@ from gpuquota.quota.rules.jobs import admission, idle
 from gpuquota.quota.rules.memory import buffers
 from gpuquota.quota.rules.state import phases, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Job, Share, SharedBuffer, Slot, Stranger
+from gpuquota.quota.rules.state.model import Card, Job, Reservation, Share, SharedBuffer, Unmanaged
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import MAX_NAME_CHARS, printable
@@ -22,9 +22,9 @@ def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
         [_card(ledger, card) for card in cards],
         [job_status(ledger, job, is_admin or job.user.uid == uid) for job in ledger.jobs.values()],
         [
-            _stranger(ledger, card, stranger, is_admin or stranger.seen.uid == uid)
+            _unmanaged(ledger, card, process, is_admin or process.seen.uid == uid)
             for card in cards
-            for stranger in card.strangers.values()
+            for process in card.unmanaged.values()
         ],
         buffers=[buffer_status(buffer) for buffer in ledger.buffers.values()],
         host_spilled_bytes=ledger.host_bytes,
@@ -122,11 +122,13 @@ def _unspent_bytes(ledger: Ledger, share: Share) -> int:
 
 def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
     # Borrowed credit that is unspent would be taken back for a new job, so it is shown as if it had been.
-    unspent: Counter[Slot | None] = Counter()
+    unspent: Counter[Reservation | None] = Counter()
     for share in ledger.borrowers:
         if share.card is card:
-            unspent[share.slot] += _unspent_bytes(ledger, share)
-    reserved_bytes = sum(max(0, s.size_bytes - s.claimed_bytes + unspent[s]) for s in card.slots.values())
+            unspent[share.reservation] += _unspent_bytes(ledger, share)
+    reserved_bytes = sum(
+        max(0, s.size_bytes - s.claimed_bytes + unspent[s]) for s in card.reservations.values()
+    )
     available_bytes = card.available_bytes + unspent.total() - (reserved_bytes - card.reserved_bytes)
     return say.GpuStatus(
         index=card.index,
@@ -170,14 +172,14 @@ def _share(ledger: Ledger, share: Share) -> say.ShareStatus:
     )
 
 
-def _stranger(ledger: Ledger, card: Card, stranger: Stranger, with_arguments: bool) -> say.UnmanagedStatus:
-    seen = stranger.seen
+def _unmanaged(ledger: Ledger, card: Card, process: Unmanaged, with_arguments: bool) -> say.UnmanagedStatus:
+    seen = process.seen
     command = None
     if seen.command and with_arguments:
         command = printable(" ".join(seen.command))
     elif seen.command:  # a program that sets its own title has its arguments in the first word
         command = printable(seen.command[0].split(" ")[0].rpartition("/")[2], MAX_NAME_CHARS)
-    seconds = idle.stranger_seconds(ledger, seen.pid)
+    seconds = idle.unmanaged_seconds(ledger, seen.pid)
     note = (
         "it has GPUQUOTA_LIMIT set to no effect: start it with gpuquota run" if seen.carries_limit else None
     )

@@ -76,10 +76,10 @@ def _check_room(job: Job, growth: dict[Share, int]) -> None:
     total_bytes = sum(growth.values())
     start = f"{wording.named(job)} cannot be guaranteed {fmt(total_bytes)} more"
     advice = "Keep its request with --request, and it borrows the rest when it can"
-    for budget in job.budgets:
-        if total_bytes > max(0, budget.available_bytes):
-            text = f"{start}: {wording.quota_use(budget)}. {advice}"
-            raise QuotaExceeded(text, total_bytes, budget.claimed_bytes, budget.quota_bytes)
+    for quota in job.quotas:
+        if total_bytes > max(0, quota.available_bytes):
+            text = f"{start}: {wording.quota_use(quota)}. {advice}"
+            raise QuotaExceeded(text, total_bytes, quota.claimed_bytes, quota.size_bytes)
     for share, growth_bytes in growth.items():
         if growth_bytes > max(0, _spare_bytes(share)):
             raise DeviceFull(f"{start}: {wording.cannot_borrow(share, growth_bytes)}. {advice}")

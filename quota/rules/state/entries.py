@@ -2,7 +2,7 @@
 
 from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Budget, Card, Job, Share, SharedBuffer, User
+from gpuquota.quota.rules.state.model import Card, Job, Quota, Share, SharedBuffer, User
 from gpuquota.quota.text import MAX_NAME_CHARS, printable
 
 
@@ -12,20 +12,20 @@ def user_of(ledger: Ledger, uid: int, name: str) -> User:
     return ledger.users[uid]
 
 
-def budgets_of(ledger: Ledger, payer: Job | SharedBuffer) -> list[Budget]:
+def quotas_of(ledger: Ledger, payer: Job | SharedBuffer) -> list[Quota]:
     config, name = ledger.config, payer.user.name
-    quotas = {f"user {name}": config.user_quota_bytes.get(name, config.default_quota_bytes)}
-    quotas |= {f"group {printable(group)}": config.group_quota_bytes.get(group) for group in payer.groups}
+    sizes = {f"user {name}": config.user_quota_bytes.get(name, config.default_quota_bytes)}
+    sizes |= {f"group {printable(group)}": config.group_quota_bytes.get(group) for group in payer.groups}
     return [
-        ledger.budgets.setdefault(label, Budget(label, quota_bytes))
-        for label, quota_bytes in quotas.items()
+        ledger.quotas.setdefault(label, Quota(label, quota_bytes))
+        for label, quota_bytes in sizes.items()
         if quota_bytes is not None
     ]
 
 
 def share_of(ledger: Ledger, job: Job, card: Card) -> Share:
     if card.uuid not in job.shares:
-        share = job.shares[card.uuid] = Share(job, card, 0, 0, slot=room.slot_of(job, card))
+        share = job.shares[card.uuid] = Share(job, card, 0, 0, reservation=room.reservation_of(job, card))
         card.shares[share] = None
         set_sizes(ledger, share)
     return job.shares[card.uuid]

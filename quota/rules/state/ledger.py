@@ -10,17 +10,17 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Process, Reading, Rows
 from gpuquota.quota.rules.state.model import (
     Account,
-    Budget,
+    BufferDemand,
     Card,
-    Errand,
     Job,
     Member,
+    PendingCommand,
+    Quota,
     Remains,
     Share,
     SharedBuffer,
     User,
     Waiter,
-    Wish,
 )
 from gpuquota.quota.rules.state.tuning import USAGE_HALF_LIFE_SECONDS
 from gpuquota.quota.rules.state.undo import Undoable
@@ -52,15 +52,15 @@ class Ledger(Undoable):
 
         self.cards: dict[str, Card] = {}
         self.users: dict[int, User] = {}
-        self.budgets: dict[str, Budget] = {}
+        self.quotas: dict[str, Quota] = {}
         self.jobs: dict[str, Job] = {}
         self.by_token: dict[tuple[int, str, str], Job] = {}  # by uid, token and branch
         self.members: dict[str, Member] = {}
         self.watched: dict[Process, tuple[Job | Member, ...]] = {}
         self.queue: dict[Waiter, None] = {}
-        self.errands: list[Errand] = []
+        self.commands: list[PendingCommand] = []
         self.buffers: dict[str, SharedBuffer] = {}
-        self.wishes: dict[Wish, None] = {}
+        self.buffer_demands: dict[BufferDemand, None] = {}
         self.borrowers: dict[Share, None] = {}  # admitted, and charged more than their promise
         self.short: dict[Share, None] = {}  # admitted, and promised less than their request
         self.stalled: dict[Share, None] = {}  # with demands
@@ -85,7 +85,7 @@ class Ledger(Undoable):
         return self.host_total_bytes // 2 if set_bytes is None else set_bytes
 
     def wake(self, at: float) -> None:
-        """Asks for a `Tick`. That forgets all such wishes, so whoever still waits then asks again."""
+        """Asks for a `Tick`. That forgets all such calls, so whoever still waits then asks again."""
         self.deadline = at if self.deadline is None else min(self.deadline, at)
 
     def before(self, deadline: float) -> bool:
@@ -126,8 +126,8 @@ class Ledger(Undoable):
     def shares(self) -> Iterator[Share]:
         return (share for card in self.cards.values() for share in card.shares)
 
-    def shares_of(self, budget: Budget) -> Iterator[Share]:
-        return (share for share in self.shares() if budget in share.job.budgets)
+    def shares_of(self, quota: Quota) -> Iterator[Share]:
+        return (share for share in self.shares() if quota in share.job.quotas)
 
     # Sums.
 
@@ -156,7 +156,7 @@ class Ledger(Undoable):
         self._average(job.user)
         self.unsaved[job] = None
         share.claim_bytes += change_bytes
-        for total in (card, job, job.user, share.slot, *job.budgets):
+        for total in (card, job, job.user, share.reservation, *job.quotas):
             if total is not None:
                 total.claimed_bytes += change_bytes
         self.moved[card] = None
@@ -167,8 +167,8 @@ class Ledger(Undoable):
         self._average(user)
         user.claimed_bytes += change_bytes
         buffer.card.shared_bytes += change_bytes
-        for budget in buffer.budgets:
-            budget.claimed_bytes += change_bytes
+        for quota in buffer.quotas:
+            quota.claimed_bytes += change_bytes
         self.unsaved[buffer] = self.moved[buffer.card] = None
         self.stirred = True
 

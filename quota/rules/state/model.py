@@ -43,7 +43,7 @@ class Card(Undoable):
     claimed_bytes: int = 0
     shares: dict[Share, None] = field(default_factory=dict)
     elastic: dict[Share, None] = field(default_factory=dict)  # those whose limit is above their promise
-    slots: dict[tuple[str, str], Slot] = field(default_factory=dict)  # by user and job name
+    reservations: dict[tuple[str, str], Reservation] = field(default_factory=dict)  # by user and job name
     remains: list[Remains] = field(default_factory=list)  # oldest first
     contested: bool = False  # a job waits for it
     buffers: dict[SharedBuffer, None] = field(default_factory=dict)
@@ -58,11 +58,11 @@ class Card(Undoable):
     used_bytes: int | None = None
     unmanaged_bytes: int = 0
     unlisted_bytes: int = 0  # of unmanaged: what NVML puts down to no process that can be seen from here
-    estimates: list[int] = field(default_factory=list)  # see `watch._unexplained_bytes`
-    doubted_since: float | None = None  # see `watch._allow_for_doubt`
+    estimates: list[int] = field(default_factory=list)  # see `samples._unexplained_bytes`
+    doubted_since: float | None = None  # see `samples._allow_for_doubt`
     spilled_at: float = NEVER  # when what guests have here last changed
     unspilled_bytes: int = 0  # what they have freed since the last sample
-    strangers: dict[int, Stranger] = field(default_factory=dict)
+    unmanaged: dict[int, Unmanaged] = field(default_factory=dict)
     polling_since: float = NEVER
     poll_at: float | None = None
 
@@ -80,7 +80,7 @@ class Card(Undoable):
 
     @property
     def reserved_bytes(self) -> int:
-        return sum(slot.unused_bytes for slot in self.slots.values())
+        return sum(reservation.unused_bytes for reservation in self.reservations.values())
 
     @property
     def holder_excess_bytes(self) -> int:
@@ -99,8 +99,8 @@ class Card(Undoable):
 
 
 @dataclass(slots=True, eq=False)
-class Slot(Undoable):
-    """A reservation of the config, on its card."""
+class Reservation(Undoable):
+    """One of the config's, on its card."""
 
     size_bytes: int
     claimed_bytes: int = 0
@@ -111,17 +111,17 @@ class Slot(Undoable):
 
 
 @dataclass(slots=True, eq=False)
-class Budget(Undoable):
+class Quota(Undoable):
     """A user's or a group's quota."""
 
     label: str
-    quota_bytes: int
+    size_bytes: int
     claimed_bytes: int = 0
     contested: bool = False  # a job waits for it
 
     @property
     def available_bytes(self) -> int:
-        return self.quota_bytes - self.claimed_bytes
+        return self.size_bytes - self.claimed_bytes
 
 
 @dataclass(slots=True, eq=False)
@@ -182,9 +182,9 @@ class Job(Undoable):
     integrated_at: float = 0.0
     idle_reported: bool = False
 
-    budgets: list[Budget] = field(default_factory=list)
+    quotas: list[Quota] = field(default_factory=list)
     shares: dict[str, Share] = field(default_factory=dict)
-    guests: dict[str, Share] = field(default_factory=dict)  # on the cards that it spills to: see spill.py
+    guests: dict[str, Share] = field(default_factory=dict)  # on the cards that it spills to
     host_bytes: int = 0  # spilled to the host
     members: dict[Member, None] = field(default_factory=dict)
     waiters: list[Waiter] = field(default_factory=list)
@@ -198,8 +198,8 @@ class Job(Undoable):
         return (*self.shares.values(), *self.guests.values())
 
     @property
-    def kin(self) -> list[Process]:
-        """Its root and its owner's process: those whose death makes it an orphan."""
+    def root_and_owner(self) -> list[Process]:
+        """The processes whose death makes it an orphan."""
         return [process for process in (self.root, self.owner and self.owner.process) if process]
 
     @property
@@ -224,7 +224,7 @@ class Share(Undoable):
     frozen: bool = False  # it holds more than it may, so its credit is less than its use
     pressed_at: float = NEVER
     idle_since: float | None = None  # None: unknown
-    slot: Slot | None = None
+    reservation: Reservation | None = None
     accounts: dict[Account, None] = field(default_factory=dict)
     active: dict[Account, None] = field(default_factory=dict)  # those that use the card, or wait to
     remains: list[Remains] = field(default_factory=list)
@@ -348,14 +348,14 @@ class Waiter(Undoable):
     reserves: bool  # for a `Reserve`, not for a process's first use of a card
     passes: int = 0  # jobs that filled a gap and may have delayed it
     overtakes: int = 0  # later jobs that went first, for any reason
-    obstacle: Card | Budget | None = None
+    obstacle: Card | Quota | None = None
     behind: Waiter | None = None
     announced_at: float | None = None
 
 
 @dataclass(slots=True, eq=False)
 class SharedBuffer(Undoable):
-    """See shared.py."""
+    """See memory/buffers.py."""
 
     id: int
     name: str
@@ -365,7 +365,7 @@ class SharedBuffer(Undoable):
     asked_bytes: int
     size_bytes: int
     kept: bool
-    budgets: list[Budget] = field(default_factory=list)
+    quotas: list[Quota] = field(default_factory=list)
     uses: dict[tuple[Member, int], None] = field(default_factory=dict)
     creator: tuple[Member, int] | None = None  # until it is published
     is_listed: bool = True  # its name leads to it
@@ -384,7 +384,7 @@ class SharedBuffer(Undoable):
 
 
 @dataclass(slots=True, eq=False)
-class Wish(Undoable):
+class BufferDemand(Undoable):
     """A request for a shared buffer that has had no answer yet."""
 
     asked: WantBuffer
@@ -395,8 +395,8 @@ class Wish(Undoable):
 
 
 @dataclass(slots=True, eq=False)
-class Stranger(Undoable):
-    """An unmanaged process on a card."""
+class Unmanaged(Undoable):
+    """A process on a card that is in no job."""
 
     seen: Seen
     idle_since: float | None = None
@@ -404,7 +404,7 @@ class Stranger(Undoable):
 
 
 @dataclass(slots=True, eq=False)
-class Errand(Undoable):
+class PendingCommand(Undoable):
     """A control request whose answer takes a moment."""
 
     kind: Literal["status", "stop", "reclaim"]

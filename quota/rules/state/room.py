@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gpuquota.quota import errors
 from gpuquota.quota.options import Options
-from gpuquota.quota.rules.state.model import Card, Job, Share, Slot
+from gpuquota.quota.rules.state.model import Card, Job, Reservation, Share
 from gpuquota.quota.rules.state.tuning import SMALLEST_MAX_REQUEST_BYTES
 from gpuquota.quota.sizes import MAX_BYTES
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -29,24 +29,26 @@ def request_is_above_limit(options: Options, cards: Iterable[Card]) -> bool:
     return any(least_request_bytes(options, card) > limit_bytes(options, card) for card in cards)
 
 
-def slot_of(job: Job, card: Card) -> Slot | None:
-    return card.slots.get((job.user.name, job.name))
+def reservation_of(job: Job, card: Card) -> Reservation | None:
+    return card.reservations.get((job.user.name, job.name))
 
 
 def on_card(job: Job, card: Card) -> int:
     """By how much the job's claim could grow, for all that the card cares."""
-    slot = slot_of(job, card)
-    return card.available_bytes + (slot.unused_bytes if slot else 0)
+    reservation = reservation_of(job, card)
+    return card.available_bytes + (reservation.unused_bytes if reservation else 0)
 
 
 def in_quotas(job: Job) -> int:
-    return min((budget.available_bytes for budget in job.budgets), default=MAX_BYTES)
+    return min((quota.available_bytes for quota in job.quotas), default=MAX_BYTES)
 
 
 def ever_on_card(job: Job, card: Card) -> int:
     """What the job could be promised if nothing else ran."""
-    own = slot_of(job, card)
-    return card.capacity_bytes - sum(slot.size_bytes for slot in card.slots.values() if slot is not own)
+    own = reservation_of(job, card)
+    return card.capacity_bytes - sum(
+        reservation.size_bytes for reservation in card.reservations.values() if reservation is not own
+    )
 
 
 def may_borrow(share: Share) -> bool:
@@ -54,7 +56,7 @@ def may_borrow(share: Share) -> bool:
     card = share.card
     if card.contested or card.available_bytes + card.evictable_bytes < 0:
         return False
-    return not any(budget.contested or budget.available_bytes < 0 for budget in share.job.budgets)
+    return not any(quota.contested or quota.available_bytes < 0 for quota in share.job.quotas)
 
 
 def ceiling_bytes(share: Share) -> int:
@@ -95,11 +97,11 @@ def misfit(job: Job, options: Options, card: Card) -> errors.Error | None:
 
 def over_quota(job: Job, total_bytes: int) -> errors.Error | None:
     """Why requests that add up to this can never be served."""
-    for budget in job.budgets:
-        if total_bytes > budget.quota_bytes:
+    for quota in job.quotas:
+        if total_bytes > quota.size_bytes:
             return errors.QuotaExceeded(
-                f"a request of {fmt(total_bytes)} can never fit: {budget.label} has a quota of "
-                f"{fmt(budget.quota_bytes)}. Ask for less, or ask an admin for more",
-                *(total_bytes, budget.claimed_bytes, budget.quota_bytes),
+                f"a request of {fmt(total_bytes)} can never fit: {quota.label} has a quota of "
+                f"{fmt(quota.size_bytes)}. Ask for less, or ask an admin for more",
+                *(total_bytes, quota.claimed_bytes, quota.size_bytes),
             )
     return None

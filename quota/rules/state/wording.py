@@ -1,7 +1,7 @@
 """What the rules say about a denial or a wait: what happened, the numbers, and what to do."""
 
 from gpuquota.quota.rules.state import room
-from gpuquota.quota.rules.state.model import Account, Budget, Card, Job, Share, Waiter
+from gpuquota.quota.rules.state.model import Account, Card, Job, Quota, Share, Waiter
 from gpuquota.quota.sizes import GIB, spell_bytes
 from gpuquota.quota.sizes import format_bytes as fmt
 
@@ -51,8 +51,8 @@ def denial(
         f"{fmt(share.limit_bytes)} limit{f' ({detail})' if detail else ''}."
     )
     enough_bytes = -(-wanted_bytes // GIB) * GIB
-    tightest = min(job.budgets, key=lambda budget: budget.quota_bytes, default=None)
-    quota_bytes = tightest.quota_bytes if tightest else enough_bytes
+    tightest = min(job.quotas, key=lambda quota: quota.size_bytes, default=None)
+    quota_bytes = tightest.size_bytes if tightest else enough_bytes
     enough_bytes = min(enough_bytes, quota_bytes)
     if tightest and quota_bytes < wanted_bytes <= card.capacity_bytes:
         lines = [
@@ -84,16 +84,16 @@ def denial(
 def cannot_borrow(share: Share, more_bytes: int) -> str:
     if share.card.contested:
         return "another job waits for this GPU"
-    for budget in share.job.budgets:
-        if budget.contested:
-            return f"another job waits for the quota of {budget.label}"
-        if budget.available_bytes < more_bytes:
-            return quota_use(budget)
+    for quota in share.job.quotas:
+        if quota.contested:
+            return f"another job waits for the quota of {quota.label}"
+        if quota.available_bytes < more_bytes:
+            return quota_use(quota)
     return card_use(share.card, share.job)
 
 
-def quota_use(budget: Budget) -> str:
-    return f"{budget.label} has {fmt(budget.claimed_bytes)} of a {fmt(budget.quota_bytes)} quota in use"
+def quota_use(quota: Quota) -> str:
+    return f"{quota.label} has {fmt(quota.claimed_bytes)} of a {fmt(quota.size_bytes)} quota in use"
 
 
 def card_use(card: Card, job: Job) -> str:
@@ -102,7 +102,7 @@ def card_use(card: Card, job: Job) -> str:
         return f"GPU {card.index} cannot be read ({card.problem})"
     others = [share for share in card.shares if share.claim_bytes and share.job is not job]
     others.sort(key=lambda share: -share.claim_bytes)
-    own = room.slot_of(job, card)
+    own = room.reservation_of(job, card)
     parts = [(named_with_user(share.job), share.claim_bytes) for share in others[:3]] + [
         (f"{len(others) - 3} more jobs", sum(share.claim_bytes for share in others[3:])),
         ("shared buffers", card.shared_bytes),
@@ -128,7 +128,7 @@ def likeliest(waiter: Waiter) -> list[Card]:
 
 
 def obstacle(waiter: Waiter) -> str:
-    if isinstance(waiter.obstacle, Budget):
+    if isinstance(waiter.obstacle, Quota):
         cause = quota_use(waiter.obstacle)
     else:
         cause = card_use(waiter.obstacle or likeliest(waiter)[0], waiter.job)
