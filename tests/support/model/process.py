@@ -279,7 +279,7 @@ class Runner(Process):
     def __init__(self, world, user, **fields):
         super().__init__(world, user)
         self.request = say.Reserve(
-            f"token{self.identity.pid}", **{"name": "run", "runs_command": True} | fields
+            **{"token": f"token{self.identity.pid}", "name": "run", "runs_command": True} | fields
         )
         self.replies = []
         self.released = False
