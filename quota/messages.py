@@ -5,10 +5,14 @@ its id: the type that the request's docstring names, or `Failure`. `Waiting` and
 final. Who is asking comes from the kernel, never from a message.
 
 Sizes travel as the user typed them (`str(parse_size(value))` for an `int`), and all text must encode as
-UTF-8 (`text.printable`). Fields may be added within a version, with defaults: unknown ones are ignored.
+UTF-8 (`text.printable`).
+
+A version may gain fields with defaults, states, event kinds, requests and replies, but a request keeps the
+type of its final reply. Clients keep what they do not know (`widening`), except those of the first release,
+which are told only what they can read (`released`). The broker ignores a request's unknown fields.
 """
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import msgspec
 
@@ -27,28 +31,33 @@ class _Body(msgspec.Struct, tag_field="type", tag=str.lower):
 # What the broker reports. `msgspec.to_builtins(status)` is the output of `status --json`.
 
 
-class _Report(msgspec.Struct):
-    """Reads as its JSON does too: `status["gpus"]` is `status.gpus`."""
+class Report(msgspec.Struct, forbid_unknown_fields=True):
+    """Reads as its JSON does too: `status["gpus"]` is `status.gpus`.
+
+    msgspec refuses an unknown field rather than drop it. That is the cue for `widening.read`, which keeps it.
+    """
+
+    unknown_keys: ClassVar[tuple[str, ...]] = ()  # of `keys()`, those that only a later release knows
 
     def keys(self) -> tuple[str, ...]:
-        return self.__struct_fields__
+        return self.__struct_encode_fields__
 
     def __contains__(self, key: object) -> bool:
-        return key in self.__struct_fields__
+        return key in self.keys()
 
     def __getitem__(self, key: str) -> Any:
         if key not in self:
             raise KeyError(key)
-        return getattr(self, key)
+        return getattr(self, self.__struct_fields__[self.keys().index(key)])
 
 
-class BrokerStatus(_Report):
+class BrokerStatus(Report):
     pid: int
     version: str
     warnings: list[str] = []  # about the broker itself: its store, its config, a rival
 
 
-class GpuStatus(_Report):
+class GpuStatus(Report):
     index: int
     uuid: str
     name: str
@@ -69,7 +78,7 @@ class GpuStatus(_Report):
     spilled_bytes: int = 0  # of granted: what jobs have spilled here from other GPUs
 
 
-class ShareStatus(_Report):
+class ShareStatus(Report):
     """One job on one GPU."""
 
     uuid: str
@@ -90,7 +99,7 @@ class ShareStatus(_Report):
 JobState = Literal["waiting", "running", "orphaned"]
 
 
-class JobStatus(_Report):
+class JobStatus(Report):
     id: str
     name: str
     user: str
@@ -104,7 +113,7 @@ class JobStatus(_Report):
     age_seconds: int = 0
 
 
-class UnmanagedStatus(_Report):
+class UnmanagedStatus(Report):
     pid: int
     user: str | None
     command: str | None  # with arguments only for its owner and admins
@@ -114,7 +123,7 @@ class UnmanagedStatus(_Report):
     note: str | None = None  # for example, that it carries GPUQUOTA_LIMIT to no effect
 
 
-class BufferStatus(_Report):
+class BufferStatus(Report):
     """A shared buffer."""
 
     name: str
@@ -128,7 +137,7 @@ class BufferStatus(_Report):
     pids: list[int]
 
 
-class Status(_Report):
+class Status(Report):
     schema: int
     broker: BrokerStatus
     gpus: list[GpuStatus]
@@ -139,7 +148,7 @@ class Status(_Report):
     host_budget_bytes: int = 0
 
 
-class ShareRecord(_Report):
+class ShareRecord(Report):
     uuid: str
     index: int
     limit_bytes: int
@@ -147,7 +156,7 @@ class ShareRecord(_Report):
     peak_bytes: int
 
 
-class JobRecord(_Report):
+class JobRecord(Report):
     """What is kept of a job that has ended. Times are seconds since the epoch."""
 
     id: str
@@ -167,7 +176,7 @@ class JobRecord(_Report):
 EventKind = Literal["admitted", "waiting", "denied", "resized", "pressure", "idle", "ended", "over_limit"]
 
 
-class Event(_Body, _Report):
+class Event(_Body, Report):
     """Something that happened. It holds no command line, so every user may see it."""
 
     kind: EventKind
@@ -360,6 +369,12 @@ class Failure(_Body):
         return known.get(self.error, errors.Error)(self.message)
 
 
+class Unknown(msgspec.Struct):
+    """Stands for a reply of a type that only a later release knows. It is never final, and never sent."""
+
+    type: str
+
+
 RequestBody = (
     Reserve
     | Started
@@ -384,11 +399,20 @@ class Request(msgspec.Struct):
     body: RequestBody
     version: int = VERSION
     pid: int = 0  # the sender's, for a sandbox whose sockets do not name their peers
+    reads_unknown: bool = False  # the first release's clients cannot, and do not say so
 
 
 class Reply(msgspec.Struct):
     id: int
     body: ReplyBody
+    version: int = VERSION
+
+
+class LaterReply(msgspec.Struct):
+    """A reply whose body does not fit `ReplyBody` as it stands."""
+
+    id: int
+    body: Any
     version: int = VERSION
 
 
@@ -420,15 +444,29 @@ def decode_request(data: bytes) -> Request | Reply:
         return Reply(request_id, Failure("InvalidValue", printable(f"the request is malformed: {error}")))
 
 
-def decode_reply(data: bytes) -> Reply:
+def decode_reply(data: bytes) -> Reply | LaterReply:
     """Raises BrokerUnavailable if it cannot be read."""
     try:
-        reply = msgspec.json.decode(data, type=Reply)
+        reply = _decode_reply(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         cause = printable(str(error))
         raise errors.BrokerUnavailable(f"the broker's reply cannot be read: {cause}") from None
     if reply.version != VERSION:
         raise _other_version(client=VERSION, broker=reply.version)
+    return reply
+
+
+def _decode_reply(data: bytes) -> Reply | LaterReply:
+    try:
+        return msgspec.json.decode(data, type=Reply)
+    except msgspec.ValidationError:
+        from gpuquota.quota import widening  # only a later broker's reply pays for it
+
+    reply = msgspec.json.decode(data, type=LaterReply)
+    if reply.version == VERSION:
+        unknown = msgspec.convert(reply.body, Unknown)
+        kind = {kind.__struct_config__.tag: kind for kind in get_args(ReplyBody)}.get(unknown.type)
+        reply.body = widening.read(reply.body, kind) if kind else unknown
     return reply
 
 

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuquota.broker.core.troubles import Troubles
+from gpuquota.quota import widening
 from gpuquota.quota.bounds import HISTORY_DAYS, MAX_HISTORY_JOBS
 from gpuquota.quota.errors import Error
 from gpuquota.quota.messages import Failure, GetHistory, History, JobRecord
@@ -165,7 +166,7 @@ class Store:
         page = History([], rows[-1][:2] if len(rows) == _PAGE_JOBS else None)
         for _, _, record in rows:
             try:
-                page.jobs.append(msgspec.json.decode(record, type=JobRecord))
+                page.jobs.append(_read_job(record))
             except (msgspec.DecodeError, TypeError):
                 self._troubles.report("history", f"the history in {self.path} has jobs that cannot be read")
         return page
@@ -278,3 +279,10 @@ class Store:
             return os.stat(self.path).st_ino
         except OSError:
             return 0
+
+
+def _read_job(record: bytes) -> JobRecord:
+    try:
+        return msgspec.json.decode(record, type=JobRecord)
+    except msgspec.ValidationError:  # a later release may have written it
+        return widening.read(msgspec.json.decode(record), JobRecord)

@@ -13,6 +13,7 @@ from gpuquota.clients.api.rendezvous import Rendezvous
 from gpuquota.quota.errors import Error, NotPermitted
 from gpuquota.quota.messages import GpuStatus, Status
 from gpuquota.quota.sizes import spell_bytes
+from gpuquota.quota.text import printable
 
 _SELF_TEST_SECONDS = 60
 _REINSTALL = "Install gpuquota again in this Python, from a wheel or with pip."
@@ -126,6 +127,8 @@ def _self_test(gpu: GpuStatus, fault: Error | None) -> Finding:
     if gpu.self_test == "failed":
         cure = "Limits hold, with direct memory. Do not force GPUQUOTA_ALLOCATOR=pool."
         return Finding("pool self-test", "warning", f"GPU {gpu.index}: {gpu.self_test_detail}", cure)
+    if gpu.self_test not in ("untested", "running"):  # a later broker's word
+        return Finding("pool self-test", "skipped", f"GPU {gpu.index}: {printable(gpu.self_test)}")
     if gpu.self_test_detail:
         return Finding("pool self-test", "skipped", f"GPU {gpu.index}: {gpu.self_test_detail}")
     detail = f"GPU {gpu.index}: no verdict yet" + (f": {fault}" if fault else "")

@@ -9,9 +9,8 @@ import sys
 import threading
 import time
 
-import msgspec
-
 from gpuquota.cli.output import plain, print_json, say
+from gpuquota.cli.views import unknown
 from gpuquota.cli.views.table import Style
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.events import Events
@@ -36,11 +35,12 @@ def main(options: argparse.Namespace) -> int:
         threading.Thread(target=_close_with_reader, args=(events,), daemon=True).start()
         for event in events:
             if options.json:
-                print_json(msgspec.structs.asdict(event), indent=None)
+                print_json(dict(event), indent=None)
             else:
                 when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
-                kind = style.paint(f"{event.kind:<10}", _COLOURS.get(event.kind))
+                kind = style.paint(f"{plain(event.kind):<10}", _COLOURS.get(event.kind))
                 message = " ".join(event.message.removeprefix("gpuquota: ").split())
+                message = "; ".join([message, *unknown.fields(event)])
                 print(when, kind, plain(f"{event.user or '-'}  {message}"), flush=True)
     return 0
 

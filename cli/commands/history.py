@@ -15,6 +15,7 @@ import msgspec
 
 from gpuquota.cli.options import checked
 from gpuquota.cli.output import print_json
+from gpuquota.cli.views import unknown
 from gpuquota.cli.views.measure import advised_bytes
 from gpuquota.cli.views.report import Row, outcome, table
 from gpuquota.cli.views.table import Style
@@ -48,7 +49,7 @@ def main(options: argparse.Namespace) -> int:
         raise argparse.ArgumentError(None, "--since must be earlier than --until")
     jobs = Client().history(user=options.user, since=since, until=until)
     if options.json:
-        rows = [msgspec.structs.asdict(job) | {"advised_limit_bytes": advice_bytes(job)} for job in jobs]
+        rows = [dict(job) | {"advised_limit_bytes": advice_bytes(job)} for job in jobs]
         kept = {"days": HISTORY_DAYS, "jobs": MAX_HISTORY_JOBS}
         print_json({"schema": STATUS_SCHEMA, "retention": kept, "jobs": rows, "users": _users(jobs)})
     else:
@@ -111,6 +112,7 @@ def _row(job: JobRecord) -> Row:
     notes += [f"stopped by {job.stopped_by}"] * bool(job.stopped_by)
     if advice := advice_bytes(job):
         notes.append(f"limit far above the peak: {spell_bytes(advice)} would do")
+    notes += unknown.fields(job, *job.gpus)
     ended = time.strftime("%m-%d %H:%M", time.localtime(job.ended_at))
     figures = (*map(format_bytes, _sizes(job)), format_duration(round(job.waited_seconds)), str(job.denials))
     return Row((ended, job.name, job.user, *figures, outcome(job)), notes, "yellow" if advice else "dim")

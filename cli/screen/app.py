@@ -15,6 +15,7 @@ from textual.widgets import DataTable, Footer, Input, Static
 
 from gpuquota.cli.output import plain
 from gpuquota.cli.screen import bars, rows
+from gpuquota.cli.views import unknown
 from gpuquota.cli.views.report import outcome
 from gpuquota.clients.api.client import Client
 from gpuquota.quota.errors import Error
@@ -202,8 +203,7 @@ class Top(App[None]):
         title = Text("gpuquota  ", "bold")
         if self._problem or self._status is None:
             return title + Text(plain(f"Not live, trying again: {self._problem}"), "bold red")
-        waiting = sum(job.state == "waiting" for job in self._status.jobs)
-        text = f"{len(self._status.jobs) - waiting} running, {waiting} waiting, sorted by {self._order}"
+        text = f"{unknown.counts(self._status.jobs)}, sorted by {self._order}"
         text += f', showing "{self._wanted}"' * bool(self._wanted)
         warning = "  Warnings: see gpuquota status" * bool(self._status.broker.warnings)
         return Text.assemble(title, (plain(text), "not bold"), (warning, "yellow"))

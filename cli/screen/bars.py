@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from gpuquota.cli.output import plain
+from gpuquota.cli.views import unknown
 from gpuquota.quota.messages import GpuStatus, JobStatus, Status
 from gpuquota.quota.sizes import format_bytes
 
@@ -33,7 +34,7 @@ def gpu_lines(
         yield Text.assemble(title, " ", _bar(status, gpu, max(10, width - 50)), " ", state)
         return
     levels = "".join(_LEVELS[min(7, 8 * size // gpu.total_bytes)] for size in trend).rjust(TREND_POINTS)
-    name = Text(plain(gpu.name))
+    name = Text("; ".join([plain(gpu.name), *unknown.fields(gpu)]))
     name.truncate(max(0, width - len(title) - len(state) - TREND_POINTS - 3), overflow="ellipsis", pad=True)
     yield Text.assemble(title, " ", name, " ", state, " ", (levels, _GREY))
     yield _bar(status, gpu, width)

@@ -7,7 +7,8 @@ from rich.text import Text
 
 from gpuquota.cli.output import plain
 from gpuquota.cli.screen.bars import colour
-from gpuquota.quota.messages import JobStatus, Status
+from gpuquota.cli.views import unknown
+from gpuquota.quota.messages import JobStatus, Report, Status
 from gpuquota.quota.sizes import format_bytes, format_duration
 from gpuquota.quota.text import printable
 
@@ -64,12 +65,18 @@ def _state(state: str, idle_seconds: int | None) -> str:
     return f"idle {format_duration(idle_seconds or 0)}" if is_idle else state
 
 
+def _detail(text: str, *reports: Report) -> str:
+    # A command may fill the pane, so it comes last.
+    return "; ".join([*unknown.fields(*reports), plain(text)])
+
+
 def _of_jobs(status: Status) -> Iterator[Row]:
     for job in status.jobs:
         waits = job.state == "waiting"
         for share in job.gpus:
             age = format_duration(job.age_seconds)
             facts = f"peak {format_bytes(share.peak_bytes)}, {job.denials} denied, age {age}"
+            about = job.reason or f"{facts}: {job.command or job.name}"
             yield Row(
                 key=f"{job.id} {share.uuid}",
                 group=int(waits),
@@ -77,8 +84,8 @@ def _of_jobs(status: Status) -> Iterator[Row]:
                 user=job.user,
                 gpu=share.index,
                 used_bytes=None if waits else share.used_bytes,
-                state=_state(job.state, job.idle_seconds),
-                detail=plain(" ".join((job.reason or f"{facts}: {job.command or job.name}").split())),
+                state=unknown.state(job) or _state(job.state, job.idle_seconds),
+                detail=_detail(" ".join(about.split()), job, share),
                 idle_seconds=job.idle_seconds or 0,
                 request_bytes=share.request_bytes,
                 limit_bytes=share.limit_bytes,
@@ -98,6 +105,6 @@ def _of_unmanaged(status: Status) -> Iterator[Row]:
             gpu=indexes[process.uuid],
             used_bytes=process.used_bytes,
             state=_state("unmanaged", process.idle_seconds),
-            detail=plain(f"unmanaged, pid {process.pid}: {process.note or command}"),
+            detail=_detail(f"unmanaged, pid {process.pid}: {process.note or command}", process),
             idle_seconds=process.idle_seconds or 0,
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuquota.cli.output import plain
+from gpuquota.cli.views import unknown
 from gpuquota.cli.views.table import Style, align
 from gpuquota.quota.messages import (
     BufferStatus,
@@ -46,14 +47,15 @@ def render(status: Status, style: Style) -> Iterator[str]:
         yield style.paint("Waiting", "bold")
         yield from table(("JOB", "NAME", "USER", "REQUEST", "FOR"), "<<<>>", queue, style)
         yield ""
-    if resting := [Row((job.id, job.name, job.user)) for job in admitted if not job.gpus]:
+    if resting := [_resting(job) for job in admitted if not job.gpus]:
         yield style.paint("On no GPU", "bold")
         yield from table(("JOB", "NAME", "USER"), "<<<", resting, style)
         yield ""
     if status.host_spilled_bytes:
         spilled, budget = map(format_bytes, (status.host_spilled_bytes, status.host_budget_bytes))
         yield f"Spilled to the host: {spilled} of a budget of {budget}."
-    counts = f"{len(admitted)} running, {len(queue)} waiting" if status.jobs else "No jobs"
+    yield from _notes(unknown.fields(status, status.broker), "", "dim", style)
+    counts = unknown.counts(status.jobs) if status.jobs else "No jobs"
     yield style.paint(plain(f"{counts}. Broker {status.broker.version}, pid {status.broker.pid}."), "dim")
 
 
@@ -72,7 +74,7 @@ def process_row(process: UnmanagedStatus) -> Row:
     if len(command) > _COMMAND_CHARS:
         program, space, arguments = command.partition(" ")
         command = printable(program.rpartition("/")[2] + space + arguments, _COMMAND_CHARS)
-    notes = [*_idle(process.idle_seconds), *filter(None, [process.note])]
+    notes = [*_idle(process.idle_seconds), *filter(None, [process.note]), *unknown.fields(process)]
     return Row(
         (f"pid {process.pid}", command, process.user or "?", _size(process.used_bytes)), notes, "yellow"
     )
@@ -94,6 +96,7 @@ def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
         (gpu.broker_bytes, "for the broker"),
     )
     notes = [f"{format_bytes(size_bytes)} {what}" for size_bytes, what in parts if size_bytes]
+    notes += unknown.fields(gpu)
     if gpu.self_test == "failed":
         yield from _notes(notes, "  ", "dim", style)
         failure = f"allocator direct: the pool self-test failed ({gpu.self_test_detail or 'no detail'})"
@@ -105,7 +108,7 @@ def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
 
 
 def _job(job: JobStatus, share: ShareStatus) -> Row:
-    warnings = ["orphaned"] if job.state == "orphaned" else []
+    warnings = [] if job.state == "running" else [printable(job.state)]
     warnings += _idle(job.idle_seconds)
     if job.denials:
         warnings.append("1 denial" if job.denials == 1 else f"{job.denials} denials")
@@ -122,6 +125,7 @@ def _job(job: JobStatus, share: ShareStatus) -> Row:
     notes = [f"{format_bytes(size_bytes)} {what}" for size_bytes, what in parts if size_bytes >= MIB]
     if share.estimated:
         notes.append(f"context estimated at {format_bytes(share.overhead_bytes)}")
+    notes += unknown.fields(job, share)
     used = ("~" if share.estimated else "") + format_bytes(share.used_bytes)
     sizes = map(format_bytes, (share.peak_bytes, share.request_bytes, share.limit_bytes))
     return Row((job.id, job.name, job.user, used, *sizes), warnings + notes, "yellow" if warnings else "dim")
@@ -130,7 +134,8 @@ def _job(job: JobStatus, share: ShareStatus) -> Row:
 def _buffer(buffer: BufferStatus) -> Row:
     state = buffer.state + (", kept" if buffer.kept else "")
     jobs = ", ".join(buffer.jobs) if len(buffer.jobs) <= _LISTED_JOBS else f"{len(buffer.jobs)} jobs"
-    return Row((buffer.name, buffer.user, format_bytes(buffer.size_bytes), state, jobs or "none"))
+    cells = (buffer.name, buffer.user, format_bytes(buffer.size_bytes), state, jobs or "none")
+    return Row(cells, unknown.fields(buffer), "dim")
 
 
 def _waiting(job: JobStatus) -> Row:
@@ -138,7 +143,13 @@ def _waiting(job: JobStatus) -> Row:
     if len(job.gpus) > 1:
         request = f"{len(job.gpus)} x {request}"
     cells = (job.id, job.name, job.user, request, format_duration(job.age_seconds))
-    return Row(cells, [job.reason] if job.reason else [], "yellow")
+    return Row(cells, [*filter(None, [job.reason]), *unknown.fields(job, *job.gpus[:1])], "yellow")
+
+
+def _resting(job: JobStatus) -> Row:
+    state = unknown.state(job)
+    notes = [*filter(None, [state, state and job.reason]), *unknown.fields(job)]
+    return Row((job.id, job.name, job.user), notes, "yellow" if state else "dim")
 
 
 def _notes(notes: Sequence[str], indent: str, colour: str | None, style: Style) -> Iterator[str]:

@@ -18,7 +18,7 @@ import msgspec
 from gpuquota.clients import loading, pressure
 from gpuquota.clients.api.client import Client
 from gpuquota.clients.api.job import Job
-from gpuquota.quota import messages
+from gpuquota.quota import messages, widening
 from gpuquota.quota.errors import DeviceFull, Error, InvalidValue, QuotaExceeded
 from gpuquota.quota.sizes import MIB, parse_bytes, parse_duration
 
@@ -80,7 +80,7 @@ def status() -> dict[str, messages.Status | Error]:
     for node, answer in sorted(asked.items()):
         try:
             data = ray.get(answer, timeout=max(1, deadline - time.monotonic()))
-            found[node] = Error(data) if isinstance(data, str) else msgspec.convert(data, messages.Status)
+            found[node] = Error(data) if isinstance(data, str) else widening.read(data, messages.Status)
         except ray.exceptions.RayError as error:
             found[node] = Error(f"the node does not answer: {error}")
     return found

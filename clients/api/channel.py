@@ -14,10 +14,11 @@ from typing import Self, TypeVar
 
 import zmq
 
-from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous
+from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous, Silence
 from gpuquota.quota import messages
 from gpuquota.quota.errors import BrokerUnavailable
 from gpuquota.quota.folder import CONTROL_SOCKET_NAME
+from gpuquota.quota.text import quoted
 
 RETRY_SECONDS = 0.1
 DEFAULT_TIMEOUT_SECONDS = 10.0
@@ -84,13 +85,15 @@ class Channel:
         """Returns the request's id, which is also `last_id`."""
         self.last_id += 1
         try:
-            request = messages.Request(self.last_id, body, pid=os.getpid())
+            request = messages.Request(self.last_id, body, pid=os.getpid(), reads_unknown=True)
             self._socket.send(messages.encode(request), zmq.NOBLOCK)
         except zmq.Again:
             raise self._rendezvous.loss() from None
         return self.last_id
 
-    def receive(self, request_id: int, timeout: float, alarm: Alarm | None = None) -> messages.ReplyBody:
+    def receive(
+        self, request_id: int, timeout: float, alarm: Alarm | None = None
+    ) -> messages.ReplyBody | messages.Unknown:
         """The next reply to that request. A `Failure` is raised, and so is `Interrupted` for `alarm`."""
         wake_fd = None if alarm is None else alarm.fd
         poller = zmq.Poller()
@@ -118,6 +121,14 @@ class Channel:
     def call(self, body: messages.RequestBody, answer: type[Answer], timeout: float) -> Answer:
         request_id = self.send(body)
         reply = self.receive(request_id, timeout)
+        while isinstance(unknown := reply, messages.Unknown):
+            try:
+                reply = self.receive(request_id, timeout)
+            except Silence:
+                raise BrokerUnavailable(
+                    f"the broker answered only {quoted(unknown.type)}, which this release does not know. "
+                    "Install the broker's release of gpuquota"
+                ) from None
         if not isinstance(reply, answer):
             raise BrokerUnavailable(f"the broker answered {type(reply).__name__}, not {answer.__name__}")
         return reply
