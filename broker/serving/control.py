@@ -17,7 +17,7 @@ from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.host import faults, peers, processes
 from gpuquota.broker.host.background import spawn
 from gpuquota.broker.host.credentials import Credentials, credentials_of
-from gpuquota.quota import messages
+from gpuquota.quota import messages, released
 from gpuquota.quota.bounds import MAX_PENDING_PER_USER
 from gpuquota.quota.rules import inputs, instructions
 
@@ -38,6 +38,7 @@ class _Caller(NamedTuple):
 
     route: bytes
     request_id: int
+    reads_unknown: bool = False
 
 
 class Control:
@@ -122,10 +123,10 @@ class Control:
 
     def _receive(self, route: bytes, frame: zmq.Frame) -> None:
         request = messages.decode_request(frame.bytes)
-        caller = _Caller(route, request.id)
         if isinstance(request, messages.Reply):
-            self._send(caller, request.body)
+            self._send(_Caller(route, request.id), request.body)
             return
+        caller = _Caller(route, request.id, request.reads_unknown)
         try:
             self._pass_on(caller, request, frame)
         except Exception as error:
@@ -177,7 +178,10 @@ class Control:
 
     def _send(self, caller: _Caller, body: messages.ReplyBody) -> int:
         """Returns 0, or EAGAIN if the caller does not read, or EHOSTUNREACH if it has gone."""
-        data = messages.encode(messages.Reply(caller.request_id, body))
+        told = body if caller.reads_unknown else released.readable(body)
+        if told is None:
+            return 0
+        data = messages.encode(messages.Reply(caller.request_id, told))
         self._drain_soon()
         try:
             self._router.send_multipart((caller.route, data), zmq.NOBLOCK)
