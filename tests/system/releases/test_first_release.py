@@ -1,0 +1,65 @@
+"""The first release itself, built from its commit, beside today's broker and a later one."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from support import GiB, version1, wait_for_value
+from support.box import GPUQUOTA
+from system.releases import scenes
+
+pytestmark = [pytest.mark.slow, pytest.mark.simulated, pytest.mark.timeout(600)]
+
+TODAY = Path(GPUQUOTA).parent
+
+
+def test_frozen_schema_is_the_releases(box, release):
+    printed = box.run(release / "python", Path(__file__).with_name("programs") / "schema.py").stdout
+    assert json.loads(printed) == version1.SCHEMA
+
+
+def test_its_commands_work_under_a_later_broker(box, release, later_broker):
+    assert "dozed" not in scenes.use_every_command(box, release).stdout_text
+
+
+def test_its_jobs_and_views_work_under_a_later_broker(box, release, later_broker):
+    jobs = scenes.Jobs(box, release, "pool")
+    jobs.assert_served(4 * GiB)
+    seen = jobs.python.evaluate("[(job.state, job.reason) for job in gpuquota.Client().status().jobs]")
+    assert seen == [("running", None), ("running", "dozing")]
+    assert "dozing" in box.run(release / "gpuquota", "status").stdout
+    scenes.top(box, release, ["2 running", "sleeper"])
+    assert "Removed" in box.run(release / "gpuquota", "remove", "weights").stdout
+
+
+def test_todays_commands_work_under_its_broker(box, first_broker):
+    scenes.use_every_command(box, TODAY)
+    assert box.status()["broker"]["pid"] == first_broker.pid
+
+
+@pytest.mark.machine(switches={"import_keeps_descriptor": False})  # or its broker fails the pool self-test
+def test_todays_broker_picks_up_its_jobs_queue_and_history(box, release, first_broker, allocator):
+    jobs = scenes.Jobs(box, release, allocator)
+    box.run(release / "gpuquota", "run", "--limit", "1GiB", "--name", "early", "--", "true")
+    box.run(release / "gpuquota", "resize", "sleeper", "--limit", "5GiB")  # only the store knows this
+    late = scenes.queue(box, release)
+    before = {job["name"]: (job["id"], job["state"]) for job in box.status()["jobs"]}
+
+    clients = (jobs.shim.process, jobs.python.process, late)
+    for client in clients:
+        client.send_signal(signal.SIGSTOP)  # or it might start a broker of its own release
+    first_broker.kill()
+    first_broker.wait()
+    new = box.serve()
+    for client in clients:
+        client.send_signal(signal.SIGCONT)
+
+    wait_for_value(lambda: {job["name"]: (job["id"], job["state"]) for job in box.status()["jobs"]}, before)
+    box.gpuquota("resize", "late", "--limit", "1GiB")
+    assert late.wait() == 0
+    jobs.assert_served(5 * GiB)
+    history = json.loads(box.gpuquota("history", "--json").stdout)["jobs"]
+    assert history[0]["name"] == "early"
+    assert box.status()["broker"] | {"version": None} == {"pid": new.pid, "version": None, "warnings": []}
