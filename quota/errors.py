@@ -1,7 +1,5 @@
 """Every error that gpuquota raises on purpose. `str(error)` is a finished message for the user."""
 
-from gpuquota.quota.text import printable
-
 
 class Error(Exception):
     """The base of all gpuquota's errors."""
@@ -49,9 +47,3 @@ class NoSuchBuffer(Error, LookupError):
 
 class BufferExists(Error):
     """The user has a shared buffer of this name on the GPU already."""
-
-
-def fault_text(error: BaseException) -> str:
-    """For whoever was waiting when the broker raised an error that is none of these."""
-    cause = printable(f"{type(error).__name__}: {error}".removesuffix(": "), 300)
-    return f"the broker met an internal error ({cause}). Please report it, with the broker's log"

@@ -23,3 +23,9 @@ def quoted(text: str) -> str:
 def message(first: str, *more: str) -> str:
     """Lays out a message for stderr, without the last newline."""
     return "\n          ".join((f"gpuquota: {first}", *more))
+
+
+def fault_text(error: BaseException) -> str:
+    """For whoever was waiting when the broker met a fault of its own."""
+    cause = printable(f"{type(error).__name__}: {error}".removesuffix(": "), 300)
+    return f"the broker met an internal error ({cause}). Please report it, with the broker's log"

@@ -2,7 +2,7 @@
 
 import logging
 
-from gpuquota.quota.errors import fault_text
+from gpuquota.quota.text import fault_text
 
 _log = logging.getLogger(__name__)
 

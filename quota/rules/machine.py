@@ -96,7 +96,8 @@ class Rules:
             raise Fault(error, turn, progress.step, progress.serving) from error
         finally:
             undo.end()
-            self.turns.current = progress.step = progress.serving = None
+            ledger.end_event()
+            self.turns.current = None
         self.turns.keep(turn)
         return instructions
 
@@ -122,17 +123,6 @@ class Rules:
         out += ledger.actions
         out += [do.Sample(card.uuid) for card in ledger.to_sample]
         out += ledger.answers
-        for pending in (
-            ledger.unsaved,
-            ledger.moved,
-            ledger.unshown,
-            ledger.unwritten,
-            ledger.to_sample,
-            ledger.actions,
-            ledger.answers,
-        ):
-            if pending:
-                pending.clear()
         return out
 
 

@@ -10,14 +10,13 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 
-from gpuquota.quota.errors import fault_text
 from gpuquota.quota.messages import Failure
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import replay, settling
 from gpuquota.quota.rules.machine import Fault, Rules
 from gpuquota.quota.rules.state.model import NEVER
-from gpuquota.quota.text import message
+from gpuquota.quota.text import fault_text, message
 
 RETRY_SECONDS = 1.0
 REPORT_AGAIN_SECONDS = 600.0  # for a fault in the same line of code

@@ -126,6 +126,14 @@ def test_event_that_is_cut_short_anywhere_leaves_the_ledger_as_it_was(monkeypatc
     )
 
 
+def test_process_that_asks_hears_the_cause_and_can_ask_again(world, plant, monkeypatch):
+    job = world.job("4GiB", request="1GiB")
+    plant(members, "want")
+    assert job.alloc(2 * GiB) is False and CAUSE in job.heard[-1]
+    monkeypatch.undo()
+    assert job.alloc(2 * GiB) is True
+
+
 def test_credit_that_a_failed_event_took_back_is_in_the_page_again(world, plant):
     job = world.job("8GiB", GiB)
     granted_bytes = job.row().granted

@@ -53,6 +53,7 @@ def test_option_of_a_later_release_is_refused_and_not_ignored(world):
         ("gpus", 1.5, "not a number of GPUs"),
         ("device", "0,", "missing from the list"),
         ("name", 7, "must be text"),
+        ("name", "x" * 129, "at most 128 characters, not 129"),
         ("hold", "perhaps", "is not a switch"),
     ],
 )

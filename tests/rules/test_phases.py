@@ -112,6 +112,14 @@ def test_detached_job_outlives_its_sender_and_the_broker_until_its_user_releases
     assert world.status().jobs == []
 
 
+def test_process_that_claims_a_waiting_job_hears_of_its_admission_and_the_last_one_is_told(world):
+    blocker, first = world.job("16GiB"), world.run("8GiB", detached=True)
+    second = world.run("8GiB", detached=True, token=first.request.token)
+    third = world.run("8GiB", detached=True, token=first.request.token)
+    blocker.kill()
+    assert "sent again" in first.final.message and "sent again" in second.final.message and third.admitted
+
+
 def test_stop_ends_a_detached_job_since_nobody_else_need_ever_release_it(world):
     world.run("8GiB", detached=True).kill()
     assert world.ask(say.Stop("run")) == say.Stopped(["1"], [])

@@ -23,7 +23,7 @@ from gpuquota.quota.rules.state.model import (
     Waiter,
 )
 from gpuquota.quota.rules.state.tuning import USAGE_HALF_LIFE_SECONDS
-from gpuquota.quota.rules.state.undo import Undoable
+from gpuquota.quota.rules.state.undo import ScratchDict, ScratchList, Undoable
 
 Stored: TypeAlias = "Card | User | Job | Member | SharedBuffer | Ledger"  # the last, for `last_id`
 
@@ -71,13 +71,20 @@ class Ledger(Undoable):
         # Of the current event.
         self.progress = Progress()
         self.stirred = False  # something has happened that whoever waits should look at
-        self.unsaved: dict[Stored, None] = {}
-        self.unwritten: dict[Account, None] = {}
-        self.unshown: dict[Share, None] = {}
-        self.moved: dict[Card, None] = {}  # their available memory has changed
-        self.to_sample: dict[Card, None] = {}
-        self.actions: list[do.Instruction] = []
-        self.answers: list[do.Instruction] = []
+        self.unsaved: dict[Stored, None] = ScratchDict()
+        self.unwritten: dict[Account, None] = ScratchDict()
+        self.unshown: dict[Share, None] = ScratchDict()
+        self.moved: dict[Card, None] = ScratchDict()  # their available memory has changed
+        self.to_sample: dict[Card, None] = ScratchDict()
+        self.actions: list[do.Instruction] = ScratchList()
+        self.answers: list[do.Instruction] = ScratchList()
+
+    def end_event(self) -> None:
+        self.progress.step = self.progress.serving = None
+        for pending in (self.unsaved, self.unwritten, self.unshown, self.moved, self.to_sample):
+            pending.clear()
+        self.actions.clear()
+        self.answers.clear()
 
     @property
     def host_budget_bytes(self) -> int:
@@ -136,9 +143,10 @@ class Ledger(Undoable):
         share = account.share
         charge_bytes = account.counted_bytes + account.fixed_bytes
         in_row_bytes = account.granted_bytes if account.has_row else 0
-        share.charged_bytes += charge_bytes - account.charge_bytes
-        share.in_rows_bytes += in_row_bytes - account.in_row_bytes
-        account.charge_bytes, account.in_row_bytes = charge_bytes, in_row_bytes
+        if (charge_bytes, in_row_bytes) != (account.charge_bytes, account.in_row_bytes):
+            share.charged_bytes += charge_bytes - account.charge_bytes
+            share.in_rows_bytes += in_row_bytes - account.in_row_bytes
+            account.charge_bytes, account.in_row_bytes = charge_bytes, in_row_bytes
         self.unwritten[account] = self.unsaved[account.member] = None
         self.recount(share)
 
@@ -200,6 +208,8 @@ class Ledger(Undoable):
         if not account.has_row:
             return Reading(account.counted_bytes)
         row = self.rows.read(account.member.key, account.share.card.uuid)
+        if row == account.reading and row.used <= account.counted_bytes and not account.asked_bytes:
+            return account.reading  # most rows, at most samples
         used = max(0, min(row.used - account.asked_bytes, account.counted_bytes))
         pooled = min(row.pooled, used)
         peak = max(account.reading.peak, min(row.peak, account.counted_bytes))
@@ -208,7 +218,7 @@ class Ledger(Undoable):
 
     def read(self, account: Account) -> Reading:
         """As `peek`, and remembered."""
-        if (reading := self.peek(account)) != account.reading:
+        if (reading := self.peek(account)) is not account.reading:
             account.reading = reading
         return reading
 

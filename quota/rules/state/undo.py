@@ -2,6 +2,7 @@
 
 The ledger's classes derive from `Undoable`. A dict or a list that is put in one of their fields is replaced
 by a copy that notes its changes too. Anything else in a field, or in such a dict or list, must never change.
+`tests/rules/test_faults.py` cuts events short at random, and would notice.
 """
 
 from collections.abc import Callable
@@ -67,6 +68,14 @@ class _Dict(dict[Any, Any]):
 @_noting(list, "__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort")
 class _List(list[Any]):
     __slots__ = ()
+
+
+class ScratchDict(dict[Any, Any]):
+    """Notes nothing, which is quicker: for what its owner empties after every event."""
+
+
+class ScratchList(list[Any]):
+    """The same."""
 
 
 _NOTING: dict[type, type] = {dict: _Dict, list: _List}
