@@ -118,6 +118,8 @@ def test_process_that_claims_a_waiting_job_hears_of_its_admission_and_the_last_o
     third = world.run("8GiB", detached=True, token=first.request.token)
     blocker.kill()
     assert "sent again" in first.final.message and "sent again" in second.final.message and third.admitted
+    assert world.run("8GiB", detached=True, token=first.request.token).admitted and third.admitted
+    world.ask(say.Release(first.request.token))
 
 
 def test_stop_ends_a_detached_job_since_nobody_else_need_ever_release_it(world):
