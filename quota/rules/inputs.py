@@ -106,10 +106,10 @@ class Tick:
 
 @dataclass(slots=True)
 class Faulted:
-    """From `recovery.py` alone. The `victims` are told the cause, and wait no longer."""
+    """From `recovery.py` alone. The `refused` are told the cause, and wait no longer."""
 
     cause: str
-    victims: frozenset[Hashable] = frozenset()  # as `settling.waiting` names them
+    refused: frozenset[Hashable] = frozenset()  # as `settling.waiting` names them
     rest: str | None = None  # a step to leave out for a while
 
 

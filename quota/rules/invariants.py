@@ -85,7 +85,7 @@ def play(ledger: Ledger, turns: list[Turn]) -> Iterator[str]:
     rules.ledger, rules.store = ledger, saving.save_all(ledger)
     for turn in turns:
         yield f"{turn.now:10.3f} {turn.event}"
-        ledger.rows, rules.epoch = replay.Heard(turn), turn.epoch
+        ledger.rows, rules.epoch = replay.Heard(ledger, turn), turn.epoch
         yield from (f"{'':13}{step}" for step in rules.handle(turn.event, turn.now))
 
 
@@ -105,9 +105,9 @@ def _facts(ledger: Ledger) -> Facts:
     yield ledger.host_bytes == sum(job.host_bytes for job in ledger.jobs.values()), "the host's use adds up"
     yield from _buffer_facts(ledger)
     yield all(waiter in waiter.job.waiters for waiter in ledger.queue), "the queue has no strays"
-    listed = (*ledger.borrowers, *ledger.short, *ledger.stalled, *ledger.holding)
+    listed = (*ledger.borrowers, *ledger.short, *ledger.demanding, *ledger.holding)
     yield all(share.job.key in ledger.jobs for share in listed), "an ended job is in no list"
-    waits = ledger.commands or any(share.admitted for share in ledger.stalled)
+    waits = ledger.commands or any(share.admitted for share in ledger.demanding)
     yield not waits or ledger.deadline is not None, "every short wait has a deadline"
 
 

@@ -19,7 +19,7 @@ from gpuquota.quota.rules.requests import dispatch, report
 from gpuquota.quota.rules.state import entries, room, undo
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Reservation
-from gpuquota.quota.rules.state.tuning import FEW_ELASTIC_SHARES
+from gpuquota.quota.rules.state.tuning import FEW_BORROWERS
 from gpuquota.quota.rules.turns import Turn, Turns
 from gpuquota.quota.text import message, printable, quoted
 
@@ -105,8 +105,8 @@ class Rules:
         ledger = self.ledger
         out: list[do.Instruction] = [saving.save(ledger, thing) for thing in ledger.unsaved]
         for card in ledger.moved:
-            if len(card.elastic) <= FEW_ELASTIC_SHARES:
-                ledger.unshown |= card.elastic
+            if len(card.may_borrow) <= FEW_BORROWERS:
+                ledger.unshown |= card.may_borrow
         for share in ledger.unshown:
             if share.is_guest:
                 continue
@@ -151,7 +151,7 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
         case on.Held():
             hold.held(ledger, event)
         case on.Tick():
-            ledger.deadline, ledger.stirred = None, True
+            ledger.deadline, ledger.unsettled = None, True
         case on.Faulted():
             settling.give_up(ledger, event)
         case on.Restore():
@@ -178,7 +178,7 @@ def _apply_to_card(
             samples.failed(ledger, card, event)
         case on.BrokerUse():
             card.broker_bytes, card.broker_can_leave, card.evicting = event.size_bytes, event.can_leave, False
-            ledger.moved[card], ledger.stirred = None, True
+            ledger.moved[card], ledger.unsettled = None, True
         case _:
             card.self_test, card.self_test_detail = event.outcome, event.detail and printable(event.detail)
 
@@ -221,7 +221,7 @@ def _configure(ledger: Ledger, config: Config) -> None:
             share.reservation = room.reservation_of(job, share.card)
             if share.reservation:
                 share.reservation.claimed_bytes += share.claim_bytes
-    ledger.stirred = True
+    ledger.unsettled = True
 
 
 def _warn_of_homeless(ledger: Ledger) -> None:

@@ -61,15 +61,18 @@ def read(log: str, number: int = 1) -> tuple[Ledger, list[Turn]]:
 
 
 class Heard:
-    """Answers for the pages as they did in a turn."""
+    """Answers for the pages as they did in a turn. Mended code may ask more: then as if nothing had moved."""
 
-    def __init__(self, turn: Turn) -> None:
-        self._answers: Iterator[Any] = iter(turn.heard)
+    def __init__(self, ledger: Ledger, turn: Turn) -> None:
+        self._ledger = ledger
+        self._readings = (each for each in turn.heard if isinstance(each, on.Reading))
+        self._held = (each for each in turn.heard if isinstance(each, int))
 
-    def read(self, *_: object) -> Any:
-        return next(self._answers)
+    def read(self, member: str, gpu: str) -> on.Reading:
+        return next(self._readings, self._ledger.members[member].accounts[gpu].reading)
 
-    take_back = read
+    def take_back(self, member: str, gpu: str, at_most: int, pending: int) -> int:
+        return next(self._held, self._ledger.members[member].accounts[gpu].reading.used)
 
 
 class _Dumper(pickle.Pickler):

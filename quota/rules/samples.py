@@ -39,14 +39,14 @@ def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
         lifecycle.tidy(ledger, job)
     for share in list(card.shares):
         # Unspent credit would keep the ballast small, or make other borrowers' free memory look small.
-        if share.ballast or (share in ledger.borrowers and (len(card.elastic) > 1 or share.job.quotas)):
+        if share.ballast or (share in ledger.borrowers and (len(card.may_borrow) > 1 or share.job.quotas)):
             credit.collect(ledger, share)
         for account in [account for account in share.active if not account.contexts]:
             if account.has_row and ledger.now >= account.touched_at + LEAVE_SECONDS:
                 members.leave_if_empty(ledger, account)
     idle.observe(ledger, card, listed)
-    ledger.unshown |= card.elastic
-    ledger.stirred = True
+    ledger.unshown |= card.may_borrow
+    ledger.unsettled = True
     _plan_poll(ledger, card)
 
 
@@ -60,7 +60,7 @@ def failed(ledger: Ledger, card: Card, event: on.SampleFailed) -> None:
     card.unmanaged_bytes += _remains_bytes(card)
     for job in _release_remains(ledger, card, {}, 0):
         lifecycle.tidy(ledger, job)
-    ledger.stirred = True
+    ledger.unsettled = True
 
 
 def poll(ledger: Ledger) -> None:
@@ -73,7 +73,7 @@ def poll(ledger: Ledger) -> None:
 def _plan_poll(ledger: Ledger, card: Card) -> None:
     elapsed_seconds = ledger.now - card.polling_since
     awaited = (
-        card.remains or card.contested or ledger.stalled or any(b.contested for b in ledger.quotas.values())
+        card.remains or card.contested or ledger.demanding or any(b.contested for b in ledger.quotas.values())
     )
     if awaited and elapsed_seconds < POLL_SECONDS:
         shortest, longest = POLL_GAP_SECONDS

@@ -33,8 +33,8 @@ def _steps() -> dict[str, Callable[[Ledger], None]]:
 def settle(ledger: Ledger) -> None:
     """It ends: a further round needs an answer given or a claim lowered in the one before."""
     progress = ledger.progress
-    while ledger.stirred:
-        ledger.stirred = False
+    while ledger.unsettled:
+        ledger.unsettled = False
         for name, step in _steps().items():
             if name not in ledger.resting or not ledger.before(ledger.resting[name]):
                 progress.step, progress.serving = name, None
@@ -46,7 +46,7 @@ def waiting(ledger: Ledger) -> dict[str, list[Hashable]]:
     """Who waits for an answer from each step: jobs by their keys, and commands by their tickets."""
     return {
         "queue": [waiter.job.key for waiter in ledger.queue],
-        "demands": [share.job.key for share in ledger.stalled if share.admitted],
+        "demands": [share.job.key for share in ledger.demanding if share.admitted],
         "buffers": [demand.member.job.key for demand in ledger.buffer_demands],
         "owners": [job.key for job in ledger.reserving],
         "commands": [command.ticket for command in ledger.commands],
@@ -54,16 +54,16 @@ def waiting(ledger: Ledger) -> dict[str, list[Hashable]]:
 
 
 def give_up(ledger: Ledger, event: Faulted) -> None:
-    """Stirs nothing itself: the event that met the fault comes again."""
+    """Settles nothing itself: the event that met the fault comes again."""
     error = Error(event.cause)
-    for command in [command for command in ledger.commands if command.ticket in event.victims]:
+    for command in [command for command in ledger.commands if command.ticket in event.refused]:
         ledger.commands.remove(command)
         ledger.answers.append(do.Respond(command.ticket, Failure.of(error)))
-    for job in [job for job in ledger.jobs.values() if job.key in event.victims]:
+    for job in [job for job in ledger.jobs.values() if job.key in event.refused]:
         _end_waits(ledger, job, error)
     if event.rest:
         ledger.resting[event.rest] = ledger.now + REST_SECONDS
-    ledger.stirred = False
+    ledger.unsettled = False
     ledger.wake(ledger.now)
 
 

@@ -18,8 +18,8 @@ from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import invariants, machine, recovery, replay, settling
 from gpuquota.quota.rules.jobs import admission, lifecycle, members
 from gpuquota.quota.rules.memory import buffers, demands, pressure
-from gpuquota.quota.rules.records import saving
-from gpuquota.quota.rules.requests import dispatch, report
+from gpuquota.quota.rules.records import restoring, saving
+from gpuquota.quota.rules.requests import dispatch, report, reserving
 from support import GiB, MiB
 from support.model import chaos
 from support.model import world as model
@@ -156,6 +156,76 @@ def test_waiting_job_that_cannot_be_served_is_told_and_the_queue_moves_on(world,
     assert sound.admitted and world.available() == 12 * GiB
 
 
+@pytest.mark.parametrize("how", ["release", "stop", "context"])
+def test_job_that_makes_room_is_not_held_up_by_one_that_cannot_be_served(world, plant, how):
+    blocker = world.job("16GiB") if how == "context" else world.run("16GiB", runs_command=False)
+    cursed = world.run("4GiB", name="cursed")
+    plant(admission, "_admit")
+    if how == "context":
+        assert blocker.end_context() is True
+    else:
+        reply = blocker.release() if how == "release" else world.ask(say.Stop("run"))
+        assert isinstance(reply, say.Released | say.Stopped)
+    assert CAUSE in cursed.final.message and world.available() == 16 * GiB
+
+
+def test_stop_whose_own_answer_meets_a_fault_stops_nothing(world, plant):
+    job = world.job("4GiB")
+    plant(dispatch, "_outcome")
+    assert CAUSE in world.ask(say.Stop("train")).message and job.alive
+
+
+def test_release_that_meets_a_fault_is_answered_once_and_still_happens(world, plant, monkeypatch):
+    runner, sharer = world.run("4GiB"), Sharer(world)
+    sharer.want("weights", GiB)
+    plant(reserving, "release")
+    plant(buffers, "_let_go")
+    replies = world.send(say.Release(runner.request.token), runner)
+    sharer.let_go(*sharer.uses)
+    world.advance(3)
+    assert world.available() == 11 * GiB
+    monkeypatch.undo()
+    world.advance(1.1)
+    assert world.available() == 16 * GiB and len(replies) == 1 and CAUSE in replies[0].message
+
+
+def test_stored_record_that_meets_a_fault_is_dropped_and_the_others_are_kept(world, plant):
+    world.job("2GiB", name="cursed"), world.job("2GiB")
+    world.ask(say.Resize("train", "6GiB"))
+    plant(restoring, "_load_job", lambda ledger, data: b"cursed" in data)
+    world.restart()
+    world.reconnect()
+    found = [(job.id, job.name, job.gpus[0].limit_bytes) for job in world.status().jobs]
+    assert found == [("2", "train", 6 * GiB), ("3", "cursed", 2 * GiB)] and CAUSE in world.logs[0]
+
+
+def test_store_that_cannot_be_restored_at_all_counts_as_lost_and_no_id_comes_twice(world, plant, monkeypatch):
+    world.job("2GiB")
+    with monkeypatch.context() as patch:
+        patch.setattr(lifecycle, "tidy", None)
+        world.restart()
+    world.reconnect()
+    world.restart()
+    assert [job.id for job in world.status().jobs] == ["2"] and world.available() == 14 * GiB
+
+
+def test_each_fault_has_its_report_even_if_both_end_in_the_same_line(world, plant):
+    world.job("4GiB")
+    plant(report, "_share")
+    for limit in ("5GiB", "6GiB"):
+        assert CAUSE in world.ask(say.Resize("train", limit)).message
+    assert CAUSE in world.run("1GiB").final.message
+    assert len(world.reports) == 2
+
+
+def test_report_can_be_replayed_by_code_that_is_mended(world, monkeypatch):
+    world.job("4GiB", GiB)
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "_reclaim", None)
+        world.ask(say.Reclaim("train"))
+    assert "Pressure(" in "".join(invariants.play(*replay.read(log_of(world))))
+
+
 def test_fault_that_comes_once_costs_no_job_its_place(world, plant):
     blocker, waiting = world.job("16GiB"), world.run("4GiB")
     calls = itertools.count()
@@ -166,7 +236,7 @@ def test_fault_that_comes_once_costs_no_job_its_place(world, plant):
 
 def test_step_that_always_fails_answers_all_who_wait_for_it_and_holds_up_no_other(world, plant, monkeypatch):
     running, dying = world.job("8GiB", name="running"), world.job("8GiB", name="dying")
-    line = [world.run("9GiB") for _ in range(recovery.MAX_VICTIMS + 4)]
+    line = [world.run("9GiB") for _ in range(recovery.MAX_SINGLED_OUT + 4)]
     plant(admission, "_consider")
     dying.kill()
     assert all(CAUSE in runner.final.message for runner in line)
@@ -185,7 +255,7 @@ def test_fault_in_a_step_that_nobody_waits_for_holds_up_nobody(world, plant):
     assert waiting.admitted and world.run("4GiB").admitted and world.available() == 8 * GiB
 
 
-def test_step_rests_if_its_victims_cannot_even_be_told(world, plant, monkeypatch):
+def test_step_rests_if_those_who_wait_cannot_even_be_told(world, plant, monkeypatch):
     blocker, waiting = world.job("16GiB"), world.run("4GiB")
     plant(lifecycle, "dequeue")
     blocker.kill()
@@ -242,7 +312,7 @@ def test_fault_in_every_step_and_every_answer_ends_all_the_same(world, plant):
     plant(pressure, "squeeze")
     plant(settling, "give_up")
     world.feed(on.Tick())
-    assert len(world.reports) == 1
+    assert len(world.reports) == 2  # one for each
 
 
 def log_of(world):

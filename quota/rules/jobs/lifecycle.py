@@ -80,7 +80,7 @@ def enqueue(ledger: Ledger, waiter: Waiter) -> None:
     ledger.queue[waiter] = ledger.unsaved[waiter.job] = None
     waiter.job.waiters.append(waiter)
     ledger.to_sample |= dict.fromkeys(waiter.cards)  # an unmanaged process may have come since the last
-    ledger.stirred = True
+    ledger.unsettled = True
 
 
 def dequeue(ledger: Ledger, waiter: Waiter) -> None:
@@ -92,7 +92,7 @@ def dequeue(ledger: Ledger, waiter: Waiter) -> None:
     if waiter.announced_at is not None:
         job.waited_seconds += ledger.now - waiter.since
     ledger.unsaved[job] = None
-    ledger.stirred = True
+    ledger.unsettled = True
 
 
 def turn_away(ledger: Ledger, job: Job, error: Error) -> None:
@@ -217,9 +217,9 @@ def _end(ledger: Ledger, job: Job) -> None:
         del job.user.names[job.name]
     for share in job.all_shares:
         del share.card.shares[share]
-        share.card.elastic.pop(share, None)
+        share.card.may_borrow.pop(share, None)
     ledger.actions.append(do.ClosePage(job.key))
-    ledger.stirred = True
+    ledger.unsettled = True
     # A program that only asked about the GPUs leaves no history.
     if job.reserved or job.byte_seconds or job.denials or job.waited_seconds:
         peak_bytes = max((share.peak_bytes for share in job.shares.values()), default=0)

@@ -62,7 +62,7 @@ def _resume(ledger: Ledger, account: Account, event: on.Open) -> None:
     account.granted_bytes = 0 if share.charged_bytes > share.promised_bytes else account.counted_bytes
     share.frozen |= account.granted_bytes < account.counted_bytes
     ledger.update(account)
-    ledger.stirred = True
+    ledger.unsettled = True
 
 
 def _adopt(ledger: Ledger, account: Account) -> None:
@@ -74,7 +74,7 @@ def _adopt(ledger: Ledger, account: Account) -> None:
             if waiter.cards == [share.card]:
                 lifecycle.dequeue(ledger, waiter)
         lifecycle.admit(ledger, share, 0)
-        ledger.stirred = True
+        ledger.unsettled = True
 
 
 def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
@@ -130,7 +130,7 @@ def measured(ledger: Ledger, event: on.Measured) -> None:
     if share.frozen or share.charged_bytes > share.promised_bytes:
         share.over_limit |= is_exact  # a context that is about to be refused is no news
         credit.collect(ledger, share)
-    ledger.stirred |= bool(share.demands or share.ballast or share.frozen)
+    ledger.unsettled |= bool(share.demands or share.ballast or share.frozen)
     if event.ticket is None:
         return
 

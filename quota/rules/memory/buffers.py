@@ -26,7 +26,7 @@ from gpuquota.quota.values import parse_buffer_name
 
 
 def handle(ledger: Ledger, event: on.BufferInput) -> None:
-    ledger.stirred = True
+    ledger.unsettled = True
     match event:
         case on.BufferMade():
             _made(ledger, ledger.buffers[event.buffer], event.problem)
@@ -307,7 +307,7 @@ def remove(ledger: Ledger, buffer: SharedBuffer) -> None:
     """Frees its name at once, and its memory after its last use."""
     buffer.is_listed = False
     ledger.unsaved[buffer] = None
-    ledger.stirred = True
+    ledger.unsettled = True
     if not buffer.uses:
         _drop(ledger, buffer)
 
@@ -316,7 +316,7 @@ def _let_go(ledger: Ledger, member: Member, number: int, died: bool = False) -> 
     buffer = member.uses.pop(number)
     del buffer.uses[member, number]
     ledger.unsaved[buffer] = None
-    ledger.stirred = True
+    ledger.unsettled = True
     if buffer.creator == (member, number):
         _abandon(ledger, buffer, f"{wording.named(member.job)} {'died' if died else 'let go of it'}")
     if buffer.is_wanted:

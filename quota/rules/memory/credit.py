@@ -21,7 +21,7 @@ def grant(ledger: Ledger, account: Account, at_least_bytes: int = 0) -> None:
     spare_bytes = share.promised_bytes - share.charged_bytes
     if spare_bytes < 0 and at_least_bytes:
         lendable_bytes = min(room.on_card(share.job, share.card), room.in_quotas(share.job))
-        rivals = len(share.card.elastic) - 1
+        rivals = len(share.card.may_borrow) - 1
         part_bytes = lendable_bytes // (2 + rivals) if rivals > 0 else lendable_bytes * 7 // 8
         spare_bytes = min(share.limit_bytes - share.charged_bytes, part_bytes)
     account.counted_bytes += max(0, spare_bytes) // len(share.active)

@@ -26,7 +26,7 @@ def add(ledger: Ledger, demand: Demand) -> None:
     account.demand_count += 1
     account.asked_bytes += demand.block_bytes
     account.share.demands.append(demand)
-    ledger.stalled[account.share] = None
+    ledger.demanding[account.share] = None
 
 
 def remove(ledger: Ledger, demand: Demand, answer: do.Instruction | None = None) -> None:
@@ -36,7 +36,7 @@ def remove(ledger: Ledger, demand: Demand, answer: do.Instruction | None = None)
     account.touched_at = ledger.now
     account.share.demands.remove(demand)
     if not account.share.demands:
-        del ledger.stalled[account.share]
+        del ledger.demanding[account.share]
     if answer:
         ledger.answers.append(answer)
 
@@ -53,11 +53,11 @@ def trimmed(ledger: Ledger, account: Account) -> None:
     for demand in account.share.demands:
         if demand.trimming:
             demand.trimming.pop(account, None)
-    ledger.stirred = True
+    ledger.unsettled = True
 
 
 def serve_all(ledger: Ledger) -> None:
-    for share in list(ledger.stalled):
+    for share in list(ledger.demanding):
         if share.admitted:
             ledger.progress.serving = share.job.key
             for demand in list(share.demands):

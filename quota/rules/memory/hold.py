@@ -11,7 +11,7 @@ from gpuquota.quota.rules.state.tuning import BALLAST_RETRY_SECONDS, BALLAST_SEC
 def begin(ledger: Ledger, share: Share) -> None:
     share.ballast = BallastState()
     ledger.holding[share] = None
-    ledger.stirred = True
+    ledger.unsettled = True
 
 
 def end(ledger: Ledger, share: Share) -> None:
@@ -59,7 +59,7 @@ def held(ledger: Ledger, event: Held) -> None:
         if event.problem and not ballast.unanswered:
             ballast.lost_bytes += max(0, ballast.asked_bytes - event.size_bytes)
             ballast.asked_bytes = event.size_bytes
-        ledger.stirred = True
+        ledger.unsettled = True
 
 
 def _ask(ledger: Ledger, share: Share, ballast: BallastState, size_bytes: int) -> None:

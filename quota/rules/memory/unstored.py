@@ -16,5 +16,5 @@ def believe(ledger: Ledger, card: Card, said_bytes: int, room_bytes: int, *, in_
     card.unmanaged_bytes -= min(believed_bytes, card.unmanaged_bytes)
     card.unlisted_bytes = min(card.unlisted_bytes, card.unmanaged_bytes)
     ledger.to_sample[card] = None
-    ledger.stirred = True
+    ledger.unsettled = True
     return believed_bytes

@@ -70,7 +70,7 @@ def _begin(ledger: Ledger, command: PendingCommand) -> None:
         raise NotPermitted(f"you have {MAX_PENDING_PER_USER} requests waiting, the most allowed. Try again")
     command.since = ledger.now
     ledger.commands.append(command)
-    ledger.stirred = True
+    ledger.unsettled = True
 
 
 def _outcome(ledger: Ledger, command: PendingCommand) -> say.ReplyBody | None:

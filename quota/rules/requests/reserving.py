@@ -32,7 +32,7 @@ def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> No
     for waiter in job.waiters:
         if waiter.reserves and waiter.announced_at is not None:
             admission.announce(ledger, waiter)
-    ledger.stirred = True
+    ledger.unsettled = True
 
 
 def _find(ledger: Ledger, peer: Peer, token: str) -> Job | None:

@@ -38,7 +38,7 @@ def resize(ledger: Ledger, job: Job, body: Resize) -> None:
         else:
             entries.set_sizes(ledger, share)
     ledger.unsaved[job] = None
-    ledger.stirred = True
+    ledger.unsettled = True
     request = f" and a request of {options.request}" if options.request else ""
     text = f"{wording.named(job)} now has a limit of {options.limit}{request}"
     size_bytes = next((share.limit_bytes for share in job.shares.values()), None)

@@ -30,10 +30,10 @@ Stored: TypeAlias = "Card | User | Job | Member | SharedBuffer | Ledger"  # the 
 
 @dataclass(slots=True)
 class Progress:
-    """How far `settling.py` has come, for when it meets a fault."""
+    """How far the event has come, for when it meets a fault."""
 
-    step: str | None = None
-    serving: Hashable = None
+    step: str | None = None  # of `settling.py`
+    serving: Hashable = None  # who waits, as `settling.waiting` names them, or a stored record
 
 
 class Ledger(Undoable):
@@ -63,14 +63,14 @@ class Ledger(Undoable):
         self.buffer_demands: dict[BufferDemand, None] = {}
         self.borrowers: dict[Share, None] = {}  # admitted, and charged more than their promise
         self.short: dict[Share, None] = {}  # admitted, and promised less than their request
-        self.stalled: dict[Share, None] = {}  # with demands
+        self.demanding: dict[Share, None] = {}  # with demands
         self.holding: dict[Share, None] = {}  # with ballast
         self.reserving: dict[Job, None] = {}  # admitted, and owed their `Reserved`
         self.resting: dict[str, float] = {}  # until when a step that met a fault is left out
 
         # Of the current event.
         self.progress = Progress()
-        self.stirred = False  # something has happened that whoever waits should look at
+        self.unsettled = False  # something has happened that whoever waits should look at
         self.unsaved: dict[Stored, None] = ScratchDict()
         self.unwritten: dict[Account, None] = ScratchDict()
         self.unshown: dict[Share, None] = ScratchDict()
@@ -156,7 +156,7 @@ class Ledger(Undoable):
         self.unshown[share] = None
         _include(self.borrowers, share, share.admitted and share.charged_bytes > share.promised_bytes)
         _include(self.short, share, share.admitted and share.promised_bytes < share.request_bytes)
-        _include(card.elastic, share, share.limit_bytes > share.request_bytes)
+        _include(card.may_borrow, share, share.limit_bytes > share.request_bytes)
         change_bytes = max(share.promised_bytes, share.charged_bytes) - share.claim_bytes
         if not change_bytes:
             return
@@ -168,7 +168,7 @@ class Ledger(Undoable):
             if total is not None:
                 total.claimed_bytes += change_bytes
         self.moved[card] = None
-        self.stirred |= change_bytes < 0
+        self.unsettled |= change_bytes < 0
 
     def charge_buffer(self, buffer: SharedBuffer, change_bytes: int) -> None:
         user = buffer.user
@@ -178,7 +178,7 @@ class Ledger(Undoable):
         for quota in buffer.quotas:
             quota.claimed_bytes += change_bytes
         self.unsaved[buffer] = self.moved[buffer.card] = None
-        self.stirred = True
+        self.unsettled = True
 
     def bury(self, share: Share, process: Process, size_bytes: int) -> None:
         """Notes what a dead process may still hold. The caller charges it to the share."""

@@ -42,7 +42,7 @@ class Card(Undoable):
 
     claimed_bytes: int = 0
     shares: dict[Share, None] = field(default_factory=dict)
-    elastic: dict[Share, None] = field(default_factory=dict)  # those whose limit is above their promise
+    may_borrow: dict[Share, None] = field(default_factory=dict)  # those whose limit is above their promise
     reservations: dict[tuple[str, str], Reservation] = field(default_factory=dict)  # by user and job name
     remains: list[Remains] = field(default_factory=list)  # oldest first
     contested: bool = False  # a job waits for it

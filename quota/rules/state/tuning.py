@@ -40,4 +40,4 @@ REST_SECONDS = 5.0  # after a fault in a step of `settling.py`. Less than a clie
 
 # Above these counts, work that would grow with them is left to the next sample.
 FEW_ACCOUNTS = 8
-FEW_ELASTIC_SHARES = 32
+FEW_BORROWERS = 32
