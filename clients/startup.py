@@ -40,9 +40,12 @@ def limit(size: str | int, request: str | int | None = None, **settings: object)
 
     if any("\0" in value for value in settings.values() if isinstance(value, str)):
         raise InvalidValue("a job's settings cannot hold a NUL character")
+    settings = {key.lower(): value for key, value in settings.items()}
+    if "limit" in settings:
+        raise TypeError("limit() takes the limit as its first argument")
     blank = {key: None for key, value in settings.items() if value == ""}  # as for a variable: not set
     options = Options.from_keywords(settings | blank | {"request": request}, VARIABLE)
-    texts = blank | {"request": None} | options.replace(limit=parse_size(size)).texts()
+    texts = blank | {"request": None, "job_request": None} | options.replace(limit=parse_size(size)).texts()
     name = texts.pop("name", None)
     changed = environment.job_environment(
         os.environ, token=environment.new_token(), name=environment.own_name(), pid=os.getpid(), **texts

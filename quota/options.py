@@ -36,13 +36,17 @@ class Option(Generic[T, Default]):
         metavar: str = "",
         help: str = "",
         spell: Callable[[T], str] = str,
+        may_be_blank: bool = False,  # as in a script's `--spill "$UNSET"`, which means none
     ) -> None:
         self.parse, self.default, self.places = parse, default, places
-        self.metavar, self.help, self.spell = metavar, help, spell
+        self.metavar, self.help, self.spell, self.may_be_blank = metavar, help, spell, may_be_blank
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name, self.flag, self.variable = name, f"--{name.replace('_', '-')}", f"GPUQUOTA_{name.upper()}"
         OPTIONS[name] = self
+
+    def read(self, value: object) -> T | None:
+        return None if value is None or (value == "" and self.may_be_blank) else self.parse(value)
 
     def __get__(self, options: "Options", owner: type) -> T | Default:
         """Only for an option that was not given: one that was is found in the instance first."""
@@ -72,11 +76,11 @@ class Options:
     measure = Option(values.parse_switch, False, {FLAG},
         "", "print the job's peak and the limit to ask for")
     allocator = Option(one_of("an allocator", "auto", "pool", "direct"), "auto", USUAL | {DEFAULTS, USERS},
-        "KIND", "auto (default), pool or direct")
+        "KIND", "auto (default), pool or direct", may_be_blank=True)
     scope = Option(one_of("a scope", "tree", "process"), "tree", {FLAG, VARIABLE},
         "SCOPE", "tree: one limit for all its processes (default); process: one each")
-    spill = Option(values.parse_spill_or_none, values.NO_SPILL, USUAL,
-        "TIERS", "where blocks go past the limit, like peer:8GiB,host:16GiB")
+    spill = Option(values.parse_spill, values.NO_SPILL, USUAL,
+        "TIERS", "where blocks go past the limit, like peer:8GiB,host:16GiB", may_be_blank=True)
     job_request = Option(parse_size, None, {VARIABLE})  # not for users: see `tree.leave_parent`
     # fmt: on
 
@@ -87,11 +91,11 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Options":
         """From text or Python's own values, by name. Raises InvalidValue."""
-        return cls(**{name: OPTIONS[name].parse(value) for name, value in given.items() if value is not None})
+        return cls(**{name: OPTIONS[name].read(value) for name, value in given.items()})
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, object], place: str = KEYWORD) -> "Options":
-        if unknown := given.keys() - given_in(place).keys():
+        if unknown := given.keys() - (given_in(place).keys() & given_in(FLAG).keys()):
             raise TypeError(f"{min(unknown)!r} is not a setting of a job")
         return cls.parse(given)
 

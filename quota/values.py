@@ -64,7 +64,7 @@ def spell_seconds(seconds: float) -> str:
 
 
 def parse_gpus(count: object) -> int:
-    text = str(count).strip()
+    text = str(count).strip().removeprefix("+")
     if not (text.isdecimal() and len(text) < 8 and 0 < int(text) < 1 << 16):
         raise InvalidValue(f"{quoted(text)} is not a number of GPUs. Write it like 2")
     return int(text)
@@ -98,7 +98,7 @@ def one_of(what: str, *choices: str) -> Callable[[object], str]:
 def parse_spill(text: str) -> Spill:
     """Reads `peer:8GiB,host:16GiB`, or either half. Their order means nothing."""
     sizes: dict[str, int] = {}
-    for part in text.split(","):
+    for part in str(text).split(","):
         name, colon, size = part.partition(":")
         if not colon:
             raise InvalidValue(
@@ -109,8 +109,3 @@ def parse_spill(text: str) -> Spill:
             raise InvalidValue(f"{quoted(text)} names {tier} twice. Give each place one size")
         sizes[tier] = parse_bytes(size)
     return Spill(sizes.get("peer", 0), sizes.get("host", 0))
-
-
-def parse_spill_or_none(text: object) -> Spill:
-    """A script's `--spill "$UNSET"` means none."""
-    return NO_SPILL if text == "" else parse_spill(str(text))

@@ -48,7 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             option.help.replace("%", "%%"),
         )
         if option.metavar:
-            add(option.flag, metavar=option.metavar, type=checked(option.parse), help=text)
+            add(option.flag, metavar=option.metavar, type=checked(option.read), help=text)
         else:
             add(option.flag, action="store_const", const=True, help=text)
     add_command(parser)
@@ -89,15 +89,17 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _options(arguments: argparse.Namespace) -> Options:
-    flags = Options.parse({name: getattr(arguments, name) for name in given_in(FLAG)})
-    environ = dict(os.environ)
+    typed = {name: text for name in given_in(FLAG) if (text := getattr(arguments, name)) is not None}
+    flags, environ = Options.parse(typed), dict(os.environ)
     if "limit" in flags and "GPUQUOTA_JOB" in environ:
         environ.pop("GPUQUOTA_REQUEST", None)  # it goes with the limit of the job around this one
     elif flags.measure:
         flags = flags.replace(limit=flags.limit)  # max, whatever the variable says
     elif tree.place_of(environ) == tree.OWN:
         tree.leave_parent(environ)
-    options = Options.from_variables(environ, but=flags.texts()) | flags
+    if "request" in flags:
+        environ.pop("GPUQUOTA_JOB_REQUEST", None)  # one that was typed is no parent's
+    options = Options.from_variables(environ, but={*typed, *flags.texts()}) | flags
     if options.scope == "process" and (options.measure or options.hold or options.on_pressure):
         raise InvalidValue("--measure, --hold and --on-pressure need one job, not one for each process")
     # The unused part of a slab is no need of the job's.

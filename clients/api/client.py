@@ -59,6 +59,8 @@ class Client:
         gets the reason. Raises DeviceFull after `timeout` (by default GPUQUOTA_WAIT, else never), or at once
         if the job could never fit. The other keywords are the options of `gpuquota run`.
         """
+        if "wait" in options:
+            raise TypeError("reserve() takes timeout, not wait")
         wait = os.environ.get("GPUQUOTA_WAIT") or None if timeout is None else timeout
         options = {"limit": limit, "request": request, "name": name, "wait": wait, "gpus": gpus} | options
         options |= {"device": device, "hold": bool(hold), "allocator": allocator, "spill": spill}

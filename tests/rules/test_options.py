@@ -65,10 +65,7 @@ def test_bad_value_is_named(name, value, expected):
 def test_option_is_a_keyword_only_where_it_has_a_meaning():
     with pytest.raises(TypeError, match="'scope' is not a setting"):
         Options.from_keywords({"scope": "process"})
-    assert Options.from_keywords({"scope": "process", "spill": ""}, VARIABLE).texts() == {
-        "scope": "process",
-        "spill": "",
-    }
+    assert Options.from_keywords({"scope": "process", "spill": ""}, VARIABLE) == Options(scope="process")
 
 
 @pytest.mark.parametrize(

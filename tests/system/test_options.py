@@ -131,3 +131,16 @@ def test_one_new_row_gives_an_option_everywhere(box):
     sent = box.run("./hello", time_limit="5s", job="token", **short).stdout.split("\0")
     assert {"time_limit=5s", "more_39=x", "job=token"} <= set(sent) and "too_long=1" not in sent
     assert box.run("./hello", **long).stdout.endswith("\0too_long=1\0")
+
+
+def test_blank_flag_of_a_script_means_none_whatever_the_variable_says(box):
+    show = ("--", "sh", "-c", "echo $GPUQUOTA_ALLOCATOR/$GPUQUOTA_SPILL")
+    flags = ("--limit", "1GiB", "--allocator", "", "--spill", "")
+    assert box.gpuquota("run", *flags, *show, allocator="pool", spill="host:1GiB").stdout == "/\n"
+
+
+def test_request_that_was_typed_is_refused_above_the_limit_even_if_a_parent_had_the_same(box):
+    typed = ("gpuquota", "run", "--limit", "1GiB", "--request", "25%", "--", "true")
+    child = ("env", "GPUQUOTA_LIMIT=1GiB", "gpuquota", "run", "--", *typed)
+    done = box.gpuquota("run", "--limit", "50%", "--request", "25%", "--", *child, check=False)
+    assert done.returncode == 125 and "above the limit" in done.stderr
