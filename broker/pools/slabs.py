@@ -38,8 +38,8 @@ class _Slab:
     holder: Child
     owner: Row | None
     tag: int  # what its owner called the request
-    guests: list[Row] = field(default_factory=list)  # once for each attachment
-    payer: Row | None = None  # the guest that is charged for it once the owner has let go
+    importers: list[Row] = field(default_factory=list)  # once for each attachment
+    payer: Row | None = None  # the importer that is charged for it once the owner has let go
 
 
 class Slabs:
@@ -93,7 +93,7 @@ class Slabs:
     async def attach(self, request: Request, row: Row) -> None:
         slab = self._slabs.get(request.frame.slab)
         if slab and slab.uid == row.member.uid and slab.owner is not row and not row.member.gone:
-            slab.guests.append(row)
+            slab.importers.append(row)
             self._of_row.setdefault(row, set()).add(slab)
             if await self._hand_over(request, slab, orders.ExportAgain(slab.id)):
                 return
@@ -102,13 +102,13 @@ class Slabs:
 
     async def detach(self, request: Request, row: Row) -> None:
         slab = self._slabs.get(request.frame.slab)
-        if slab and row in slab.guests:
+        if slab and row in slab.importers:
             await self._let_go(slab, row)
         request.reply(Kind.OK)
 
     def row_ended(self, row: Row) -> None:
         for slab in list(self._of_row.get(row, ())):
-            slab.guests = [guest for guest in slab.guests if guest is not row]
+            slab.importers = [importer for importer in slab.importers if importer is not row]
             spawn(self._let_go(slab, row))
         self.contexts_changed()
 
@@ -148,13 +148,13 @@ class Slabs:
         owned = slab.owner is row
         if owned:
             slab.owner = None
-        elif row in slab.guests:
-            slab.guests.remove(row)
-        if row not in slab.guests and slab in self._of_row.get(row, ()):
+        elif row in slab.importers:
+            slab.importers.remove(row)
+        if row not in slab.importers and slab in self._of_row.get(row, ()):
             self._of_row[row].remove(slab)
             if not self._of_row[row]:
                 del self._of_row[row]
-        if slab.owner is None and not slab.guests and slab.id in self._slabs:
+        if slab.owner is None and not slab.importers and slab.id in self._slabs:
             del self._slabs[slab.id]
             with contextlib.suppress(HolderGone):
                 answer, _ = await slab.holder.ask(orders.Destroy(slab.id))
@@ -166,10 +166,10 @@ class Slabs:
             self.contexts_changed()
         if owned and not slab.holder.ended.done():
             row.slab_bytes -= slab.size_bytes
-        self._charge_guest(slab)
+        self._charge_importer(slab)
 
-    def _charge_guest(self, slab: _Slab) -> None:
-        payer = slab.guests[0] if slab.guests and slab.owner is None else None
+    def _charge_importer(self, slab: _Slab) -> None:
+        payer = slab.importers[0] if slab.importers and slab.owner is None else None
         if payer is not slab.payer:
             for row, size_bytes in ((payer, slab.size_bytes), (slab.payer, -slab.size_bytes)):
                 if row is not None and not row.member.gone:

@@ -19,7 +19,7 @@ class NoSlab(Exception):
 
 
 @dataclass(frozen=True)
-class Ticket:
+class Receipt:
     """A slab's charge. One that this process made for itself has no tag."""
 
     size_bytes: int
@@ -42,15 +42,15 @@ class Account:
         self._pooled_bytes = 0
         self._writing = threading.RLock()
         self._tags = itertools.count(1)
-        self._owed: set[Ticket] = set()  # let go of, and no broker has confirmed it
+        self._owed: set[Receipt] = set()  # let go of, and no broker has confirmed it
 
     def open(self, session: Session) -> None:
         """Comes before each charge, so that no slab that was refunded is still on the card by then."""
         if session is not self._session:
             self._open_row(session)
-        for ticket in list(self._owed):
-            session.wait(self._return(ticket))
-            self._owed.discard(ticket)
+        for receipt in list(self._owed):
+            session.wait(self._return(receipt))
+            self._owed.discard(receipt)
 
     def is_behind(self, session: Session) -> bool:
         """Whether that session's broker may count more than this process holds."""
@@ -76,7 +76,7 @@ class Account:
             raise
         self._row.peak = max(self._row.peak, self._used_bytes)
 
-    def buy(self, size_bytes: int, block_bytes: int, *, virtual: bool) -> tuple[Ticket, Answer]:
+    def buy(self, size_bytes: int, block_bytes: int, *, virtual: bool) -> tuple[Receipt, Answer]:
         """Charges for a slab of the broker's, and asks for it.
 
         Only for a virtual slab is a lack of credit final: a pooled one has that to fall back on.
@@ -87,30 +87,30 @@ class Account:
         def give_back_unseen(late: Answer) -> None:
             late.close()
             if late.is_ok:
-                self._return(Ticket(size_bytes, tag, late.frame.slab))
+                self._return(Receipt(size_bytes, tag, late.frame.slab))
 
         with self.charge(size_bytes, block_bytes, quiet=not virtual):
             wanted = {"size": size_bytes, "count": tag, "flags": wire.Flag.VMM * virtual}
             try:
                 answer = session.ask(wire.Kind.SLAB, give_back_unseen, **wanted, **self._where())
             except BaseException:
-                self._owed.add(Ticket(size_bytes, tag))  # the broker may have made it
+                self._owed.add(Receipt(size_bytes, tag))  # the broker may have made it
                 raise
             if not answer.is_ok:
                 raise NoSlab
         self._add(0, size_bytes)
-        return Ticket(size_bytes, tag, answer.frame.slab), answer
+        return Receipt(size_bytes, tag, answer.frame.slab), answer
 
-    def give_back(self, ticket: Ticket) -> Future[None]:
+    def give_back(self, receipt: Receipt) -> Future[None]:
         """Done when the slab is refunded: on the broker's answer, or at once if the link is lost."""
         refunded: Future[None] = Future()
 
         def refund(_: object = None) -> None:
-            self._add(-ticket.size_bytes, -ticket.size_bytes if ticket.tag else 0)
+            self._add(-receipt.size_bytes, -receipt.size_bytes if receipt.tag else 0)
             refunded.set_result(None)
 
-        if ticket.tag:
-            self._return(ticket).add_done_callback(refund)
+        if receipt.tag:
+            self._return(receipt).add_done_callback(refund)
         else:
             refund()
         return refunded
@@ -130,14 +130,16 @@ class Account:
             self._session, self._row_index = session, answer.frame.row
             self._add(0)
 
-    def _return(self, ticket: Ticket) -> Future[Answer]:
+    def _return(self, receipt: Receipt) -> Future[Answer]:
         def confirm(done: Future[Answer]) -> None:
             if not done.exception():
-                self._owed.discard(ticket)
+                self._owed.discard(receipt)
 
         assert self._session is not None
-        self._owed.add(ticket)
-        returned = self._session.submit(wire.Kind.RETURN, slab=ticket.slab, count=ticket.tag, **self._where())
+        self._owed.add(receipt)
+        returned = self._session.submit(
+            wire.Kind.RETURN, slab=receipt.slab, count=receipt.tag, **self._where()
+        )
         returned.add_done_callback(confirm)
         return returned
 

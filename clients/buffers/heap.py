@@ -19,7 +19,7 @@ from functools import partial
 
 from gpuquota import pins
 from gpuquota.clients.api.channel import Control
-from gpuquota.clients.buffers.account import Account, NoSlab, Ticket
+from gpuquota.clients.buffers.account import Account, NoSlab, Receipt
 from gpuquota.clients.buffers.driver import Device, DriverError, DriverOutOfMemory, Event, Release
 from gpuquota.clients.buffers.link import Link, Session, is_reading_thread
 from gpuquota.clients.buffers.shared import Use, Uses, Wanted
@@ -119,7 +119,7 @@ class Heap:
                 if not use.is_published:
                     arena.device.zero(address, use.size_bytes)
                 undo.pop_all()
-            slab = Slab(address, Ticket(use.size_bytes), context, partial(self._release_shared, unmap, use))
+            slab = Slab(address, Receipt(use.size_bytes), context, partial(self._release_shared, unmap, use))
             slab.take(use.size_bytes)
             with self._lock:
                 arena.shared.add(slab)
@@ -222,7 +222,7 @@ class Heap:
                 arena.slabs.remove(slab)
                 if not slab.release():
                     continue  # the card still holds it, so it stays charged until the process ends
-            refunds.append(arena.account.give_back(slab.ticket))
+            refunds.append(arena.account.give_back(slab.receipt))
         self._report(arena)
         with contextlib.suppress(TimeoutError):
             for refund in refunds:
@@ -263,36 +263,36 @@ class Heap:
             sources.insert(0, partial(self._import, arena, pooled_bytes, virtual=False))
         for source in sources:
             with contextlib.suppress(NoSlab, DriverError):
-                ticket, address, release = source(asked_bytes)
+                receipt, address, release = source(asked_bytes)
                 break
         else:
             # A holder starts only in spare room, and a job must reach its request without one.
-            ticket, address, release = self._create(arena, fine_bytes, asked_bytes)
-        arena.slabs.append(Slab(address, ticket, context, release))
+            receipt, address, release = self._create(arena, fine_bytes, asked_bytes)
+        arena.slabs.append(Slab(address, receipt, context, release))
         return arena.slabs[-1]
 
     @staticmethod
     def _import(
         arena: _Arena, size_bytes: int, asked_bytes: int, virtual: bool
-    ) -> tuple[Ticket, int, Release]:
-        ticket, answer = arena.account.buy(size_bytes, asked_bytes, virtual=virtual)
+    ) -> tuple[Receipt, int, Release]:
+        receipt, answer = arena.account.buy(size_bytes, asked_bytes, virtual=virtual)
         try:
             with contextlib.closing(answer):
                 if answer.fd is None:  # this process has too many open files
                     raise NoSlab
                 if virtual:
-                    return ticket, *arena.device.import_virtual(answer.fd, size_bytes)
-                return ticket, *arena.device.import_pooled(answer.fd, bytes(answer.frame.blob))
+                    return receipt, *arena.device.import_virtual(answer.fd, size_bytes)
+                return receipt, *arena.device.import_pooled(answer.fd, bytes(answer.frame.blob))
         except BaseException:
             with contextlib.suppress(TimeoutError):
-                arena.account.give_back(ticket).result(_REFUND_SECONDS)
+                arena.account.give_back(receipt).result(_REFUND_SECONDS)
             raise
 
     @staticmethod
-    def _create(arena: _Arena, size_bytes: int, asked_bytes: int) -> tuple[Ticket, int, Release]:
+    def _create(arena: _Arena, size_bytes: int, asked_bytes: int) -> tuple[Receipt, int, Release]:
         try:
             with arena.account.charge(size_bytes, asked_bytes):
-                return Ticket(size_bytes), *arena.device.create_virtual(size_bytes)
+                return Receipt(size_bytes), *arena.device.create_virtual(size_bytes)
         except DriverOutOfMemory:
             raise DeviceFull(
                 f"the job may have {format_bytes(asked_bytes)} more, but the driver refused it. "

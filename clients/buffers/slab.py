@@ -4,7 +4,7 @@ carries the events that mark that work, and its next user waits for them."""
 import bisect
 from dataclasses import dataclass, field
 
-from gpuquota.clients.buffers.account import Ticket
+from gpuquota.clients.buffers.account import Receipt
 from gpuquota.clients.buffers.driver import Event, Release
 
 
@@ -16,13 +16,13 @@ class _Range:
 
 
 class Slab:
-    def __init__(self, address: int, ticket: Ticket, context: int, release: Release) -> None:
+    def __init__(self, address: int, receipt: Receipt, context: int, release: Release) -> None:
         self.address = address
-        self.size_bytes = self.free_bytes = ticket.size_bytes
-        self.ticket = ticket
+        self.size_bytes = self.free_bytes = receipt.size_bytes
+        self.receipt = receipt
         self.context = context  # where it was mapped
         self.release = release
-        self._ranges = [_Range(address, address + ticket.size_bytes)]
+        self._ranges = [_Range(address, address + receipt.size_bytes)]
 
     @property
     def is_empty(self) -> bool:
