@@ -13,7 +13,7 @@ from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Share
 from gpuquota.quota.rules.state.phases import Phase
-from gpuquota.quota.rules.turns import Turn
+from gpuquota.quota.rules.state.turn import Turn
 
 HISTORY_EVENTS = 60
 

@@ -5,6 +5,8 @@ goes through all who do. A grant within a job's request does not, so its cost do
 number of jobs. Last, whatever has changed is turned into instructions. An event happens whole or not at all.
 """
 
+from collections import deque
+
 from gpuquota.quota.config import Config
 from gpuquota.quota.devices import ambiguity, find_card
 from gpuquota.quota.errors import Error
@@ -19,17 +21,17 @@ from gpuquota.quota.rules.requests import dispatch, report
 from gpuquota.quota.rules.state import entries, room, undo
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Reservation
-from gpuquota.quota.rules.state.tuning import FEW_BORROWERS
-from gpuquota.quota.rules.turns import Turn, Turns
+from gpuquota.quota.rules.state.tuning import FEW_BORROWERS, KEPT_TURNS
+from gpuquota.quota.rules.state.turn import Turn
 from gpuquota.quota.text import message, printable, quoted
 
 
 class Fault(Exception):
     """The rules raised `error`, and the event was taken back. `recovery.py` knows what to do next."""
 
-    def __init__(self, error: Exception, turn: Turn, step: str | None, serving: object) -> None:
+    def __init__(self, error: Exception, turn: Turn) -> None:
         super().__init__(repr(error))
-        self.error, self.turn, self.step, self.serving = error, turn, step, serving
+        self.error, self.turn = error, turn
 
 
 class Rules:
@@ -40,8 +42,8 @@ class Rules:
 
     def __init__(self, config: Config, rows: on.Rows, broker: BrokerStatus, epoch: float, salt: str) -> None:
         self.epoch = epoch
-        self.turns = Turns(rows)
-        self.ledger = Ledger(config, self.turns, broker, epoch, salt)
+        self.turns: deque[Turn] = deque(maxlen=KEPT_TURNS)
+        self.ledger = Ledger(config, rows, broker, epoch, salt)
 
     @property
     def config(self) -> Config:
@@ -81,10 +83,9 @@ class Rules:
 
     def handle(self, event: on.Input, now: float) -> list[do.Instruction]:
         """Raises Fault."""
-        ledger, progress = self.ledger, self.ledger.progress
-        turn = self.turns.current = Turn(event, now, self.epoch, undo.begin())
+        ledger, turn = self.ledger, Turn(event, now, self.epoch, undo.begin())
         try:
-            ledger.now, ledger.epoch = now, self.epoch
+            ledger.begin_event(turn)
             try:
                 _apply(ledger, event)
             except Error as error:
@@ -93,12 +94,11 @@ class Rules:
             instructions = self._instructions()
         except Exception as error:
             undo.revert(turn.changes)
-            raise Fault(error, turn, progress.step, progress.serving) from error
+            raise Fault(error, turn) from error
         finally:
             undo.end()
             ledger.end_event()
-            self.turns.current = None
-        self.turns.keep(turn)
+        self.turns.append(turn)
         return instructions
 
     def _instructions(self) -> list[do.Instruction]:

@@ -67,12 +67,12 @@ class Recovery:
             except Fault as caught:
                 fault = caught
             yield self._aftermath(fault, now)
-            if ticket is not None and (fault.serving == ticket or not isinstance(what, _GIVING)):
+            if ticket is not None and (fault.turn.serving == ticket or not isinstance(what, _GIVING)):
                 break
             if not tries:
                 continue  # a fault that does not come twice costs nobody anything
-            if fault.step is not None:
-                yield from self._give_up(fault, fault.step, now, singly=tries <= MAX_SINGLED_OUT)
+            if fault.turn.step is not None:
+                yield from self._give_up(fault, fault.turn.step, now, singly=tries <= MAX_SINGLED_OUT)
             elif isinstance(event, on.Restore) and event.records:
                 event, dropping = _without_record(event, fault, singly=tries <= MAX_SINGLED_OUT)
                 yield dropping
@@ -89,8 +89,8 @@ class Recovery:
     def _give_up(self, fault: Fault, step: str, now: float, singly: bool) -> Batches:
         waiting, cause = settling.waiting(self._rules.ledger), fault_text(fault.error)
         # Not only in this step's list: the event itself may have brought it here from the queue.
-        is_known = any(fault.serving in each for each in waiting.values())
-        choices = [on.Faulted(cause, frozenset([fault.serving]))] if singly and is_known else []
+        is_known = any(fault.turn.serving in each for each in waiting.values())
+        choices = [on.Faulted(cause, frozenset([fault.turn.serving]))] if singly and is_known else []
         choices += [on.Faulted(cause, frozenset(waiting.get(step, ())), step), on.Faulted(cause, rest=step)]
         for choice in choices:
             try:
@@ -103,9 +103,8 @@ class Recovery:
     def _aftermath(self, fault: Fault, now: float) -> list[do.Instruction]:
         """Credit that the event took back is the one thing that it changed outside the ledger."""
         ledger = self._rules.ledger
-        accounts = [
-            (key, gpu, ledger.members[key].accounts.get(gpu)) for key, gpu in dict.fromkeys(fault.turn.cut)
-        ]
+        rows = dict.fromkeys((key, gpu) for key, gpu, _ in fault.turn.taken_back)
+        accounts = [(key, gpu, ledger.members[key].accounts.get(gpu)) for key, gpu in rows]
         out: list[do.Instruction] = [
             do.Grant(key, gpu, account.granted_bytes, account.counted_bytes)
             for key, gpu, account in accounts
@@ -114,13 +113,13 @@ class Recovery:
         place = tuple((frame.f_code, line) for frame, line in traceback.walk_tb(fault.error.__traceback__))
         if now >= self._reported_at.get(place, NEVER) + REPORT_AGAIN_SECONDS:
             self._reported_at[place] = now
-            out.append(do.Report(fault.error, replay.lines(ledger, [*self._rules.turns.past, fault.turn])))
+            out.append(do.Report(fault.error, replay.lines(ledger, [*self._rules.turns, fault.turn])))
         return out
 
 
 def _without_record(event: on.Restore, fault: Fault, singly: bool) -> tuple[on.Restore, list[do.Instruction]]:
     """As with a record that cannot be read, the job's processes will tell what they hold."""
-    keys = [key for key in event.records if key == fault.serving and singly]
+    keys = [key for key in event.records if key == fault.turn.serving and singly]
     keys = keys or [key for key in event.records if key != LAST_ID_KEY] or [LAST_ID_KEY]
     dropping: list[do.Instruction] = [do.Store(key, None) for key in keys]
     dropping += [do.Log(f"the stored record {key} is dropped: {fault_text(fault.error)}") for key in keys]

@@ -21,7 +21,7 @@ from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules.state import undo
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.turns import Turn, Turns
+from gpuquota.quota.rules.state.turn import Turn
 from gpuquota.quota.text import printable
 
 SHOWN_EVENTS = 20
@@ -65,11 +65,11 @@ class Heard:
 
     def __init__(self, ledger: Ledger, turn: Turn) -> None:
         self._ledger = ledger
-        self._readings = (each for each in turn.heard if isinstance(each, on.Reading))
-        self._held = (each for each in turn.heard if isinstance(each, int))
+        self._readings = iter(turn.rows)
+        self._held = (held_bytes for _, _, held_bytes in turn.taken_back)
 
     def read(self, member: str, gpu: str) -> on.Reading:
-        return next(self._readings, self._ledger.members[member].accounts[gpu].reading)
+        return next(self._readings, None) or self._ledger.members[member].accounts[gpu].reading
 
     def take_back(self, member: str, gpu: str, at_most: int, pending: int) -> int:
         return next(self._held, self._ledger.members[member].accounts[gpu].reading.used)
@@ -85,14 +85,16 @@ class _Dumper(pickle.Pickler):
 
     def persistent_id(self, thing: Any) -> object:
         is_entry, module = isinstance(thing, undo.Undoable), type(thing).__module__
-        if not is_entry and module.startswith(("builtins", _OURS)) and not isinstance(thing, Turns):
+        if not is_entry and module.startswith(("builtins", _OURS)):
             return None
         if isinstance(thing, type):
             return None
         if thing not in self._numbers:
             self._numbers[thing] = len(self._numbers)
             self.objects += [thing] * is_entry
-        return self._numbers[thing], type(thing) if is_entry else None  # any other is the broker's ticket
+        return self._numbers[thing], type(
+            thing
+        ) if is_entry else None  # any other is the broker's own, such as a ticket
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, enum.Enum):  # some Pythons would name `getattr`

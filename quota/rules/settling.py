@@ -32,14 +32,14 @@ def _steps() -> dict[str, Callable[[Ledger], None]]:
 
 def settle(ledger: Ledger) -> None:
     """It ends: a further round needs an answer given or a claim lowered in the one before."""
-    progress = ledger.progress
+    turn = ledger.turn
     while ledger.unsettled:
         ledger.unsettled = False
         for name, step in _steps().items():
             if name not in ledger.resting or not ledger.before(ledger.resting[name]):
-                progress.step, progress.serving = name, None
+                turn.step, turn.serving = name, None
                 step(ledger)
-    progress.step = progress.serving = None
+    turn.step = turn.serving = None
 
 
 def waiting(ledger: Ledger) -> dict[str, list[Hashable]]:

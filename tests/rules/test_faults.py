@@ -11,6 +11,8 @@ import sys
 import zlib
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from gpuquota.quota import messages as say
 from gpuquota.quota.errors import InvalidValue
@@ -20,6 +22,8 @@ from gpuquota.quota.rules.jobs import admission, lifecycle, members
 from gpuquota.quota.rules.memory import buffers, demands, pressure
 from gpuquota.quota.rules.records import restoring, saving
 from gpuquota.quota.rules.requests import dispatch, report, reserving
+from gpuquota.quota.rules.state import undo
+from gpuquota.quota.rules.state.model import User
 from support import GiB, MiB
 from support.model import chaos
 from support.model import world as model
@@ -88,7 +92,7 @@ class Saboteur(invariants.CheckedRules):
         return super().handle(event, now)
 
     def _sabotage(self, event, now):
-        world, calls_left = self.turns._rows, int(self.chance.expovariate(1 / 150))
+        world, calls_left = self.ledger.rows, int(self.chance.expovariate(1 / 150))
         before, granted = snapshot(self.ledger), {key: row.granted for key, row in world.rows.items()}
 
         def trace(frame, *_):
@@ -106,8 +110,8 @@ class Saboteur(invariants.CheckedRules):
             machine.Rules.handle(self, event, now)
         sys.settrace(previous)
         assert snapshot(self.ledger) == before
-        for key in caught.value.turn.cut:
-            world.rows[key].granted = granted[key]
+        for member, gpu, _ in caught.value.turn.taken_back:
+            world.rows[member, gpu].granted = granted[member, gpu]
         assert {key: row.granted for key, row in world.rows.items()} == granted
         Saboteur.faults += 1
 
@@ -276,7 +280,7 @@ def test_each_kind_of_wait_ends_with_the_cause(world, plant):
     plant(demands, "serve")
     plant(buffers, "_serve", lambda ledger, wish: wish.asked.name == "weights")
     plant(dispatch, "_outcome")
-    plant(settling.hold, "is_moving", lambda ledger, share: ledger.progress.step == "owners")
+    plant(settling.hold, "is_moving", lambda ledger, share: ledger.turn.step == "owners")
     world.feed(on.Tick())
     world.flush()
     assert asker.result is False and CAUSE in asker.heard[-1]
@@ -350,7 +354,7 @@ def test_report_from_the_midst_of_any_history_leads_to_the_same_ledger(seed):
     for name in chance.choices(list(weights), list(weights.values()), k=1200):
         getattr(acts, name)()
     rules = acts.world.rules
-    turns = rules.turns.past
+    turns = list(rules.turns)
     ledger, turns = replay.read(" " + " ".join(replay.lines(rules.ledger, [*turns, turns[-1]])))
     assert 20 < len(turns) < acts.world.event_count
     list(invariants.play(ledger, turns[:-1]))
@@ -364,7 +368,7 @@ def test_report_of_a_crowd_is_within_the_logs_bounds(make_world):
     world = make_world([1024 * GiB], rules=type("Unchecked", (machine.Rules,), {"require": lambda *_: None}))
     for _ in range(400):
         world.job("1GiB")
-    lines = list(replay.lines(world.rules.ledger, world.rules.turns.past))
+    lines = list(replay.lines(world.rules.ledger, list(world.rules.turns)))
     assert replay.SHOWN_EVENTS + 1 < len(lines) < 500 and max(map(len, lines)) < 4096
     assert len(replay.read(" " + " ".join(lines))[0].jobs) > 300
 
@@ -387,3 +391,16 @@ def test_log_with_no_sound_report_is_refused(data, expected):
     log = f"error: replay 1/1: {base64.b64encode(zlib.compress(data)).decode()}" if data else "serving"
     with pytest.raises(InvalidValue, match=expected):
         replay.read(log)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["set", "pop", "update", "clear"]), st.integers(0, 3)), max_size=8))
+@settings(derandomize=True, database=None, deadline=None)
+def test_any_changes_to_a_dict_are_undone_with_its_order(moves):
+    user = User(0, "user0", names={"1": 1, "0": 0})
+    changes = undo.begin()
+    for move, number in moves:
+        arguments = {"set": (str(number), 9), "pop": (str(number), None), "update": ({str(number): 8},)}
+        getattr(user.names, move.replace("set", "__setitem__"))(*arguments.get(move, ()))
+    undo.end()
+    undo.revert(changes)
+    assert list(user.names.items()) == [("1", 1), ("0", 0)]

@@ -41,7 +41,7 @@ def run(ledger: Ledger) -> None:
     guards: Guards = {}
     blocked: dict[User, list[Waiter]] = {}
     for waiter in in_order(ledger):
-        ledger.progress.serving = waiter.job.key
+        ledger.turn.serving = waiter.job.key
         ahead = blocked.setdefault(waiter.job.user, [])
         if len(ahead) >= BACKFILL_DEPTH and waiter.announced_at is not None:
             _waits(ledger, waiter, room_is_coming=False)  # or one user's long line would slow every event

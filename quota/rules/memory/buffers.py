@@ -80,7 +80,7 @@ def find(user: User, card: Card, name: str) -> SharedBuffer | None:
 
 def serve_all(ledger: Ledger) -> None:
     for demand in list(ledger.buffer_demands):
-        ledger.progress.serving = demand.member.job.key
+        ledger.turn.serving = demand.member.job.key
         try:
             _serve(ledger, demand)
         except errors.Error as error:

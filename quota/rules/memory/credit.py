@@ -34,8 +34,7 @@ def take_back(ledger: Ledger, account: Account) -> None:
     if not account.has_row:
         return
     ledger.read(account)  # its peak is believed only up to the grant that it had
-    key, gpu = account.member.key, account.share.card.uuid
-    held_bytes = ledger.rows.take_back(key, gpu, account.granted_bytes, account.asked_bytes)
+    held_bytes = ledger.take_back(account)
     if held_bytes < account.counted_bytes:
         account.counted_bytes = held_bytes
         account.granted_bytes = min(account.granted_bytes, held_bytes)

@@ -59,7 +59,7 @@ def trimmed(ledger: Ledger, account: Account) -> None:
 def serve_all(ledger: Ledger) -> None:
     for share in list(ledger.demanding):
         if share.admitted:
-            ledger.progress.serving = share.job.key
+            ledger.turn.serving = share.job.key
             for demand in list(share.demands):
                 serve(ledger, demand)
 

@@ -41,13 +41,13 @@ def restore(ledger: Ledger, event: Restore) -> None:
         for key, data in event.records.items():
             if key.partition("/")[0] != kind:
                 continue
-            ledger.progress.serving = key
+            ledger.turn.serving = key
             try:
                 load(ledger, data)
             except (Error, ValueError, RecursionError, msgspec.DecodeError) as error:
                 ledger.actions.append(do.Log(printable(f"the stored record {key} is dropped: {error}")))
                 ledger.actions.append(do.Store(key, None))
-    ledger.progress.serving = None
+    ledger.turn.serving = None
     ledger.jobs = dict(sorted(ledger.jobs.items(), key=lambda item: int(item[1].id)))
     for card in ledger.cards.values():
         card.remains.sort(key=lambda remains: remains.since)

@@ -59,7 +59,7 @@ def request(ledger: Ledger, event: Control) -> None:
 
 def finish_commands(ledger: Ledger) -> None:
     for command in list(ledger.commands):
-        ledger.progress.serving = command.ticket
+        ledger.turn.serving = command.ticket
         if reply := _outcome(ledger, command):
             ledger.commands.remove(command)
             ledger.answers.append(do.Respond(command.ticket, reply))

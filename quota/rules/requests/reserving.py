@@ -75,7 +75,7 @@ def _options(ledger: Ledger, peer: Peer, body: say.Reserve) -> Options:
 def confirm(ledger: Ledger) -> None:
     """Answers admitted jobs, once their ballast is on the card."""
     for job in list(ledger.reserving):
-        ledger.progress.serving = job.key
+        ledger.turn.serving = job.key
         owner, shares = job.owner, [job.shares[uuid] for uuid in job.reserved_gpus]
         if owner is None or owner.ticket is None:
             del ledger.reserving[job]

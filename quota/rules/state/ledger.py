@@ -1,13 +1,12 @@
 """The state of the rules, the sums in it, and what the current event has changed."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from gpuquota.quota.config import Config
 from gpuquota.quota.messages import BrokerStatus, Event, EventKind, ReplyBody
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules.inputs import Process, Reading, Rows
+from gpuquota.quota.rules.inputs import Process, Reading, Rows, Tick
 from gpuquota.quota.rules.state.model import (
     Account,
     BufferDemand,
@@ -23,17 +22,10 @@ from gpuquota.quota.rules.state.model import (
     Waiter,
 )
 from gpuquota.quota.rules.state.tuning import USAGE_HALF_LIFE_SECONDS
+from gpuquota.quota.rules.state.turn import Turn
 from gpuquota.quota.rules.state.undo import ScratchDict, ScratchList, Undoable
 
 Stored: TypeAlias = "Card | User | Job | Member | SharedBuffer | Ledger"  # the last, for `last_id`
-
-
-@dataclass(slots=True)
-class Progress:
-    """How far the event has come, for when it meets a fault."""
-
-    step: str | None = None  # of `settling.py`
-    serving: Hashable = None  # who waits, as `settling.waiting` names them, or a stored record
 
 
 class Ledger(Undoable):
@@ -69,7 +61,8 @@ class Ledger(Undoable):
         self.resting: dict[str, float] = {}  # until when a step that met a fault is left out
 
         # Of the current event.
-        self.progress = Progress()
+        self.is_in_event = False
+        self.turn = Turn(Tick(), self.now, epoch, [])
         self.unsettled = False  # something has happened that whoever waits should look at
         self.unsaved: dict[Stored, None] = ScratchDict()
         self.unwritten: dict[Account, None] = ScratchDict()
@@ -79,8 +72,12 @@ class Ledger(Undoable):
         self.actions: list[do.Instruction] = ScratchList()
         self.answers: list[do.Instruction] = ScratchList()
 
+    def begin_event(self, turn: Turn) -> None:
+        """Each event sets these anew, so they need no undoing."""
+        vars(self).update(turn=turn, is_in_event=True, now=turn.now, epoch=turn.epoch)
+
     def end_event(self) -> None:
-        self.progress.step = self.progress.serving = None
+        vars(self)["is_in_event"] = False
         for pending in (self.unsaved, self.unwritten, self.unshown, self.moved, self.to_sample):
             pending.clear()
         self.actions.clear()
@@ -208,7 +205,10 @@ class Ledger(Undoable):
         if not account.has_row:
             return Reading(account.counted_bytes)
         row = self.rows.read(account.member.key, account.share.card.uuid)
-        if row == account.reading and row.used <= account.counted_bytes and not account.asked_bytes:
+        is_same = row == account.reading
+        if self.is_in_event:  # the metrics look between events too
+            self.turn.rows.append(None if is_same else row)
+        if is_same and row.used <= account.counted_bytes and not account.asked_bytes:
             return account.reading  # most rows, at most samples
         used = max(0, min(row.used - account.asked_bytes, account.counted_bytes))
         pooled = min(row.pooled, used)
@@ -221,6 +221,13 @@ class Ledger(Undoable):
         if (reading := self.peek(account)) is not account.reading:
             account.reading = reading
         return reading
+
+    def take_back(self, account: Account) -> int:
+        """See `Rows.take_back`."""
+        key, gpu = account.member.key, account.share.card.uuid
+        held_bytes = self.rows.take_back(key, gpu, account.granted_bytes, account.asked_bytes)
+        self.turn.taken_back.append((key, gpu, held_bytes))
+        return held_bytes
 
     def note_peak(self, account: Account) -> None:
         """The row keeps its process's peak, but not the overhead that went with it."""

@@ -36,6 +36,8 @@ DOUBT_SECONDS = 5.0  # how long a block may take from its grant to the card
 BUSY_SAMPLES = 3
 NOISE_BYTES = 64 * MIB  # less than any context, so not a dead process's memory
 
+# Faults.
+KEPT_TURNS = 50  # for a report
 REST_SECONDS = 5.0  # after a fault in a step of `settling.py`. Less than a client waits for an answer
 
 # Above these counts, work that would grow with them is left to the next sample.

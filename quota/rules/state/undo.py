@@ -8,8 +8,8 @@ by a copy that notes its changes too. Anything else in a field, or in such a dic
 from collections.abc import Callable
 from typing import Any
 
-# An object, a field and its old value; or a dict or list, no field, and its old contents.
-Change = tuple[Any, str, Any]
+# An object, a field and its old value; a dict, None and a key that is new; or a dict or list, "" and a copy.
+Change = tuple[Any, str | None, Any]
 
 _UNSET = object()
 _set = object.__setattr__
@@ -35,6 +35,8 @@ def revert(changes: list[Change]) -> None:
     for target, name, old in reversed(changes):
         if name:
             _set(target, name, old)
+        elif name is None:
+            dict.pop(target, old, None)  # it may have been deleted again since
         elif isinstance(target, dict):
             dict.clear(target)
             dict.update(target, old)
@@ -42,7 +44,7 @@ def revert(changes: list[Change]) -> None:
             list.__setitem__(target, slice(None), old)
 
 
-def _noting(kind: type, methods: str) -> Callable[[type], type]:
+def _noting(methods: str) -> Callable[[type], type]:
     def noted(method: Callable[..., Any]) -> Callable[..., Any]:
         def change(self: Any, *arguments: Any, **keywords: Any) -> Any:
             if _changes is not None and id(self) not in _copied:
@@ -54,18 +56,27 @@ def _noting(kind: type, methods: str) -> Callable[[type], type]:
 
     def decorate(subclass: type) -> type:
         for name in methods.split():
-            setattr(subclass, name, noted(getattr(kind, name)))
+            setattr(subclass, name, noted(getattr(subclass, name)))
         return subclass
 
     return decorate
 
 
-@_noting(dict, "__setitem__ __delitem__ __ior__ clear pop popitem setdefault update")
+@_noting("_replace __delitem__ __ior__ clear pop popitem setdefault update")
 class _Dict(dict[Any, Any]):
     __slots__ = ()
+    _replace = dict.__setitem__
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """A new key needs no copy, which would make each new process cost as much as there are."""
+        if key in self:
+            return self._replace(key, value)
+        if _changes is not None:
+            _changes.append((self, None, key))
+        dict.__setitem__(self, key, value)
 
 
-@_noting(list, "__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort")
+@_noting("__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort")
 class _List(list[Any]):
     __slots__ = ()
 

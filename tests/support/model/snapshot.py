@@ -5,6 +5,8 @@ import enum
 
 import msgspec
 
+OF_AN_EVENT = {"rows", "turn", "now", "epoch"}  # not what the ledger remembers
+
 
 def snapshot(ledger):
     objects, numbers = [ledger], {id(ledger): 0}
@@ -28,6 +30,6 @@ def snapshot(ledger):
             return thing.__struct_fields__
         if dataclasses.is_dataclass(thing):
             return [field.name for field in dataclasses.fields(thing)]
-        return getattr(thing, "__slots__", ()) or vars(thing).keys() - {"rows"}
+        return getattr(thing, "__slots__", ()) or vars(thing).keys() - OF_AN_EVENT
 
     return [{name: plain(getattr(thing, name)) for name in sorted(fields(thing))} for thing in objects]
