@@ -13,20 +13,25 @@ from gpuquota.quota.rules.state.model import Account, Share
 def grant(ledger: Ledger, account: Account, at_least_bytes: int = 0) -> None:
     """Raises the account's credit to a figure that the caller has found room for, and adds some."""
     share = account.share
-    account.granted_bytes = max(account.granted_bytes, at_least_bytes)
-    account.counted_bytes = max(account.counted_bytes, at_least_bytes)
+    granted_bytes = max(account.granted_bytes, at_least_bytes)
+    counted_bytes = max(account.counted_bytes, at_least_bytes)
+    # With ballast, unspent credit would be memory that the ballast does not keep.
+    if not (share.ballast or share.frozen):
+        charged_bytes = share.charged_bytes + counted_bytes - account.counted_bytes
+        spare_bytes = share.promised_bytes - charged_bytes
+        if spare_bytes < 0 and at_least_bytes:
+            spare_bytes = min(share.limit_bytes - charged_bytes, _loan_bytes(share, charged_bytes))
+        granted_bytes = counted_bytes = counted_bytes + max(0, spare_bytes) // len(share.active)
+    account.granted_bytes, account.counted_bytes = granted_bytes, counted_bytes
     ledger.update(account)
-    if share.ballast or share.frozen:  # unspent credit would be memory that the ballast does not keep
-        return
-    spare_bytes = share.promised_bytes - share.charged_bytes
-    if spare_bytes < 0 and at_least_bytes:
-        lendable_bytes = min(room.on_card(share.job, share.card), room.in_quotas(share.job))
-        rivals = len(share.card.may_borrow) - 1
-        part_bytes = lendable_bytes // (2 + rivals) if rivals > 0 else lendable_bytes * 7 // 8
-        spare_bytes = min(share.limit_bytes - share.charged_bytes, part_bytes)
-    account.counted_bytes += max(0, spare_bytes) // len(share.active)
-    account.granted_bytes = account.counted_bytes
-    ledger.update(account)
+
+
+def _loan_bytes(share: Share, charged_bytes: int) -> int:
+    """Its part of what is left to borrow once it is charged that much."""
+    room_bytes = min(room.on_card(share.job, share.card), room.in_quotas(share.job))
+    lendable_bytes = room_bytes - (charged_bytes - share.claim_bytes)
+    rivals = len(share.card.may_borrow) - 1
+    return lendable_bytes // (2 + rivals) if rivals > 0 else lendable_bytes * 7 // 8
 
 
 def take_back(ledger: Ledger, account: Account) -> None:
