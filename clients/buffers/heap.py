@@ -318,7 +318,7 @@ class Heap:
     def _shut_down(self) -> None:
         session = self._link.current
         is_behind = session is not None and (
-            session.is_over
+            session.is_broken()
             or self._uses.is_behind
             or any(arena.account.is_behind(session) for arena in self._arenas.values())
         )

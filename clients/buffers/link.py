@@ -12,6 +12,7 @@ import itertools
 import math
 import mmap
 import os
+import select
 import socket
 import threading
 import time
@@ -150,6 +151,13 @@ class Session:
         self.is_over = True
         for request_id in list(self._waiting):
             self._abandon(request_id)
+
+    def is_broken(self) -> bool:
+        """Asks the kernel too: the reading thread may not have run since, though the broker has."""
+        poller = select.poll()
+        if (fd := self._connection.fileno()) >= 0:
+            poller.register(fd, select.POLLHUP)
+        return bool(poller.poll(0)) or self.is_over
 
     def end(self) -> None:
         self.is_over = True

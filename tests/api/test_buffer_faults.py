@@ -62,6 +62,22 @@ def test_job_that_is_closed_while_its_link_is_broken_ends_though_its_process_liv
     wait_until_all_is_back(box)
 
 
+SLOW_READER = """
+from gpuquota.clients.buffers.link import Session
+receive, may_notice = Session._receive, threading.Event()
+Session._receive = lambda session: receive(session) or not may_notice.wait()
+"""
+
+
+def test_job_that_is_closed_before_its_thread_has_noticed_the_broken_link_ends(box, start):
+    owner = start("direct")
+    owner.execute(SLOW_READER)
+    owner.execute("buffer = job.allocate('1GiB'); break_link()")
+    assert box.job_bytes() == GiB  # the broker has seen the link end while the buffer was held
+    owner.execute("job.close(); may_notice.set()")
+    wait_until_all_is_back(box)
+
+
 def test_job_that_is_closed_before_the_holder_has_freed_its_slab_ends(box, start):
     owner = start()
     owner.execute("buffer = job.allocate('1GiB')")
