@@ -27,6 +27,7 @@ target_link_libraries(sim_card PUBLIC pthread ${CMAKE_DL_LIBS})
 
 sim_library(sim_control "" libcontrol.so card/control.c)
 sim_library(sim_device_files "" libdevice-files.so device_files/stat.c)
+sim_library(sim_host_memory "" libhost-memory.so device_files/meminfo.c)
 
 file(STRINGS "${GPUQUOTA_CUDA_INCLUDE}/cuda.h" cuda_version REGEX "^#define CUDA_VERSION ")
 string(REGEX MATCH "[0-9]+" cuda_version "${cuda_version}")

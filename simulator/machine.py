@@ -21,6 +21,7 @@ _OUT_OF_MEMORY = 2
 _NVML_UNKNOWN = 999
 # PyTorch's RPATH beats the search path, so the stand-in runtimes have to be preloaded.
 _PRELOADS = ("libcudart.so.13", "libcudart.so.12", "libdevice-files.so")
+_HOST_MEMORY = "libhost-memory.so"
 
 
 class Machine:
@@ -62,12 +63,12 @@ class Machine:
         self._handle: int | None = None
         try:
             self._create()
+            self.env = self._environment()
             for name, value in settings.items():
                 self.set(name, value)
         except BaseException:
             self.close()
             raise
-        self.env = self._environment()
 
     def uuid(self, index: int) -> str:
         return f"GPU-{self._uuids[index]}"
@@ -97,10 +98,16 @@ class Machine:
     def set(self, switch: str, value: Value) -> None:
         """Change a switch, for running processes too."""
         number = switch_table.encode(switch, value)
+        if SWITCHES[switch].is_per_card and number >> len(self.gpus) > 0:
+            raise ValueError(f"the machine has {len(self.gpus)} GPUs, so switch {switch} cannot be {value}")
         library().control_set(self._open, list(SWITCHES).index(switch), number)
         self.switches[switch] = value
         if switch in ("driver", "nvml", "loader"):
             self._link_libraries()
+        # Only then, since it stands before every `open`.
+        if switch == "integrated" and number and not (link := self.library_folder / _HOST_MEMORY).exists():
+            link.symlink_to(library_path(_HOST_MEMORY))
+            self.env["LD_PRELOAD"] += f":{link}"
 
     def set_busy(self, pid: int, busy: bool = True) -> None:
         """Have NVML report the process as computing, as it does for a moment after each copy."""
@@ -195,7 +202,8 @@ class Machine:
 
     def _environment(self) -> dict[str, str]:
         # The outer choice of cards names real ones.
-        env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        outer = ("CUDA_VISIBLE_DEVICES", "GPUQUOTA_SIM_CARDS")
+        env = {name: value for name, value in os.environ.items() if name not in outer}
         env |= {
             "GPUQUOTA_SIM": str(self.folder / "cards"),
             "GPUQUOTA_DIR": str(self.folder / "run"),

@@ -1,5 +1,6 @@
 """What can be changed about a simulated machine. Run as a script, it writes the same list as a C header."""
 
+import re
 import sys
 from typing import NamedTuple
 
@@ -12,11 +13,17 @@ class Switch(NamedTuple):
     default: Value
     meaning: str
     choices: tuple[str, ...] = ()
+    is_per_card: bool = False
 
 
 def _choice(meaning: str, *choices: str) -> Switch:
     """The first choice is the default."""
     return Switch(choices[0], meaning, choices)
+
+
+def _per_card(meaning: str) -> Switch:
+    """On or off for all cards, or on for some: `gpu0`, `gpu0+gpu2`."""
+    return Switch(False, meaning, is_per_card=True)
 
 
 SWITCHES: dict[str, Switch] = {
@@ -84,12 +91,29 @@ SWITCHES: dict[str, Switch] = {
         False, "Version 2 of NVML's memory query counts the reserve as used"
     ),
     "utilization": _choice(
-        "NVML's utilization samples: right, not supported, or with a nonsense entry",
-        *("supported", "unsupported", "garbage"),
+        "NVML's utilization samples: right, not supported, with a nonsense entry, none though the card "
+        "shows as busy, or under pids that nobody here has",
+        *("supported", "unsupported", "garbage", "empty", "foreign"),
     ),
-    "mig": Switch(False, "NVML says that MIG is on. Nothing else changes"),
-    "exclusive": Switch(False, "CUDA and NVML say that the cards are exclusive. Nothing else changes"),
-    "mps": Switch(False, "CUDA says that contexts are shared through MPS. Nothing else changes"),
+    "mig": _per_card("MIG is on. CUDA sees one instance, with half the memory and a UUID of its own"),
+    "mig_denies_queries": Switch(False, "NVML denies the memory and the processes of a card with MIG"),
+    "exclusive": _per_card("Exclusive-process mode: a second process's context gets 46, except under MPS"),
+    "prohibited": _per_card("Prohibited mode: every new context gets 46"),
+    "no_permission": _per_card("NVML gives no handle for the card, and a new context is not permitted"),
+    "mps": _per_card(
+        "Every process is a client of MPS, and NVML puts their memory and work down to its server"
+    ),
+    "mps_server_pid": Switch(
+        0, "The pid under which NVML lists that server. With 0, one that nobody here has"
+    ),
+    "integrated": _per_card(
+        "The card's memory is the host's, as on DGX Spark: NVML has no figure, and /proc/meminfo shows it"
+    ),
+    "host_used_bytes": Switch(0, "What the host's own programs hold of an integrated card"),
+    "host_cache_bytes": Switch(0, "The page cache on an integrated card, which gives way to allocations"),
+    "keeps_dead_pages": _per_card(
+        "The card is a NUMA node, as on GH200: a dead process's pages show as used until another needs them"
+    ),
     "cgroup_limits": Switch(False, "The driver is R615 and has memory limits per cgroup"),
     "fast": Switch(
         False, "For benchmarks: cuMemAlloc ignores other threads and processes, and keeps no peak"
@@ -118,6 +142,8 @@ def encode(name: str, value: Value) -> int:
         if value not in switch.choices:
             raise ValueError(f"switch {name} is one of {', '.join(switch.choices)}, not {value!r}")
         return switch.choices.index(str(value))
+    if switch.is_per_card:
+        return _cards(name, str(value).lower())
     if isinstance(switch.default, bool):
         if str(value).lower() not in _TRUTH:
             raise ValueError(f"switch {name} is on or off, not {value!r}")
@@ -131,6 +157,15 @@ def encode(name: str, value: Value) -> int:
     if name == "pool_chunk_bytes" and (number == 0 or number % (2 * MIB)):
         raise ValueError(f"switch {name} is a multiple of 2 MiB, not {number}")
     return number
+
+
+def _cards(name: str, text: str) -> int:
+    """A bit for each card."""
+    if text in _TRUTH:
+        return -_TRUTH[text]
+    if not re.fullmatch(r"gpu(1[0-5]|[0-9])(\+gpu(1[0-5]|[0-9]))*", text):
+        raise ValueError(f"switch {name} is on, off, or some cards, as in gpu0+gpu2, not {text!r}")
+    return sum({1 << int(index) for index in re.findall(r"[0-9]+", text)})
 
 
 def _header() -> str:

@@ -5,8 +5,23 @@
 
 enum { MAX_RECOUNTS = 100, MAX_CLAIMS = 20 };
 
+int64_t ledger_size(const struct machine *machine, int card) {
+    int64_t bytes = machine->state->cards[card].total_bytes - machine_switch(machine, SWITCH_RESERVED_BYTES);
+    return card_is(machine, card, SWITCH_MIG) ? bytes / 2 : bytes;
+}
+
 int64_t ledger_capacity(const struct machine *machine, int card) {
-    return machine->state->cards[card].total_bytes - machine_switch(machine, SWITCH_RESERVED_BYTES);
+    bool shared = card_is(machine, card, SWITCH_INTEGRATED);
+    return ledger_size(machine, card) - (shared ? machine_switch(machine, SWITCH_HOST_USED_BYTES) : 0);
+}
+
+int64_t ledger_free(struct machine *machine, int card) {
+    int64_t bytes = ledger_capacity(machine, card) - ledger_census(machine, card, NULL).used_bytes;
+    if (card_is(machine, card, SWITCH_KEEPS_DEAD_PAGES))
+        bytes -= machine->state->cards[card].stale_bytes;
+    if (card_is(machine, card, SWITCH_INTEGRATED))
+        bytes -= machine_switch(machine, SWITCH_HOST_CACHE_BYTES);
+    return bytes > 0 ? bytes : 0;
 }
 
 /* It belongs to its creator, and once that has let go, to the first importer. */
@@ -113,7 +128,11 @@ bool ledger_charge(struct machine *machine, uint64_t process, int card, _Atomic 
     state->cards[card].growths++;
     *counter += bytes;
     state->accounts[card][index_of(process)].claimed = 0;
-    RAISE_TO(&state->cards[card].peak_bytes, settled_count(machine, card, NULL).used_bytes);
+    int64_t used = settled_count(machine, card, NULL).used_bytes,
+            left = ledger_capacity(machine, card) - used;
+    RAISE_TO(&state->cards[card].peak_bytes, used);
+    if (state->cards[card].stale_bytes > left) /* the system gives them up only under pressure */
+        state->cards[card].stale_bytes = left > 0 ? left : 0;
     return true;
 }
 

@@ -70,7 +70,18 @@ bool machine_open(struct machine *machine, const char *folder, bool create) {
 
 static struct machine own_machine;
 
+static uint32_t cards_left_out(const char *list) {
+    uint32_t closed = list ? ~0U : 0;
+    for (char *end; list; list = *end == ',' ? end + 1 : NULL) {
+        unsigned long card = strtoul(list, &end, 10);
+        if (end > list && card < MAX_GPUS)
+            closed &= ~(1U << card);
+    }
+    return closed;
+}
+
 static void open_own_machine(void) {
+    own_machine.closed_cards = cards_left_out(getenv("GPUQUOTA_SIM_CARDS"));
     const char *folder = getenv("GPUQUOTA_SIM");
     if (folder && !machine_open(&own_machine, folder, false))
         say("cannot open the cards in %s: %s", folder,
@@ -120,6 +131,25 @@ int64_t now_us(void) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
+}
+
+static int open_cards_below(const struct machine *machine, int card) {
+    return __builtin_popcount(~machine->closed_cards & ((1U << card) - 1));
+}
+
+int card_number(const struct machine *machine, int card) {
+    return machine->closed_cards >> card & 1 ? -1 : open_cards_below(machine, card);
+}
+
+int card_with_number(const struct machine *machine, long number) {
+    for (int card = 0; number >= 0 && card < machine->state->card_count; card++)
+        if (card_number(machine, card) == number)
+            return card;
+    return -1;
+}
+
+int open_card_count(const struct machine *machine) {
+    return open_cards_below(machine, machine->state->card_count);
 }
 
 void card_name(const struct machine *machine, int card, char *name, size_t size) {

@@ -40,13 +40,25 @@ void process_relight(struct machine *machine, uint64_t id) {
         pthread_mutex_consistent(&process->beacon);
 }
 
+static void bury(struct machine *machine, int index, uint64_t id) {
+    struct state *state = machine->state;
+    int64_t held[MAX_GPUS] = {0}; /* read first: the next process may take the place at once */
+    for (int card = 0; card < state->card_count; card++)
+        if (card_is(machine, card, SWITCH_KEEPS_DEAD_PAGES) && !(id & STARTING))
+            held[card] = state->accounts[card][index].held & ((1LL << MOVING_SHIFT) - 1);
+    if (!atomic_compare_exchange_strong(&state->processes[index].id, &id, 0))
+        return;
+    for (int card = 0; card < state->card_count; card++)
+        state->cards[card].stale_bytes += held[card];
+    machine_remove_folder(machine, id);
+}
+
 void processes_sweep(struct machine *machine) {
     struct state *state = machine->state;
     for (int index = 0, seen = state->processes_seen; index < seen; index++) {
         uint64_t id = state->processes[index].id;
-        if (id && !process_lives(machine, id) &&
-            atomic_compare_exchange_strong(&state->processes[index].id, &id, 0))
-            machine_remove_folder(machine, id);
+        if (id && !process_lives(machine, id))
+            bury(machine, index, id);
     }
 }
 

@@ -99,7 +99,8 @@ struct state {
         int64_t total_bytes;
         unsigned char uuid[16];
         _Atomic int64_t peak_bytes;
-        _Atomic uint64_t growths; /* counted before each, so that a sum can tell that it was overtaken */
+        _Atomic int64_t stale_bytes; /* the dead's pages, where the system keeps them */
+        _Atomic uint64_t growths;    /* counted before each, so that a sum can tell that it was overtaken */
     } cards[MAX_GPUS];
     _Atomic uint64_t last_serial;
     struct fault faults[MAX_FAULTS];
@@ -114,11 +115,17 @@ struct state {
 struct machine {
     struct state *state;
     char folder[PATH_MAX - 128];
+    uint32_t closed_cards; /* a bit for each that GPUQUOTA_SIM_CARDS leaves out, as a device cgroup would */
     _Atomic uint64_t pids[MAX_PROCESSES]; /* of processes in other namespaces, below their serial numbers */
 };
 
 static inline int64_t machine_switch(const struct machine *machine, int index) {
     return atomic_load_explicit(&machine->state->switches[index], memory_order_relaxed);
+}
+
+/* For a switch that has a bit for each card. */
+static inline bool card_is(const struct machine *machine, int card, int index) {
+    return machine_switch(machine, index) >> card & 1;
 }
 
 #define RAISE_TO(atomic, value)                                                                              \
@@ -142,6 +149,10 @@ int open_for_all(const char *path);
 bool file_is_locked(const char *path);
 ino_t own_pid_namespace(void);
 int64_t now_us(void);
+/* The cards that this process may open are numbered from 0. Both give -1 for any other. */
+int card_number(const struct machine *machine, int card);
+int card_with_number(const struct machine *machine, long number);
+int open_card_count(const struct machine *machine);
 void card_name(const struct machine *machine, int card, char *name, size_t size);
 static inline int card_pci_bus(int card) {
     return card + 1;
@@ -196,7 +207,11 @@ struct census {
 
 /* Forgets the dead, and counts the rest. `shares`, if given, has MAX_PROCESSES entries. */
 struct census ledger_census(struct machine *machine, int card, struct share *shares);
+/* What CUDA calls the card's size, and how much of that processes can have. */
+int64_t ledger_size(const struct machine *machine, int card);
 int64_t ledger_capacity(const struct machine *machine, int card);
+/* What shows as free. Pages that the system would give up for an allocation do not. */
+int64_t ledger_free(struct machine *machine, int card);
 /* Adds to `counter`, which is the process's or an object's, if the card has room. One thread at a time. */
 bool ledger_charge(struct machine *machine, uint64_t process, int card, _Atomic int64_t *counter,
                    int64_t bytes);

@@ -4,8 +4,10 @@
 #include <stdio.h>
 
 static int card_in_cuda_order(int position) {
-    int count = driver.machine->state->card_count;
-    return SWITCH(CUDA_ORDER) == CUDA_ORDER_REVERSED ? count - 1 - position : position;
+    const char *order = getenv("CUDA_DEVICE_ORDER");
+    if (SWITCH(CUDA_ORDER) == CUDA_ORDER_REVERSED && !(order && strcmp(order, "PCI_BUS_ID") == 0))
+        position = open_card_count(driver.machine) - 1 - position;
+    return card_with_number(driver.machine, position);
 }
 
 /* An entry of CUDA_VISIBLE_DEVICES is an index, or enough of a UUID to be unique. Otherwise -1. */
@@ -19,7 +21,7 @@ static int card_named(const char *entry, size_t length) {
     for (int card = 0; card < count; card++) {
         char uuid[41];
         card_uuid_text(driver.machine, card, uuid);
-        if (strncmp(uuid, entry, length) == 0) {
+        if (card_number(driver.machine, card) >= 0 && strncmp(uuid, entry, length) == 0) {
             if (found >= 0)
                 return -1;
             found = card;
@@ -31,7 +33,7 @@ static int card_named(const char *entry, size_t length) {
 CUresult devices_choose(void) {
     const char *entry = getenv("CUDA_VISIBLE_DEVICES");
     driver.device_count = 0;
-    for (int position = 0; !entry && position < driver.machine->state->card_count; position++)
+    for (int position = 0; !entry && position < open_card_count(driver.machine); position++)
         driver.cards[driver.device_count++] = card_in_cuda_order(position);
     while (entry) { /* the list ends at its first bad entry */
         size_t length = strcspn(entry, ",");
@@ -44,6 +46,28 @@ CUresult devices_choose(void) {
         entry = entry[length] ? entry + length + 1 : NULL;
     }
     return driver.device_count ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
+static bool has_another_user(int card) {
+    struct state *state = driver.machine->state;
+    processes_sweep(driver.machine);
+    for (int index = 0; index < state->processes_seen; index++) {
+        uint64_t id = state->processes[index].id;
+        if (id && !(id & STARTING) && id != driver.process && state->accounts[card][index].contexts > 0)
+            return true;
+    }
+    return false;
+}
+
+CUresult card_admits_context(int card) {
+    if (card_is(driver.machine, card, SWITCH_NO_PERMISSION))
+        return CUDA_ERROR_NOT_PERMITTED;
+    if (SWITCH(LOST_GPU) == card || card_is(driver.machine, card, SWITCH_PROHIBITED))
+        return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    /* Under MPS the one process is the server. */
+    bool only_one =
+        card_is(driver.machine, card, SWITCH_EXCLUSIVE) && !card_is(driver.machine, card, SWITCH_MPS);
+    return only_one && has_another_user(card) ? CUDA_ERROR_DEVICE_UNAVAILABLE : CUDA_SUCCESS;
 }
 
 CUresult device_check(CUdevice device) {
@@ -119,11 +143,18 @@ API(cuDeviceGetName)(char *name, int size, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
-API_ALIAS(cuDeviceGetUuid, cuDeviceGetUuid_v2)
-API(cuDeviceGetUuid_v2)(CUuuid *uuid, CUdevice device) {
+API(cuDeviceGetUuid)(CUuuid *uuid, CUdevice device) {
     TRY(device_check(device));
     REQUIRE(uuid);
     memcpy(uuid->bytes, driver.machine->state->cards[driver.cards[device]].uuid, sizeof uuid->bytes);
+    return CUDA_SUCCESS;
+}
+
+/* Under MIG this version names the instance, and the first the card. */
+API(cuDeviceGetUuid_v2)(CUuuid *uuid, CUdevice device) {
+    TRY(sim_cuDeviceGetUuid(uuid, device));
+    if (card_is(driver.machine, driver.cards[device], SWITCH_MIG))
+        uuid->bytes[0] ^= 0x55;
     return CUDA_SUCCESS;
 }
 
@@ -140,7 +171,7 @@ API(cuDeviceGetByPCIBusId)(CUdevice *device, const char *address) {
 }
 
 API(cuDeviceTotalMem_v2)(size_t *bytes, CUdevice device) {
-    return device_check(device) ?: ANSWER(bytes, ledger_capacity(driver.machine, driver.cards[device]));
+    return device_check(device) ?: ANSWER(bytes, ledger_size(driver.machine, driver.cards[device]));
 }
 
 API(cuDeviceTotalMem)(unsigned *bytes, CUdevice device) {
@@ -150,8 +181,8 @@ API(cuDeviceTotalMem)(unsigned *bytes, CUdevice device) {
 
 API(cuMemGetInfo_v2)(size_t *free_bytes, size_t *total_bytes) {
     CURRENT_CONTEXT(context);
-    int64_t total = ledger_capacity(driver.machine, context->card);
-    int64_t left = total - ledger_census(driver.machine, context->card, NULL).used_bytes;
+    int64_t total = ledger_size(driver.machine, context->card);
+    int64_t left = ledger_free(driver.machine, context->card);
     cgroups_narrow(driver.machine, context->card, &left, &total);
     OPTIONAL(free_bytes, MAX(left, 0));
     OPTIONAL(total_bytes, total);
@@ -221,13 +252,19 @@ static const int ATTRIBUTES[CU_DEVICE_ATTRIBUTE_MAX] = {
 API(cuDeviceGetAttribute)(int *value, CUdevice_attribute attribute, CUdevice device) {
     TRY(device_check(device));
     REQUIRE(attribute > 0 && attribute < CU_DEVICE_ATTRIBUTE_MAX);
+    int card = driver.cards[device];
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
-        return ANSWER(value, card_pci_bus(driver.cards[device]));
+        return ANSWER(value, card_pci_bus(card));
     case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
-        return ANSWER(value, SWITCH(EXCLUSIVE) ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : CU_COMPUTEMODE_DEFAULT);
+        return ANSWER(value, card_is(driver.machine, card, SWITCH_PROHIBITED) ? CU_COMPUTEMODE_PROHIBITED
+                             : card_is(driver.machine, card, SWITCH_EXCLUSIVE)
+                                 ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS
+                                 : CU_COMPUTEMODE_DEFAULT);
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+        return ANSWER(value, card_is(driver.machine, card, SWITCH_INTEGRATED));
     case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
-        return ANSWER(value, SWITCH(MPS));
+        return ANSWER(value, card_is(driver.machine, card, SWITCH_MPS));
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED:

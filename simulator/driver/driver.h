@@ -107,6 +107,8 @@ void handles_end(CUcontext context);
 
 /* devices.c */
 CUresult devices_choose(void);
+/* Whether this process may have another context on the card. */
+CUresult card_admits_context(int card);
 CUresult device_check(CUdevice device);
 /* -1 if this process cannot see the card. */
 CUdevice device_of_card(int card);

@@ -12,13 +12,25 @@ nvmlReturn_t find_card(nvmlDevice_t device, int *card) {
     if (index >= (uintptr_t)machine->state->card_count)
         return NVML_ERROR_INVALID_ARGUMENT;
     *card = index;
+    if (CARD_IS(*card, NO_PERMISSION))
+        return NVML_ERROR_NO_PERMISSION;
     return *card == SWITCH(LOST_GPU) ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS;
 }
 
-static nvmlReturn_t by_index(unsigned index, nvmlDevice_t *device) {
-    nvmlDevice_t handle = (nvmlDevice_t)((uintptr_t)handles + index);
-    int card;
+nvmlReturn_t check_privilege(int card) {
+    return CARD_IS(card, MIG) && SWITCH(MIG_DENIES_QUERIES) ? NVML_ERROR_NO_PERMISSION : NVML_SUCCESS;
+}
+
+static nvmlReturn_t handle_of(int card, nvmlDevice_t *device) {
+    if (card < 0 || card_number(machine, card) < 0)
+        return NVML_ERROR_NOT_FOUND;
+    nvmlDevice_t handle = (nvmlDevice_t)&handles[card];
     return find_card(handle, &card) ?: ANSWER(device, handle);
+}
+
+static nvmlReturn_t by_index(unsigned index, nvmlDevice_t *device) {
+    int card = card_with_number(machine, index);
+    return card < 0 ? NVML_ERROR_INVALID_ARGUMENT : handle_of(card, device);
 }
 
 static nvmlReturn_t by_uuid(const char *uuid, nvmlDevice_t *device) {
@@ -26,7 +38,7 @@ static nvmlReturn_t by_uuid(const char *uuid, nvmlDevice_t *device) {
         char text[41];
         card_uuid_text(machine, card, text);
         if (strcmp(text, uuid) == 0)
-            return by_index(card, device);
+            return handle_of(card, device);
     }
     return uuid ? NVML_ERROR_NOT_FOUND : NVML_ERROR_INVALID_ARGUMENT;
 }
@@ -34,16 +46,15 @@ static nvmlReturn_t by_uuid(const char *uuid, nvmlDevice_t *device) {
 static nvmlReturn_t by_pci_address(const char *address, nvmlDevice_t *device) {
     if (!address)
         return NVML_ERROR_INVALID_ARGUMENT;
-    int card = card_at_pci_address(machine, address);
-    return card < 0 ? NVML_ERROR_NOT_FOUND : by_index(card, device);
+    return handle_of(card_at_pci_address(machine, address), device);
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetCount(unsigned *count) {
-    return INITIALISED(ANSWER(count, machine->state->card_count));
+    return INITIALISED(ANSWER(count, open_card_count(machine)));
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
-    return INITIALISED(ANSWER(count, machine->state->card_count));
+    return INITIALISED(ANSWER(count, open_card_count(machine)));
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device) {
@@ -63,7 +74,7 @@ nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *address, nvmlDevice_t 
 }
 
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index) {
-    return ON_DEVICE(device, ANSWER(index, card));
+    return ON_DEVICE(device, ANSWER(index, card_number(machine, card)));
 }
 
 nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned *number) {
@@ -100,13 +111,19 @@ nvmlReturn_t nvmlDeviceGetArchitecture(nvmlDevice_t device, nvmlDeviceArchitectu
 }
 
 nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode) {
-    return ON_DEVICE(device, ANSWER(mode, SWITCH(EXCLUSIVE) ? NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
-                                                            : NVML_COMPUTEMODE_DEFAULT));
+    return ON_DEVICE(device, ANSWER(mode, CARD_IS(card, PROHIBITED)  ? NVML_COMPUTEMODE_PROHIBITED
+                                          : CARD_IS(card, EXCLUSIVE) ? NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+                                                                     : NVML_COMPUTEMODE_DEFAULT));
 }
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
+    return ON_DEVICE(device, CARD_IS(card, MIG) ? ANSWER(current, 1) ?: ANSWER(pending, 1)
+                                                : NVML_ERROR_NOT_SUPPORTED);
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetNumaNodeId(nvmlDevice_t device, unsigned *node) {
     return ON_DEVICE(device,
-                     SWITCH(MIG) ? ANSWER(current, 1) ?: ANSWER(pending, 1) : NVML_ERROR_NOT_SUPPORTED);
+                     CARD_IS(card, KEEPS_DEAD_PAGES) ? ANSWER(node, card + 1) : NVML_ERROR_NOT_SUPPORTED);
 }
 
 nvmlReturn_t nvmlDeviceGetPersistenceMode(nvmlDevice_t device, nvmlEnableState_t *mode) {
@@ -171,10 +188,15 @@ UNSUPPORTED(nvmlDeviceGetTemperature)
 UNSUPPORTED(nvmlDeviceGetTemperatureV)
 UNSUPPORTED(nvmlDeviceGetTotalEccErrors)
 
+static nvmlReturn_t check_memory_query(int card) {
+    return check_privilege(card) ?: CARD_IS(card, INTEGRATED) ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
+}
+
 /* Version 1 has no field for the driver's reserve, and counts it as used. */
 static nvmlMemory_t memory_v1(int card) {
     int64_t total = machine->state->cards[card].total_bytes;
-    int64_t free = ledger_capacity(machine, card) - ledger_census(machine, card, NULL).used_bytes;
+    int64_t in_no_instance = total - SWITCH(RESERVED_BYTES) - ledger_size(machine, card);
+    int64_t free = ledger_free(machine, card) + in_no_instance;
     cgroups_narrow(machine, card, &free, &total);
     free = free > 0 ? free : 0;
     return (nvmlMemory_t){.total = total, .free = free, .used = total - free};
@@ -195,11 +217,11 @@ static nvmlReturn_t memory_v2(int card, nvmlMemory_v2_t *memory) {
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
-    return ON_DEVICE(device, ANSWER(memory, memory_v1(card)));
+    return ON_DEVICE(device, check_memory_query(card) ?: ANSWER(memory, memory_v1(card)));
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
-    return ON_DEVICE(device, memory_v2(card, memory));
+    return ON_DEVICE(device, check_memory_query(card) ?: memory_v2(card, memory));
 }
 
 /* Headers before CUDA 13.4 lack the limits per cgroup, so these have names of their own. */

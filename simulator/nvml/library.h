@@ -10,6 +10,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define SWITCH(name) machine_switch(machine, SWITCH_##name)
+#define CARD_IS(card, name) card_is(machine, card, SWITCH_##name)
 
 /* Each function's body: `effect` is evaluated if NVML is initialised and no fault or bad handle is in
  * the way. With a device it can use `card`, that device's index. */
@@ -29,4 +30,6 @@ nvmlReturn_t call_begins(const char *symbol);
 nvmlReturn_t call_ends(const char *symbol, nvmlReturn_t result);
 nvmlReturn_t check_initialised(void);
 nvmlReturn_t find_card(nvmlDevice_t device, int *card);
+/* Whether the caller may ask about the memory and the processes of the whole card. */
+nvmlReturn_t check_privilege(int card);
 nvmlReturn_t copy_text(char *to, unsigned size, const char *text);

@@ -6,6 +6,15 @@
 
 enum { PID_LIMIT = 1 << 22, SAMPLE_PROBE_ANSWER = 100, BUSY_FOR_US = 1000000 };
 
+/* As plausible as any, and the last to be given out here. */
+static unsigned foreign_pid(int index) {
+    return PID_LIMIT - 1 - index;
+}
+
+static unsigned mps_server_pid(void) {
+    return SWITCH(MPS_SERVER_PID) ?: foreign_pid(MAX_PROCESSES);
+}
+
 /* 0: the caller is not told of it. */
 static unsigned reported_pid(uint64_t id) {
     struct process *process = &machine->state->processes[index_of(id)];
@@ -16,7 +25,7 @@ static unsigned reported_pid(uint64_t id) {
         return process->machine_pid;
     if (SWITCH(NVML_PIDS) == NVML_PIDS_SANDBOX)
         return 1;
-    return PID_LIMIT - 1 - index_of(id); /* as plausible as any, and the last to be given out here */
+    return foreign_pid(index_of(id));
 }
 
 static unsigned long long reported_bytes(const struct share *share) {
@@ -50,24 +59,25 @@ struct record {
     unsigned long long protected_bytes;
 };
 
-static nvmlReturn_t list_processes(int card, unsigned *count, void *records, size_t record_size) {
+/* With `one_pid`, all are added up under that. */
+static nvmlReturn_t list_users(int card, unsigned one_pid, unsigned *count, void *records,
+                               size_t record_size) {
     if (!count || (*count && !records))
         return NVML_ERROR_INVALID_ARGUMENT;
     struct share *shares = malloc(MAX_PROCESSES * sizeof *shares);
     if (!shares)
         return NVML_ERROR_MEMORY;
     unsigned room = *count, found = 0;
-    unsigned long long sandbox_bytes = 0;
+    unsigned long long sum_bytes = 0;
     int seen = ledger_census(machine, card, shares).share_count;
     for (int index = 0; index < seen && SWITCH(NVML_PROCESS_BYTES) != NVML_PROCESS_BYTES_UNLISTED; index++) {
         if (!shares[index].process || !has_context(card, index))
             continue;
-        struct record record = {reported_pid(shares[index].process), reported_bytes(&shares[index]), ~0U, ~0U,
-                                0};
-        if (SWITCH(NVML_PIDS) == NVML_PIDS_SANDBOX &&
-            record.used_bytes != (unsigned long long)NVML_VALUE_NOT_AVAILABLE)
-            record.used_bytes = sandbox_bytes += record.used_bytes;
-        if (SWITCH(NVML_PIDS) == NVML_PIDS_SANDBOX)
+        struct record record = {one_pid ?: reported_pid(shares[index].process),
+                                reported_bytes(&shares[index]), ~0U, ~0U, 0};
+        if (one_pid && record.used_bytes != (unsigned long long)NVML_VALUE_NOT_AVAILABLE)
+            record.used_bytes = sum_bytes += record.used_bytes;
+        if (one_pid)
             found = 0; /* the one record is written again */
         if (record.pid && found++ < room)
             memcpy((char *)records + (found - 1) * record_size, &record, record_size);
@@ -75,6 +85,21 @@ static nvmlReturn_t list_processes(int card, unsigned *count, void *records, siz
     free(shares);
     *count = found;
     return found > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+
+static unsigned sandbox_pid(void) {
+    return SWITCH(NVML_PIDS) == NVML_PIDS_SANDBOX;
+}
+
+static nvmlReturn_t list_processes(int card, unsigned *count, void *records, size_t record_size) {
+    unsigned one_pid = CARD_IS(card, MPS) ? mps_server_pid() : sandbox_pid();
+    return check_privilege(card) ?: list_users(card, one_pid, count, records, record_size);
+}
+
+static nvmlReturn_t list_mps_clients(int card, unsigned *count, void *records, size_t record_size) {
+    if (!CARD_IS(card, MPS))
+        return ANSWER(count, 0);
+    return check_privilege(card) ?: list_users(card, sandbox_pid(), count, records, record_size);
 }
 
 static size_t current_record_size(void) {
@@ -96,7 +121,17 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
     return ON_DEVICE(device, list_processes(card, count, records, current_record_size()));
 }
 
-/* There is no display and no MPS server. */
+EXPORT nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v2(nvmlDevice_t device, unsigned *count,
+                                                               nvmlProcessInfo_v2_t *records) {
+    return ON_DEVICE(device, list_mps_clients(card, count, records, current_record_size()));
+}
+
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                        nvmlProcessInfo_t *records) {
+    return ON_DEVICE(device, list_mps_clients(card, count, records, current_record_size()));
+}
+
+/* There is no display. */
 #define NOBODY(name, record)                                                                                 \
     EXPORT nvmlReturn_t name(nvmlDevice_t device, unsigned *count, record *records) {                        \
         (void)records;                                                                                       \
@@ -106,8 +141,6 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
 NOBODY(nvmlDeviceGetGraphicsRunningProcesses, nvmlProcessInfo_v1_t)
 NOBODY(nvmlDeviceGetGraphicsRunningProcesses_v2, nvmlProcessInfo_v2_t)
 NOBODY(nvmlDeviceGetGraphicsRunningProcesses_v3, nvmlProcessInfo_t)
-NOBODY(nvmlDeviceGetMPSComputeRunningProcesses_v2, nvmlProcessInfo_v2_t)
-NOBODY(nvmlDeviceGetMPSComputeRunningProcesses_v3, nvmlProcessInfo_t)
 
 /* When it last worked on the card, or 0. */
 static uint64_t worked_at_us(int card, int index) {
@@ -117,9 +150,22 @@ static uint64_t worked_at_us(int card, int index) {
                                                  : machine->state->accounts[card][index].worked_at_us;
 }
 
+/* Whom a process's work is put down to, or 0. */
+static unsigned sampled_pid(int card, int index) {
+    if (SWITCH(UTILIZATION) == UTILIZATION_EMPTY)
+        return 0;
+    if (SWITCH(UTILIZATION) == UTILIZATION_FOREIGN)
+        return foreign_pid(index);
+    return CARD_IS(card, MPS) ? mps_server_pid() : reported_pid(machine->state->processes[index].id);
+}
+
+static bool has_utilization(int card) {
+    return SWITCH(UTILIZATION) != UTILIZATION_UNSUPPORTED && !CARD_IS(card, MIG);
+}
+
 static nvmlReturn_t list_samples(int card, nvmlProcessUtilizationSample_t *samples, unsigned *count,
                                  uint64_t since_us) {
-    if (SWITCH(UTILIZATION) == UTILIZATION_UNSUPPORTED)
+    if (!has_utilization(card))
         return NVML_ERROR_NOT_SUPPORTED;
     if (!count)
         return NVML_ERROR_INVALID_ARGUMENT;
@@ -130,7 +176,7 @@ static nvmlReturn_t list_samples(int card, nvmlProcessUtilizationSample_t *sampl
             (nvmlProcessUtilizationSample_t){.pid = ~0U - 7, .timeStamp = ~0ULL >> 1, .smUtil = 54321};
     for (int index = 0; index < machine->state->processes_seen; index++) {
         uint64_t at_us = worked_at_us(card, index);
-        unsigned pid = at_us > since_us ? reported_pid(machine->state->processes[index].id) : 0;
+        unsigned pid = at_us > since_us ? sampled_pid(card, index) : 0;
         if (pid && found++ < room)
             samples[found - 1] = (nvmlProcessUtilizationSample_t){pid, at_us, .smUtil = 50, .memUtil = 10};
     }
@@ -148,7 +194,7 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUti
 }
 
 static nvmlReturn_t read_rates(int card, nvmlUtilization_t *rates) {
-    if (SWITCH(UTILIZATION) == UTILIZATION_UNSUPPORTED)
+    if (!has_utilization(card))
         return NVML_ERROR_NOT_SUPPORTED;
     nvmlUtilization_t found = {0, 0};
     uint64_t since_us = now_us() - BUSY_FOR_US;

@@ -95,8 +95,9 @@ def test_pytorch_is_not_pooled_on_two_gpus_in_a_rank_on_a_card_that_suits_no_hol
         assert pooled_bytes(box, job) == expected_bytes, variables
     for switch in ("mps", "exclusive"):
         box.machine.set(switch, True)
-        job = parent.child("fork", context=False, **one)
+        job = parent.child("fork", context=False, CUDA_VISIBLE_DEVICES="1")  # the others are on card 0
         assert job.hold(BLOCK) and pooled_bytes(box, job) == 0, switch
+        job.kill()
         box.machine.set(switch, False)
 
 
