@@ -32,8 +32,7 @@ CUcontext context_new(CUdevice device) {
 }
 
 CUresult context_start(CUcontext context, size_t bytes) {
-    if (SWITCH(LOST_GPU) == context->card)
-        return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    TRY(card_admits_context(context->card));
     TRY(memory_create(&context->memory, context->card, bytes));
     own_account(context->card)->contexts++;
     memcpy(context->limits, DEFAULT_LIMITS, sizeof DEFAULT_LIMITS);
