@@ -90,6 +90,30 @@ def test_heavy_users_job_is_overtaken_sixteen_times_and_no_more(make_world):
     assert heavy.admitted
 
 
+def overtake(world, times, user="user3"):
+    """By jobs that are too small to delay anyone."""
+    for _ in range(times):
+        small = world.run("512MiB", user=user)
+        assert small.admitted
+        small.release()
+
+
+def test_second_overdue_job_is_delayed_by_three_and_no_more(world):
+    world.run("9GiB")
+    first, second = world.run("8GiB", user="user1"), world.run("15GiB", user="user2")
+    overtake(world, 16)
+    late = [world.run("1536MiB", user="user3") for _ in range(4)]  # all would fit beside the first
+    assert admitted(first, second, *late) == [False, False, True, True, True, False]
+
+
+def test_overdue_job_that_waits_for_its_own_quota_keeps_no_other_user_off_the_card(make_world):
+    world = make_world(config='[users.user1]\nquota = "12GiB"')
+    world.run("2GiB", user="user1")
+    large = world.run("12GiB", user="user1")
+    overtake(world, 16)
+    assert admitted(large, *(world.run("3GiB") for _ in range(4))) == [False, True, True, True, True]
+
+
 def test_job_that_waits_for_an_unmanaged_process_keeps_nobody_out(world):
     stranger = world.stranger(10 * GiB)
     large = world.run("8GiB")

@@ -3,8 +3,8 @@
 Waiting jobs are considered in fair order: the user with the least recent use first, and each user's
 jobs in order of arrival. The first that does not fit *guards* the cards or the quota that it needs.
 A later job may fill a gap there if the two would fit side by side, so that it cannot delay the guard.
-A few may do so anyway (MAX_PASSES). A job that too many have overtaken goes first (MAX_OVERTAKES).
-Both counts only grow, so nobody starves.
+A few may do so anyway (MAX_PASSES). A job that too many have overtaken is *overdue* (MAX_OVERTAKES): it
+goes first, and guards even what another guards already. Both counts only grow, so nobody starves.
 """
 
 import heapq
@@ -31,7 +31,7 @@ from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import message
 
-Guards = dict[Card | Quota, Waiter]
+Guards = dict[Card | Quota, list[Waiter]]  # the first that does not fit, then any that are overdue
 
 
 def run(ledger: Ledger) -> None:
@@ -61,7 +61,7 @@ def in_order(ledger: Ledger) -> Iterator[Waiter]:
     lines: dict[User, list[Waiter]] = {}
     urgent = []
     for waiter in sorted(ledger.queue, key=lambda waiter: waiter.since):
-        if waiter.overtakes >= MAX_OVERTAKES or _is_within_reservation(waiter):
+        if _is_overdue(waiter) or _is_within_reservation(waiter):
             urgent.append(waiter)
         else:
             lines.setdefault(waiter.job.user, []).append(waiter)
@@ -77,6 +77,10 @@ def in_order(ledger: Ledger) -> Iterator[Waiter]:
         yield lines[user][place]
         if place + 1 < len(lines[user]):
             heapq.heappush(turns, turn(user, place + 1))
+
+
+def _is_overdue(waiter: Waiter) -> bool:
+    return waiter.overtakes >= MAX_OVERTAKES
 
 
 def _is_within_reservation(waiter: Waiter) -> bool:
@@ -132,7 +136,7 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
 
     cards = [card for card in cards if not card.problem]
     fitting = [card for card in cards if _lack_bytes(job, card) <= 0]
-    open_to_it = [card for card in fitting if _may_pass(waiter, card, guards.get(card))]
+    open_to_it = [card for card in fitting if _may_pass(waiter, card, guards.get(card, []))]
     enough = len(open_to_it) >= waiter.count
     if enough:
         chosen = placement.best(job, open_to_it, waiter.count)
@@ -144,12 +148,15 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
     need_bytes = sum(_need_bytes(job, card) for card in chosen)
 
     for quota in job.quotas:
-        guard = guards.get(quota)
-        if need_bytes > quota.available_bytes or (guard and guard.passes >= MAX_PASSES):
+        guard = guards[quota][0] if quota in guards else None
+        is_closed = any(each.passes >= MAX_PASSES for each in guards.get(quota, []))
+        if need_bytes > quota.available_bytes or is_closed:
             waiter.obstacle, waiter.behind = quota, guard
             returning_bytes = 0 if guard else returning.to_quota(ledger, quota).total_bytes
             if _waits(ledger, waiter, need_bytes <= quota.available_bytes + returning_bytes and not guard):
-                guards.setdefault(quota, waiter)
+                # Never its cards: they would stand idle for as long as its own user's jobs run.
+                for each in job.quotas if _is_overdue(waiter) else [quota]:
+                    _guard(guards, each, waiter)
             return
     if enough:
         _admit(ledger, waiter, [card for card in waiter.cards if card in chosen], guards)
@@ -163,7 +170,7 @@ def _wait_for_cards(
     job = waiter.job
     closed = [card for card in nearest if card in guards or _lack_bytes(job, card) > 0]
     waiter.obstacle = closed[0] if closed else next(card for card in waiter.cards if card.problem)
-    waiter.behind = guards.get(waiter.obstacle)
+    waiter.behind = guards[waiter.obstacle][0] if waiter.obstacle in guards else None
     soon = [
         card
         for card in cards
@@ -176,12 +183,18 @@ def _wait_for_cards(
     if len(hopeful) < waiter.count:
         return
     hopeful.sort(key=lambda card: (card in guards, card not in soon, _lack_bytes(job, card)))
-    for card in hopeful if waiter.overtakes >= MAX_OVERTAKES else hopeful[: waiter.count]:
-        if guards.setdefault(card, waiter) is waiter and 0 < _lack_bytes(job, card) <= card.evictable_bytes:
+    for card in hopeful if _is_overdue(waiter) else hopeful[: waiter.count]:
+        if card not in guards and 0 < _lack_bytes(job, card) <= card.evictable_bytes:
             pressure.evict(ledger, card)
-    if waiter.overtakes >= MAX_OVERTAKES:  # or its quota could be spent each time that a card is free
+        _guard(guards, card, waiter)
+    if _is_overdue(waiter):  # or its quota could be spent each time that a card is free
         for quota in job.quotas:
-            guards.setdefault(quota, waiter)
+            _guard(guards, quota, waiter)
+
+
+def _guard(guards: Guards, resource: Card | Quota, waiter: Waiter) -> None:
+    if resource not in guards or _is_overdue(waiter):
+        guards.setdefault(resource, []).append(waiter)
 
 
 def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
@@ -237,8 +250,8 @@ def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: fl
 
 def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) -> None:
     job = waiter.job
-    passed = {guards[quota] for quota in job.quotas if quota in guards}
-    passed |= {guards[card] for card in cards if card in guards and _may_delay(waiter, card, guards[card])}
+    passed = {guard for quota in job.quotas for guard in guards.get(quota, [])}
+    passed |= {guard for card in cards for guard in guards.get(card, []) if _may_delay(waiter, card, guard)}
     for guard in passed:
         guard.passes += 1
         ledger.unsaved[guard.job] = None
@@ -294,8 +307,8 @@ def _unaided_bytes(job: Job, card: Card) -> int:
     return room.ever_on_card(job, card) - card.unmanaged_bytes - kept_bytes
 
 
-def _may_pass(waiter: Waiter, card: Card, guard: Waiter | None) -> bool:
-    return guard is None or guard.passes < MAX_PASSES or not _may_delay(waiter, card, guard)
+def _may_pass(waiter: Waiter, card: Card, guards: list[Waiter]) -> bool:
+    return all(guard.passes < MAX_PASSES or not _may_delay(waiter, card, guard) for guard in guards)
 
 
 def _may_delay(waiter: Waiter, card: Card, guard: Waiter) -> bool:
