@@ -23,6 +23,8 @@ static int card_figure(CUdevice_attribute attribute) {
 static CUresult get(int *value, CUfunction_attribute attribute, const struct attributes *own,
                     const struct attributes *inherited) {
     REQUIRE((unsigned)attribute < CU_FUNC_ATTRIBUTE_MAX);
+    if (attribute == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)
+        return ANSWER(value, (int)SWITCH(LAUNCH_STACK_BYTES));
     if (own->changed >> attribute & 1)
         return ANSWER(value, own->values[attribute]);
     return inherited ? get(value, attribute, inherited, NULL) : ANSWER(value, DEFAULTS[attribute]);
