@@ -93,6 +93,10 @@ class Kind(enum.IntEnum):
     to each new broker, and to publish it. `Flag.CREATED` says that it is still being filled."""
     UNSHARE = 26
     """The use `slab` is unmapped and its descriptor closed, or is no longer waited for."""
+    ROOM = 32
+    """The driver has refused a call for lack of memory, so the job's ballast is to leave `size` bytes of
+    `gpu` free for this process, until the next `ROOM`. It charges nothing. The answer comes when the ballast
+    has moved: OK if some is left, and a silent DENIED if not. Only after `Flag.BALLAST`."""
 
     # From the broker.
     OK = 64
@@ -123,6 +127,7 @@ class Flag(enum.IntFlag):
     KEEP = 4096  # a shared buffer stays when nobody uses it
     ABANDONED = 8192  # MAPPED: its creator has freed it unpublished, though a tensor still maps it
     POOL_PYTORCH = 16384  # OK to OPEN: slabs are for PyTorch's caching allocator alone
+    BALLAST = 1 << 20  # OK to OPEN: the job has `--hold`
 
 
 _FOUND = (  # by the process itself

@@ -144,6 +144,8 @@ class Shims:
                 place = self._gpus.get(peer, "") if any(peer) else inputs.HOST
                 held = _has(request, Flag.RESUMED)
                 self._engine.feed(inputs.WantSpill(request, key, row.gpu, place, frame.size, held))
+            case Kind.ROOM:
+                self._engine.feed(inputs.WantRoom(request, key, row.gpu, frame.size))
             case Kind.SLAB:
                 spawn(slabs.make(request, row), request.refuse)
             case Kind.RETURN:
@@ -238,6 +240,7 @@ class Shims:
         pool = Flag.POOL if request.link.pools_everything else Flag.POOL_PYTORCH
         flags = (pool if step.pool else 0) | (Flag.SPILL_PEER if step.spills_to_peers else 0)
         flags |= Flag.SPILL_HOST if step.spills_to_host else 0
+        flags |= Flag.BALLAST if step.has_ballast else 0
         request.reply(Kind.OK, row=row.index, flags=flags)
 
     def _allow(self, step: instructions.Allow) -> None:

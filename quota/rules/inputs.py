@@ -241,6 +241,16 @@ class WantCredit:
 
 
 @dataclass(slots=True)
+class WantRoom:
+    """Answer: `Allow` if the ballast has more to give, `Deny` if not, or `Refuse`."""
+
+    ticket: Ticket
+    member: str
+    gpu: str
+    size_bytes: int
+
+
+@dataclass(slots=True)
 class WantSpill:
     """Answer: `Allow`, `Refuse`, or a `Deny` whose `limit_bytes` is how much more would fit."""
 
@@ -361,7 +371,7 @@ class Control:
 Input = (
     (CardFound | Restore | Configure | Tick | Sampled | SampleFailed | BrokerUse | SelfTested | Held | Died)
     | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Disconnected)
-    | (HostFound | WantSpill | Faulted)
+    | (HostFound | WantSpill | WantRoom | Faulted)
     | BufferInput
     | Control
 )

@@ -87,6 +87,7 @@ class Opened:
     pool: bool
     spills_to_peers: bool = False
     spills_to_host: bool = False
+    has_ballast: bool = False
 
 
 @dataclass(slots=True)

@@ -148,6 +148,8 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             dispatch.request(ledger, event)
         case on.WantBuffer() | on.HaveBuffer() | on.LeaveBuffer() | on.BufferMade() | on.BufferDropped():
             buffers.handle(ledger, event)
+        case on.WantRoom():
+            hold.want_room(ledger, event)
         case on.Held():
             hold.held(ledger, event)
         case on.Tick():

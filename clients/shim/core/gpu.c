@@ -69,6 +69,7 @@ static void set_backing(struct gpu *gpu, uint32_t flags) {
     if (flags & (FLAG_POOL | FLAG_POOL_PYTORCH))
         gpu->only_pytorch = flags & FLAG_POOL_PYTORCH;
     gpu->pools = flags & FLAG_POOL || (flags & FLAG_POOL_PYTORCH && gpu->suits_a_holder);
+    gpu->has_ballast |= (flags & FLAG_BALLAST) != 0; /* after a lost store, its owner may ask again later */
 }
 
 static CUresult ask_for_row(struct gpu *gpu, CUdevice device, uint32_t flags) {

@@ -6,6 +6,7 @@
 
 #include "core/keeper.h"
 #include "core/process.h"
+#include "core/room.h"
 #include "link/log.h"
 #include "loader/driver.h"
 
@@ -40,6 +41,7 @@ static struct device *lock_device(struct gpu *gpu) {
 }
 
 static CUresult unlock_device(struct gpu *gpu, CUresult result) {
+    room_end();
     pthread_mutex_unlock(&devices[gpu->device].lock);
     return result;
 }
@@ -155,29 +157,33 @@ static CUresult finish_creating(struct gpu *gpu, CUcontext *handle, CUresult res
 HOOK(cuCtxCreate, CUcontext *handle, unsigned flags, CUdevice device) {
     struct gpu *gpu;
     CUresult result = begin_creating(device, &gpu);
-    return result ? result : finish_creating(gpu, handle, REAL(cuCtxCreate)(handle, flags, device));
+    return result ? result
+                  : finish_creating(gpu, handle, WITH_ROOM(gpu, REAL(cuCtxCreate)(handle, flags, device)));
 }
 
 HOOK(cuCtxCreate_v2, CUcontext *handle, unsigned flags, CUdevice device) {
     struct gpu *gpu;
     CUresult result = begin_creating(device, &gpu);
-    return result ? result : finish_creating(gpu, handle, REAL(cuCtxCreate_v2)(handle, flags, device));
+    return result ? result
+                  : finish_creating(gpu, handle, WITH_ROOM(gpu, REAL(cuCtxCreate_v2)(handle, flags, device)));
 }
 
 HOOK(cuCtxCreate_v3, CUcontext *handle, CUexecAffinityParam *affinity, int count, unsigned flags,
      CUdevice device) {
     struct gpu *gpu;
     CUresult result = begin_creating(device, &gpu);
-    return result
-               ? result
-               : finish_creating(gpu, handle, REAL(cuCtxCreate_v3)(handle, affinity, count, flags, device));
+    return result ? result
+                  : finish_creating(
+                        gpu, handle,
+                        WITH_ROOM(gpu, REAL(cuCtxCreate_v3)(handle, affinity, count, flags, device)));
 }
 
 HOOK(cuCtxCreate_v4, CUcontext *handle, CUctxCreateParams *parameters, unsigned flags, CUdevice device) {
     struct gpu *gpu;
     CUresult result = begin_creating(device, &gpu);
     return result ? result
-                  : finish_creating(gpu, handle, REAL(cuCtxCreate_v4)(handle, parameters, flags, device));
+                  : finish_creating(gpu, handle,
+                                    WITH_ROOM(gpu, REAL(cuCtxCreate_v4)(handle, parameters, flags, device)));
 }
 
 HOOK(cuCtxAttach, CUcontext *handle, unsigned flags) {
@@ -286,7 +292,7 @@ static CUresult retain(struct gpu *gpu, CUcontext *handle) {
     CUresult result = is_new ? admit(gpu) : CUDA_SUCCESS;
     if (result != CUDA_SUCCESS)
         return result;
-    result = REAL(cuDevicePrimaryCtxRetain)(handle, gpu->device);
+    result = WITH_ROOM(gpu, REAL(cuDevicePrimaryCtxRetain)(handle, gpu->device));
     if (is_new && result == CUDA_SUCCESS && !(device->primary = record_if_it_fits(gpu, *handle, false))) {
         undo_retain(gpu->device);
         if (device->retains) /* from before a reset, and they would keep it alive */
@@ -308,7 +314,7 @@ HOOK(cuGreenCtxCreate, CUgreenCtx *green, CUdevResourceDesc resources, CUdevice 
     struct device *device = lock_device(gpu);
     if ((result = retain(gpu, &handle)) != CUDA_SUCCESS)
         return unlock_device(gpu, result);
-    if ((result = REAL(cuGreenCtxCreate)(green, resources, ordinal, flags)) == CUDA_SUCCESS) {
+    if ((result = WITH_ROOM(gpu, REAL(cuGreenCtxCreate)(green, resources, ordinal, flags))) == CUDA_SUCCESS) {
         device->retains++;
         if (REAL(cuCtxFromGreenCtx)(&handle, *green) == CUDA_SUCCESS)
             context_add(handle, (struct context){.gpu = gpu, .green = *green, .primary = device->primary});

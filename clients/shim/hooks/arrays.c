@@ -5,6 +5,7 @@
 #include "core/charge.h"
 #include "core/current.h"
 #include "core/keeper.h"
+#include "core/room.h"
 #include "hooks/array_size.h"
 #include "hooks/common.h"
 #include "hooks/ranges.h"
@@ -80,6 +81,7 @@ static CUresult finish(struct array *array, CUresult result, void *handle) {
         keep(array, handle);
     else
         discard(array);
+    room_end();
     return result;
 }
 
@@ -91,7 +93,7 @@ HOOK(cuArrayCreate_v2, CUarray *handle, const CUDA_ARRAY_DESCRIPTOR *flat) {
     CUresult result = prepare(&shape, 0, &array);
     if (result != CUDA_SUCCESS)
         return result;
-    result = REAL(cuArrayCreate_v2)(handle, flat);
+    result = WITH_ROOM(array->context->gpu, REAL(cuArrayCreate_v2)(handle, flat));
     return finish(array, result, *handle);
 }
 
@@ -103,7 +105,7 @@ HOOK(cuArrayCreate, CUarray *handle, const struct old_flat_shape *old) {
     CUresult result = prepare(&shape, 0, &array);
     if (result != CUDA_SUCCESS)
         return result;
-    result = REAL(cuArrayCreate)(handle, old);
+    result = WITH_ROOM(array->context->gpu, REAL(cuArrayCreate)(handle, old));
     return finish(array, result, *handle);
 }
 
@@ -114,7 +116,7 @@ HOOK(cuArray3DCreate_v2, CUarray *handle, const CUDA_ARRAY3D_DESCRIPTOR *shape) 
     CUresult result = prepare(shape, 0, &array);
     if (result != CUDA_SUCCESS)
         return result;
-    result = REAL(cuArray3DCreate_v2)(handle, shape);
+    result = WITH_ROOM(array->context->gpu, REAL(cuArray3DCreate_v2)(handle, shape));
     return finish(array, result, *handle);
 }
 
@@ -127,7 +129,7 @@ HOOK(cuArray3DCreate, CUarray *handle, const struct old_shape *old) {
     CUresult result = prepare(&shape, 0, &array);
     if (result != CUDA_SUCCESS)
         return result;
-    result = REAL(cuArray3DCreate)(handle, old);
+    result = WITH_ROOM(array->context->gpu, REAL(cuArray3DCreate)(handle, old));
     return finish(array, result, *handle);
 }
 
@@ -139,7 +141,7 @@ HOOK(cuMipmappedArrayCreate, CUmipmappedArray *handle, const CUDA_ARRAY3D_DESCRI
     CUresult result = prepare(shape, levels ? levels : 1, &array);
     if (result != CUDA_SUCCESS)
         return result;
-    result = REAL(cuMipmappedArrayCreate)(handle, shape, levels);
+    result = WITH_ROOM(array->context->gpu, REAL(cuMipmappedArrayCreate)(handle, shape, levels));
     return finish(array, result, *handle);
 }
 

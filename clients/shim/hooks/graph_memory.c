@@ -3,6 +3,7 @@
 #include "core/capture.h"
 #include "core/keeper.h"
 #include "core/process.h"
+#include "core/room.h"
 #include "hooks/common.h"
 #include "hooks/reserve.h"
 #include "hooks/streams.h"
@@ -57,9 +58,10 @@ static bool cover(const struct graph_needs *needs) {
 
 static CUresult run_in_turn(graph_call *call, CUgraphExec executable, CUstream stream,
                             const struct graph_needs *needs, bool first) {
-    bool tight = false;
+    bool tight = false, may_be_refused = false;
     EACH_DEVICE(device, needs) {
         struct gpu *gpu = reserves[device].gpu;
+        may_be_refused |= gpu->has_ballast;
         if (!has_room_for(gpu, needs->on[device].most_bytes)) {
             tight = true;
             /* The driver knows of no limit, so it would grow and not wait for another stream's graph. */
@@ -70,8 +72,8 @@ static CUresult run_in_turn(graph_call *call, CUgraphExec executable, CUstream s
             return CUDA_ERROR_OUT_OF_MEMORY;
     }
     /* A launch cannot be undone. An upload takes the same memory and runs nothing. */
-    if (tight || first) {
-        CUresult result = REAL(cuGraphUpload)(executable, stream);
+    if (tight || first || may_be_refused) {
+        CUresult result = WITH_ROOM(ANY_GPU, REAL(cuGraphUpload)(executable, stream));
         if (result != CUDA_SUCCESS)
             return result;
         if (!cover(needs)) {
@@ -100,6 +102,7 @@ CUresult graph_memory_run(graph_call *call, CUgraphExec executable, CUstream str
     result = run_in_turn(call, executable, stream, needs, first);
     EACH_DEVICE(device, needs)
     reserve_end(&reserves[device]);
+    room_end();
     if (result == CUDA_SUCCESS)
         frees_queued(stream); /* no trim takes memory from a graph that is still running */
     capture_restore(mode);

@@ -4,6 +4,7 @@
 
 #include "core/current.h"
 #include "core/keeper.h"
+#include "core/room.h"
 #include "hooks/graph_memory.h"
 #include "hooks/ranges.h"
 #include "hooks/streams.h"
@@ -89,12 +90,20 @@ HOOK(cuGraphLaunch_ptsz, CUgraphExec handle, CUstream stream) {
     return run(REAL(cuGraphLaunch_ptsz), handle, stream_per_thread(stream));
 }
 
+/* Unlike a launch it runs nothing, so it can be tried again. */
+static CUresult upload(graph_call *call, CUgraphExec handle, CUstream stream) {
+    pthread_mutex_lock(&lock);
+    bool has_memory_nodes = ranges_at(&executables, (uintptr_t)handle);
+    pthread_mutex_unlock(&lock);
+    return has_memory_nodes ? run_recorded(call, handle, stream) : IN_ROOM(ANY_GPU, call(handle, stream));
+}
+
 HOOK(cuGraphUpload, CUgraphExec handle, CUstream stream) {
-    return run(REAL(cuGraphUpload), handle, stream);
+    return upload(REAL(cuGraphUpload), handle, stream);
 }
 
 HOOK(cuGraphUpload_ptsz, CUgraphExec handle, CUstream stream) {
-    return run(REAL(cuGraphUpload_ptsz), handle, stream_per_thread(stream));
+    return upload(REAL(cuGraphUpload_ptsz), handle, stream_per_thread(stream));
 }
 
 /* Making and ending */
@@ -110,37 +119,42 @@ static CUresult instantiated(CUresult result, CUgraphExec *handle, CUgraph graph
     if (result == CUDA_SUCCESS && (result = record(*handle, graph, false)) != CUDA_SUCCESS)
         REAL(cuGraphExecDestroy)(*handle);
     measure_current();
+    room_end();
     return result;
 }
 
 HOOK(cuGraphInstantiate, CUgraphExec *handle, CUgraph graph, CUgraphNode *culprit, char *log,
      size_t log_bytes) {
-    return instantiated(REAL(cuGraphInstantiate)(handle, graph, culprit, log, log_bytes), handle, graph);
+    return instantiated(WITH_ROOM(ANY_GPU, REAL(cuGraphInstantiate)(handle, graph, culprit, log, log_bytes)),
+                        handle, graph);
 }
 
 HOOK(cuGraphInstantiate_v2, CUgraphExec *handle, CUgraph graph, CUgraphNode *culprit, char *log,
      size_t log_bytes) {
-    return instantiated(REAL(cuGraphInstantiate_v2)(handle, graph, culprit, log, log_bytes), handle, graph);
+    return instantiated(
+        WITH_ROOM(ANY_GPU, REAL(cuGraphInstantiate_v2)(handle, graph, culprit, log, log_bytes)), handle,
+        graph);
 }
 
 HOOK(cuGraphInstantiateWithFlags, CUgraphExec *handle, CUgraph graph, unsigned long long flags) {
-    return instantiated(REAL(cuGraphInstantiateWithFlags)(handle, graph, flags), handle, graph);
+    return instantiated(WITH_ROOM(ANY_GPU, REAL(cuGraphInstantiateWithFlags)(handle, graph, flags)), handle,
+                        graph);
 }
 
 /* This form can upload too. For a graph that allocates, that is done as a step of its own, to be charged. */
 static CUresult instantiate_with(CUresult (*instantiate)(CUgraphExec *, CUgraph,
                                                          CUDA_GRAPH_INSTANTIATE_PARAMS *),
-                                 CUresult (*upload)(CUgraphExec, CUstream), CUgraphExec *handle,
-                                 CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *params) {
+                                 graph_call *upload_hook, CUgraphExec *handle, CUgraph graph,
+                                 CUDA_GRAPH_INSTANTIATE_PARAMS *params) {
     struct graph_needs needs;
     if (!params || !(params->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) ||
         (graph_needs_of(graph, &needs) == CUDA_SUCCESS && !needs.devices))
-        return instantiated(instantiate(handle, graph, params), handle, graph);
+        return instantiated(WITH_ROOM(ANY_GPU, instantiate(handle, graph, params)), handle, graph);
 
     params->flags &= ~(cuuint64_t)CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD;
-    CUresult result = instantiated(instantiate(handle, graph, params), handle, graph);
+    CUresult result = instantiated(WITH_ROOM(ANY_GPU, instantiate(handle, graph, params)), handle, graph);
     params->flags |= CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD;
-    if (result == CUDA_SUCCESS && (result = upload(*handle, params->hUploadStream)) != CUDA_SUCCESS) {
+    if (result == CUDA_SUCCESS && (result = upload_hook(*handle, params->hUploadStream)) != CUDA_SUCCESS) {
         hook_cuGraphExecDestroy(*handle);
         *handle = NULL;
         params->result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
@@ -161,6 +175,7 @@ HOOK(cuGraphInstantiateWithParams_ptsz, CUgraphExec *handle, CUgraph graph,
 
 /* An update keeps the graph's shape, so one with no memory nodes gains none. */
 static CUresult updated(CUresult result, CUgraphExec handle, CUgraph graph) {
+    room_end();
     pthread_mutex_lock(&lock);
     struct executable *executable = ranges_at(&executables, (uintptr_t)handle);
     bool has_run = executable && executable->has_run;
@@ -170,11 +185,12 @@ static CUresult updated(CUresult result, CUgraphExec handle, CUgraph graph) {
 
 HOOK(cuGraphExecUpdate, CUgraphExec handle, CUgraph graph, CUgraphNode *culprit,
      CUgraphExecUpdateResult *outcome) {
-    return updated(REAL(cuGraphExecUpdate)(handle, graph, culprit, outcome), handle, graph);
+    return updated(WITH_ROOM(ANY_GPU, REAL(cuGraphExecUpdate)(handle, graph, culprit, outcome)), handle,
+                   graph);
 }
 
 HOOK(cuGraphExecUpdate_v2, CUgraphExec handle, CUgraph graph, CUgraphExecUpdateResultInfo *outcome) {
-    return updated(REAL(cuGraphExecUpdate_v2)(handle, graph, outcome), handle, graph);
+    return updated(WITH_ROOM(ANY_GPU, REAL(cuGraphExecUpdate_v2)(handle, graph, outcome)), handle, graph);
 }
 
 static void forget_all(void) {

@@ -3,6 +3,7 @@
 #include "core/current.h"
 #include "core/keeper.h"
 #include "core/process.h"
+#include "core/room.h"
 #include "hooks/common.h"
 #include "hooks/own_pool.h"
 #include "hooks/streams.h"
@@ -107,7 +108,7 @@ static CUresult allocate_in_turn(struct own_pool *pool, const struct request *re
         return CUDA_ERROR_INVALID_VALUE;
     if (!reserve_advance(&pool->reserve, expected_growth(pool, request)))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    CUresult result = call_driver(request);
+    CUresult result = WITH_ROOM(pool->reserve.gpu, call_driver(request));
     if (result != CUDA_SUCCESS)
         return result;
     if (!reserve_cover(&pool->reserve)) {
@@ -127,6 +128,7 @@ static CUresult allocate_from(struct own_pool *pool, struct gpu *gpu, const stru
     reserve_begin(&pool->reserve, gpu);
     result = allocate_in_turn(pool, request);
     reserve_end(&pool->reserve);
+    room_end();
     return result;
 }
 

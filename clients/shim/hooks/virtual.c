@@ -10,6 +10,7 @@
 #include "core/charge.h"
 #include "core/keeper.h"
 #include "core/process.h"
+#include "core/room.h"
 #include "hooks/common.h"
 #include "hooks/descriptors.h"
 #include "hooks/ranges.h"
@@ -144,13 +145,14 @@ static CUresult create(struct gpu *gpu, CUmemGenericAllocationHandle *handle, si
                        const CUmemAllocationProp *props, unsigned long long flags) {
     if (!account_charge(gpu, bytes))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    CUresult result = REAL(cuMemCreate)(handle, bytes, props, flags);
+    CUresult result = WITH_ROOM(gpu, REAL(cuMemCreate)(handle, bytes, props, flags));
     if (result == CUDA_SUCCESS && !record(*handle, (struct memory){.gpu = gpu, .bytes = bytes})) {
         REAL(cuMemRelease)(*handle);
         result = CUDA_ERROR_OUT_OF_MEMORY;
     }
     if (result != CUDA_SUCCESS)
         refund_contextless(gpu, bytes);
+    room_end();
     return result;
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/charge.h"
 #include "core/keeper.h"
+#include "core/room.h"
 #include "memory/table.h"
 
 /* One word, changed by compare-and-swap. All zero where no block starts. */
@@ -109,13 +110,13 @@ static bool charge_ahead(struct gpu *gpu, uint64_t bytes, uint64_t *pages) {
     return true;
 }
 
-CUresult direct_make(struct context *context, uint64_t bytes, bool unseen, block_maker *make, void *argument,
-                     CUdeviceptr *address) {
+static inline CUresult make_and_charge(struct context *context, uint64_t bytes, bool unseen,
+                                       block_maker *make, void *argument, CUdeviceptr *address) {
     struct gpu *gpu = context->gpu;
     uint64_t charged_pages;
     if (!charge_ahead(gpu, bytes, &charged_pages))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    CUresult result = make(argument, address, &bytes);
+    CUresult result = WITH_ROOM(gpu, make(argument, address, &bytes));
     if (result == CUDA_ERROR_OUT_OF_MEMORY && gpu->own.idle) { /* the card is full, in part of empty slabs */
         keepers_trim(gpu);
         result = make(argument, address, &bytes);
@@ -146,6 +147,13 @@ CUresult direct_make(struct context *context, uint64_t bytes, bool unseen, block
     if (unseen && pages)
         account_note(gpu, unseen, pages * PAGE_BYTES);
     return paid ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult direct_make(struct context *context, uint64_t bytes, bool unseen, block_maker *make, void *argument,
+                     CUdeviceptr *address) {
+    CUresult result = make_and_charge(context, bytes, unseen, make, argument, address);
+    room_end();
+    return result;
 }
 
 static void refund_context(struct context *context) {

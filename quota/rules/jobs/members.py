@@ -37,7 +37,8 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
         _resume(ledger, account, event)
     pool = member.role == "buffers" or (member.allocator != "direct" and not failed)
     tiers = job.options.spill
-    ledger.answers.append(do.Opened(event.ticket, pool, tiers.peer_bytes > 0, tiers.host_bytes > 0))
+    spills = tiers.peer_bytes > 0, tiers.host_bytes > 0
+    ledger.answers.append(do.Opened(event.ticket, pool, *spills, has_ballast=job.options.hold))
 
 
 def account_of(member: Member, share: Share) -> Account:

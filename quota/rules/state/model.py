@@ -270,6 +270,8 @@ class BallastState(Undoable):
     unanswered: int = 0
     asked_at: float = NEVER
     problem: str | None = None
+    room: dict[Account, int] = field(default_factory=dict)  # left free for calls whose size nobody knows
+    waiting: dict[Ticket, Account] = field(default_factory=dict)  # for a change of `room` to reach the card
 
 
 @dataclass(slots=True, eq=False)
