@@ -207,7 +207,7 @@ class Reserve(_Body):
     request: str | None = None
     gpus: int | None = None  # how many; default: all of `devices`, else one
     devices: list[str] = []  # indexes as in status, or UUIDs, in the order in which the job sees them
-    visible: str | None = None  # the caller's CUDA_VISIBLE_DEVICES
+    visible: str | None = None  # the caller's CUDA_VISIBLE_DEVICES, with UUIDs where its driver gave them
     wait_seconds: float | None = None  # none: for ever
     hold: bool = False
     allocator: str | None = None
@@ -217,6 +217,7 @@ class Reserve(_Body):
     runs_command: bool = False  # `run`: after `stop` the owner will release the job, with an exit status
     options: dict[str, str] = {}  # those of `options.OPTIONS` that have no field above, as text
     detached: bool = False  # the job outlives the sender, and any process of its user may claim or release it
+    cards: list[str] | None = None  # the UUIDs of those that the caller can open; none: it does not know
 
 
 class Started(_Body):
@@ -305,6 +306,7 @@ class Reserved(_Body):
     job: JobStatus  # `gpus` is in the order for CUDA_VISIBLE_DEVICES
     limit: str  # as asked, or the default: for GPUQUOTA_LIMIT and GPUQUOTA_JOB_LIMIT
     peers: list[str] = []  # UUIDs to show after the job's own, for it to spill to
+    device_ids: str | None = None  # as asked, or the default
 
 
 class Released(_Body):

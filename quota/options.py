@@ -65,10 +65,12 @@ class Options:
         "NAME", "the job's name (default: from the command)")
     wait = Option(values.parse_seconds, None, USUAL,
         "TIME", "give up after 0, 30s, 2h (default: never)", values.spell_seconds)
-    gpus = Option(values.parse_gpus, None, {FLAG, KEYWORD},
+    gpus = Option(values.parse_gpus, None, USUAL | {DEFAULTS, USERS},
         "N", "how many GPUs, all of them or none (default: 1)")
     device = Option(values.parse_devices, (), {FLAG, KEYWORD},
         "LIST", "these GPUs in this order: indexes as in status, or UUIDs", ",".join)
+    device_ids = Option(one_of("a way to name GPUs", "uuid", "index"), "uuid", USUAL | {DEFAULTS, USERS},
+        "KIND", "how CUDA_VISIBLE_DEVICES names them: uuid (default) or index", may_be_blank=True)
     hold = Option(values.parse_switch, False, {FLAG, KEYWORD},
         "", "take the request from the card now, out of unmanaged reach")
     on_pressure = Option(str, None, {FLAG},

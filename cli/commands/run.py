@@ -56,11 +56,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     command, options = command_of(arguments), _options(arguments)
-    request = terms.reservation_request(command, options)
-    request.runs_command = True
     if not _exists(command[0]):  # a misspelt command should not queue for hours first
         return _explain(command[0], errno.ENOENT)
     environ = _callers_environment()
+    request = terms.reservation_request(command, options)
+    request.runs_command = True
     try:
         reservation = Reservation(Control(Rendezvous()), request, say)
     except KeyboardInterrupt:
@@ -99,6 +99,8 @@ def _options(arguments: argparse.Namespace) -> Options:
         tree.leave_parent(environ)
     if "request" in flags:
         environ.pop("GPUQUOTA_JOB_REQUEST", None)  # one that was typed is no parent's
+    if "device" in flags:
+        environ.pop("GPUQUOTA_GPUS", None)
     options = Options.from_variables(environ, but={*typed, *flags.texts()}) | flags
     if options.scope == "process" and (options.measure or options.hold or options.on_pressure):
         raise InvalidValue("--measure, --hold and --on-pressure need one job, not one for each process")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
+from gpuquota.clients.api import numbering
 from gpuquota.clients.api.channel import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
 from gpuquota.clients.api.rendezvous import BrokerLost
 from gpuquota.clients.environment import job_environment
@@ -24,6 +25,7 @@ _MAX_RETRY_SECONDS = 0.5
 def environment_for(request: messages.Reserve, environ: Mapping[str, str], pid: int) -> dict[str, str]:
     """A copy of `environ` with the job's settings in place of those that it had."""
     texts = reserve.options_of(request).texts()
+    texts.pop("gpus", None)  # it has them, and a job that it starts asks for its own number
     # GPUQUOTA_NAME would name the jobs that its children split off, too.
     settings = {name: texts.get(name) for name in given_in(VARIABLE) if name != "name"}
     return job_environment(
@@ -52,14 +54,15 @@ class Reservation:
         self._releasing = threading.Lock()
         try:
             granted = self._wait_for_room(on_wait or (lambda _: None))
+            self.uuids = [share.uuid for share in granted.job.gpus]
+            device_ids = granted.device_ids or request.options.get("device_ids", "uuid")
+            self._cards = numbering.variables([*self.uuids, *granted.peers], device_ids)
         except BaseException:
             self.release()  # leaves the queue
             raise
         self.token = request.token
         self.job = granted.job
         self.limit = granted.limit
-        self.uuids = [share.uuid for share in granted.job.gpus]
-        self._peers = granted.peers
 
     @property
     def is_kept(self) -> bool:
@@ -68,8 +71,7 @@ class Reservation:
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         """A copy of `environ` under which any program is part of the job, and sees only its GPUs."""
         asked = msgspec.structs.replace(self._request, limit=self.limit, wait_seconds=self.wait_seconds)
-        result = environment_for(asked, environ, self._pid)
-        result["CUDA_VISIBLE_DEVICES"] = ",".join([*self.uuids, *self._peers])
+        result = environment_for(asked, environ, self._pid) | self._cards
         if self._control.rendezvous.is_named:
             result["GPUQUOTA_DIR"] = self._control.rendezvous.path  # absolute: the job may change folder
         return result
@@ -151,7 +153,13 @@ class Reservation:
     def _keep(self, root_pid: int | None, on_pressure: Callable[[messages.Event], object] | None) -> None:
         # The job already runs on these cards, so a broker that has lost its store must not pick others.
         claim = msgspec.structs.replace(
-            self._request, devices=self.uuids, gpus=None, visible=None, limit=self.limit, wait_seconds=None
+            self._request,
+            devices=self.uuids,
+            gpus=None,
+            visible=None,
+            cards=None,
+            limit=self.limit,
+            wait_seconds=None,
         )
         pause = RETRY_SECONDS / 2
         with contextlib.suppress(Interrupted):

@@ -1,8 +1,8 @@
 """Turns what a caller of `run` or `Client.reserve` asks for into a request. Bad values fail here, at once."""
 
-import os
 from collections.abc import Sequence
 
+from gpuquota.clients.api import numbering
 from gpuquota.clients.environment import new_token
 from gpuquota.quota import messages, reserve
 from gpuquota.quota.errors import InvalidValue
@@ -15,13 +15,15 @@ from gpuquota.quota.tree import default_name
 def reservation_request(command: Sequence[str], options: Options) -> messages.Reserve:
     if options.gpus and options.device:
         raise InvalidValue("give either the number of GPUs or the devices, not both")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return reserve.request_for(
+    cards, visible = numbering.survey()
+    request = reserve.request_for(
         Options(name=default_name(command)) | options,
         token=new_token(),
         command=printable(" ".join(command)),
-        visible=None if visible is None else printable(visible, 8192),
+        visible=visible,
     )
+    request.cards = cards
+    return request
 
 
 def size_text(size: str | int | None) -> str | None:

@@ -39,3 +39,12 @@ target_link_options(shim PRIVATE "LINKER:-z,nodelete")
 
 # The shim's name and place, and the libraries that put it before the driver.
 include(loader/libraries.cmake OPTIONAL)
+
+# The program that asks the driver about its caller's cards.
+add_executable(gpuquota-cards cards/cards.c "${wire_h}")
+add_dependencies(gpuquota-cards shim_link)
+target_include_directories(gpuquota-cards PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}" "${CMAKE_CURRENT_BINARY_DIR}/generated")
+target_compile_options(gpuquota-cards PRIVATE -fno-sanitize=all)
+target_link_options(gpuquota-cards PRIVATE -fno-sanitize=all "LINKER:--wrap=__libc_start_main")
+target_link_libraries(gpuquota-cards PRIVATE old_glibc)
+install(TARGETS gpuquota-cards RUNTIME DESTINATION gpuquota/lib)

@@ -15,6 +15,7 @@ TYPED = {
     "wait": 1.5,
     "gpus": "2",
     "device": [1, "GPU-8f"],
+    "device_ids": "index",
     "hold": "1",
     "on_pressure": "./unload",
     "measure": True,
@@ -37,7 +38,7 @@ def test_every_option_reads_back_what_it_spells():
 def test_reserve_carries_all_but_what_is_for_run_itself():
     options = Options.parse(TYPED)
     request = reserve.request_for(options, "token", "", None)
-    assert request.options == {"job_request": "25%"}
+    assert request.options == {"device_ids": "index", "job_request": "25%"}
     assert reserve.options_of(request) == options.replace(on_pressure=None, measure=None)
 
 

@@ -1,43 +1,70 @@
 """Which cards a job may have, and which of them suit it best."""
 
+from collections.abc import Sequence
+
 from gpuquota.quota.devices import ambiguity, find_card
 from gpuquota.quota.errors import DeviceFull, InvalidValue
 from gpuquota.quota.messages import Reserve
 from gpuquota.quota.options import Options
-from gpuquota.quota.rules.state import room
+from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job
 from gpuquota.quota.text import quoted
 
 
-def candidates(ledger: Ledger, request: Reserve) -> tuple[list[Card], int]:
+def candidates(ledger: Ledger, request: Reserve, default_count: int | None) -> tuple[list[Card], int]:
     """The cards to choose from, in the order in which the job would see them, and how many it wants."""
-    every = visible(ledger, None)
-    if not every:
+    if not ledger.cards:
         raise DeviceFull("this machine has no GPU that the broker can see. Check it with nvidia-smi")
-    cards = shown = every if request.visible is None else visible(ledger, request.visible)
+    cards = visible(ledger, request.visible, request.cards)
+    where = limited_by(ledger, request.visible, cards)
+    count = min(default_count or 1, len(cards) or 1)
     if request.devices:
-        cards = []
-        for name in request.devices:
-            card = find_card(every, name)
-            if card is None:
-                known = ", ".join(str(card.index) for card in every)
-                cause = f"there is no GPU {quoted(name)}{ambiguity(every, name)}"
-                raise InvalidValue(f"{cause}. Give a UUID, or one of: {known}")
-            if card not in shown:
-                raise InvalidValue(f"GPU {card.index} is not in CUDA_VISIBLE_DEVICES. Add it, or unset that")
-            if card in cards:
-                raise InvalidValue(f"GPU {card.index} is named twice")
-            cards.append(card)
-    count = (len(request.devices) or 1) if request.gpus is None else request.gpus
+        cards, where = _named(ledger, request, cards), "the devices named are"
+        count = len(cards)
+    count = count if request.gpus is None else request.gpus
+    require(count, cards, where)
+    return cards, count
+
+
+def limited_by(ledger: Ledger, variable: str | None, shown: list[Card]) -> str:
+    """For a message that ends with how many cards there are to choose from."""
+    if variable is not None:
+        return "CUDA_VISIBLE_DEVICES leaves"
+    if len(shown) == len(ledger.cards):
+        return "this machine has"
+    return f"of the broker's {len(ledger.cards)} this process can open"
+
+
+def require(count: int, cards: list[Card], where: str) -> None:
     if count < 1:
         raise InvalidValue(f"a job needs at least 1 GPU, not {count}")
     if count > len(cards):
-        where = "this machine has"
-        if cards is not every:
-            where = "the devices named are" if request.devices else "CUDA_VISIBLE_DEVICES leaves"
         raise DeviceFull(f"the job asks for {count} GPU{'s' * (count > 1)}, and {where} {len(cards)}")
-    return cards, count
+
+
+def _named(ledger: Ledger, request: Reserve, shown: list[Card]) -> list[Card]:
+    every, cards = visible(ledger, None), []
+    for name in request.devices:
+        card = find_card(every, name)
+        if card is None:
+            known = ", ".join(str(card.index) for card in every)
+            cause = f"there is no GPU {quoted(name)}{ambiguity(every, name)}"
+            raise InvalidValue(f"{cause}. Give a UUID, or one of: {known}")
+        if card not in visible(ledger, None, request.cards):
+            raise InvalidValue(
+                f"this process cannot open GPU {card.index}: its container or device cgroup leaves that out. "
+                "Name another, or none"
+            )
+        if card not in shown:
+            leaves = f", which leaves {wording.gpus(shown)} as status numbers them" if shown else ""
+            raise InvalidValue(
+                f"GPU {card.index} is not in CUDA_VISIBLE_DEVICES{leaves}. Add it, or unset that"
+            )
+        if card in cards:
+            raise InvalidValue(f"GPU {card.index} is named twice")
+        cards.append(card)
+    return cards
 
 
 def possible(job: Job, options: Options, cards: list[Card], count: int) -> list[Card]:
@@ -58,21 +85,27 @@ def best(job: Job, cards: list[Card], count: int) -> list[Card]:
 
     def rank(card: Card) -> tuple[bool, bool, int]:
         room_bytes = room.on_card(job, card)
-        if room.takes_available(job.options):
+        if room.takes_available(job.options) or job.options.limit.is_max:
             return room.reservation_of(job, card) is None, False, -room_bytes
         return room.reservation_of(job, card) is None, room_bytes == card.capacity_bytes, room_bytes
 
     return sorted(cards, key=rank)[:count]
 
 
-def visible(ledger: Ledger, variable: str | None) -> list[Card]:
-    """What CUDA_VISIBLE_DEVICES leaves. As in CUDA, it ends at the first entry that names no new card."""
+def visible(ledger: Ledger, variable: str | None, openable: Sequence[str] | None = None) -> list[Card]:
+    """What CUDA_VISIBLE_DEVICES leaves of the cards that a process can open. Numbers are read as `status`'s.
+
+    As in CUDA, it ends at the first entry that names no new card.
+    """
     every = sorted(ledger.cards.values(), key=lambda card: card.index)
+    every = [card for card in every if openable is None or card.uuid in openable]
     if variable is None:
         return every
     cards: list[Card] = []
     for name in variable.split(","):
         card = find_card(every, name)
+        if card is None and name in (openable or ()):
+            continue  # CUDA has it, and the broker does not
         if card is None or card in cards:
             break
         cards.append(card)

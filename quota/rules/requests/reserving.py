@@ -26,7 +26,8 @@ def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> No
     assert owner
     if owner.ticket != ticket and not owner.answered:
         ledger.tell_owner(job, say.Failure.of(Error("the request was sent again")))
-    owner.ticket, owner.answered, owner.visible = ticket, False, body.visible
+    owner.ticket, owner.answered = ticket, False
+    owner.visible = ",".join(card.uuid for card in placement.visible(ledger, body.visible, body.cards))
     if job.reserved_gpus:
         ledger.reserving[job] = None
     for waiter in job.waiters:
@@ -44,7 +45,7 @@ def _find(ledger: Ledger, peer: Peer, token: str) -> Job | None:
 
 def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -> Job:
     """`running` is the job as its processes made it again, if the store was lost."""
-    cards, count = placement.candidates(ledger, body)
+    cards, count = placement.candidates(ledger, body, ledger.config.defaults_of(peer.user).gpus)
     options = _options(ledger, peer, body)
     job = running or lifecycle.draft(ledger, peer, body.token, options, body.command)
     placement.possible(job, job.options, cards, count)
@@ -95,8 +96,8 @@ def confirm(ledger: Ledger) -> None:
             warning = f"GPU {shares[0].card.index} can reach no other GPU, so nothing will spill to a peer."
             ledger.tell_owner(job, say.Waiting(message(warning)))
         owner.answered = True
-        reply = say.Reserved(report.job_status(ledger, job), str(job.options.limit), peers)
-        ledger.tell_owner(job, reply)
+        status, options = report.job_status(ledger, job), job.options
+        ledger.tell_owner(job, say.Reserved(status, str(options.limit), peers, options.device_ids))
 
 
 def started(ledger: Ledger, peer: Peer, body: say.Started, root: Process | None) -> say.Done:
