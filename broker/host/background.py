@@ -1,6 +1,7 @@
 """Work that the control loop starts and does not wait for."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Callable, Coroutine
@@ -56,3 +57,17 @@ async def finishes(future: asyncio.Future[T], seconds: float) -> bool:
     if not future.done():
         await asyncio.wait([future], timeout=max(0.0, seconds))
     return future.done()
+
+
+def within(seconds: float, call: Callable[[], T]) -> T | None:
+    """For a starting broker, which has nobody to serve yet. None if the call has not returned by then."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future.result() if concurrent.futures.wait([future], seconds).done else None

@@ -145,8 +145,6 @@ class Control:
         elif isinstance(request.body, messages.Subscribe):
             self._subscribers[credentials.uid][caller] = False
             self._send(caller, messages.Done())
-        elif isinstance(request.body, messages.GetHistory):
-            self._send(caller, self._engine.store.history(request.body))
         else:
             self._unread_bytes[credentials.uid] += size_bytes
             spawn(
@@ -169,6 +167,9 @@ class Control:
         self, caller: _Caller, who: Credentials, body: messages.RequestBody, size_bytes: int
     ) -> None:
         try:
+            if isinstance(body, messages.GetHistory):
+                self._send(caller, await self._engine.store.history(body))
+                return
             peer = await peers.identify(who, fully=False)
         finally:
             self._unread_bytes[who.uid] -= size_bytes
