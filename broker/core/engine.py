@@ -1,7 +1,7 @@
 """The control loop's core: events go to the rules, and each instruction to the part that carries it out.
 
-Everything here runs on one thread and waits for nobody. Whatever can hang (NVML, the driver, /proc,
-the user database) is done in a thread or a child, and comes back as an event.
+Everything here runs on one thread, and waits only for a store that is prompt. Whatever can hang (NVML, the
+driver, /proc, the user database, files) is done in a thread or a child, and comes back as an event.
 """
 
 import asyncio

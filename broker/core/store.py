@@ -1,288 +1,172 @@
-"""The SQLite store: the ledger for the next broker, and the history of ended jobs.
+"""The store as the control loop sees it: the ledger for the next broker, and the history of ended jobs.
 
-No fault of the store stops a running broker. It keeps the ledger in memory too, and writes all of it
-again once it can. A damaged file is renamed, never overwritten, and a newer release's is left alone.
+Only a thread touches the file. The loop waits for each write, so that its promises outlive its death.
+But it waits no longer than a second: after that it serves from memory, until the disk is prompt again.
 """
 
+import asyncio
 import contextlib
-import math
-import os
-import sqlite3
-import time
+import queue
+import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Generic, TypeVar
 
-import msgspec
-
+from gpuquota.broker.core.database import AT_RISK, MAX_UNSAVED_JOBS, Database, may_hold_jobs
 from gpuquota.broker.core.troubles import Troubles
-from gpuquota.quota import widening
-from gpuquota.quota.bounds import HISTORY_DAYS, MAX_HISTORY_JOBS
-from gpuquota.quota.errors import Error
+from gpuquota.broker.host import faults
+from gpuquota.broker.host.background import finishes, in_thread
 from gpuquota.quota.messages import Failure, GetHistory, History, JobRecord
 from gpuquota.quota.rules import instructions
 
-VERSION = 1
-FILE_NAME = "store.sqlite3"
-HISTORY_SECONDS = HISTORY_DAYS * 24 * 3600
+__all__ = ["Store", "may_hold_jobs"]
 
-_APPLICATION_ID = int.from_bytes(b"gpuq")
-_PAGE_JOBS = 200  # read in about a millisecond
-_MAX_UNSAVED_JOBS = 1000
-_PRUNE_SECONDS = 3600.0
-_HANDOVER_SECONDS = 3.0  # a broker whose folder another has taken over needs a moment to notice
-_SCHEMA = f"""
-    BEGIN;
-    CREATE TABLE boot (id TEXT NOT NULL);
-    CREATE TABLE ledger (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
-    CREATE TABLE history (ended_at REAL NOT NULL, uid INTEGER NOT NULL, record TEXT NOT NULL);
-    CREATE INDEX history_by_time ON history (ended_at);
-    PRAGMA application_id = {_APPLICATION_ID};
-    PRAGMA user_version = {VERSION};
-    COMMIT;
-"""
+T = TypeVar("T")
+
+# Waits are counted in beats. By the clock, a broker that had been stopped for a while would blame its disk.
+_BEAT_SECONDS = 0.05
+_PATIENCE_BEATS = 20
+_OPENING_BEATS = 160  # the last broker may still have the file, and all of it is checked
+_CLOSING_BEATS = 60
+_PATIENCE_CHORES = 2
+_HISTORY_SECONDS = 3.0
 
 
-class NewerStore(Error):
-    pass
+class _Call(Generic[T]):
+    """Work for the store's thread. It costs a grant less than a `Future` would."""
 
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = work
+        self._result: T
+        self._error: Exception | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+        self.is_done = False
 
-class _Damaged(sqlite3.DatabaseError):
-    pass
+    def run(self) -> None:
+        try:
+            self._result = self._work()
+        except Exception as error:
+            self._error = error
+        self.is_done = True
+        self._running.release()
 
+    def wait(self, beats: int) -> int:
+        """Returns how many whole beats went by. Call it once."""
+        waited = 0
+        while waited < beats and not self._running.acquire(timeout=_BEAT_SECONDS):
+            waited += 1
+        return waited
 
-def _is_damage(error: Exception) -> bool:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    # Our statements are fixed, so a plain error means that a table or a column is missing.
-    kinds = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-    return isinstance(error, _Damaged) or code in kinds
-
-
-def _boot_id() -> str:
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return file.read().strip()
-    except OSError:  # some sandboxes have none; the hour of the boot is the next best
-        return str((time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) // 3600)
-
-
-def _check(database: sqlite3.Connection, path: str) -> bool:
-    """Whether the file holds a store already. Raises if it holds anything that we cannot use."""
-    (version,) = database.execute("PRAGMA user_version").fetchone()
-    (application,) = database.execute("PRAGMA application_id").fetchone()
-    if application == _APPLICATION_ID and version > VERSION:
-        raise NewerStore(
-            f"the store {path} is of version {version}, and this release reads up to version {VERSION}.\n"
-            "Upgrade gpuquota, or move the file away to start without its history."
-        )
-    if (application, version) == (0, 0) and not database.execute("SELECT 1 FROM sqlite_master").fetchone():
-        return False
-    if (application, version) != (_APPLICATION_ID, VERSION):
-        raise _Damaged("it is not a store of gpuquota's")
-    if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-        raise _Damaged("it fails SQLite's check")
-    return True
-
-
-def inspect(folder: str) -> str:
-    """How a broker would find the store, changing nothing. Raises NewerStore."""
-    from urllib.parse import quote
-
-    path = os.path.join(folder, FILE_NAME)
-    nearest = path
-    while not os.path.lexists(nearest):
-        nearest = os.path.dirname(nearest)
-    if not os.access(nearest, os.W_OK) or not (nearest == path or os.path.isdir(nearest)):
-        return "cannot be written, so no history would be kept"
-    if nearest != path:
-        return "will be made"
-    try:
-        address = f"file:{quote(os.fsencode(path))}?immutable=1"
-        with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
-            _check(database, path)
-    except (sqlite3.Error, UnicodeDecodeError) as error:
-        if not os.path.exists(path + "-wal"):  # or else the file alone is not the whole store
-            return f"is damaged ({error}), and would be set aside"
-    return f"version {VERSION}"
-
-
-def may_hold_jobs(folder: str) -> bool:
-    """Whether the next broker might pick jobs up from the last."""
-    from urllib.parse import quote
-
-    path = os.path.join(folder, FILE_NAME)
-    try:
-        address = f"file:{quote(os.fsencode(path))}?mode=ro"
-        with contextlib.closing(sqlite3.connect(address, uri=True, timeout=0)) as database:
-            return bool(database.execute("SELECT 1 FROM ledger WHERE key LIKE 'job/%'").fetchone())
-    except (sqlite3.Error, UnicodeDecodeError):
-        return os.path.lexists(path)
+    def result(self) -> T:
+        if not self.is_done:
+            self._running.acquire()
+        if self._error is not None:
+            raise self._error
+        return self._result
 
 
 class Store:
     def __init__(self, folder: str, troubles: Troubles) -> None:
         """Raises NewerStore, and nothing else."""
-        self.path = os.path.join(folder, FILE_NAME)
         self.records: dict[str, bytes] = {}
         self._troubles = troubles
-        self._database: sqlite3.Connection | None = None
-        self._inode = 0
-        self._unsaved: deque[JobRecord] = deque(maxlen=_MAX_UNSAVED_JOBS)
-        self._prune_at = 0.0
-        self._open(restore=True)
+        self._loop = asyncio.get_running_loop()
+        self._database = Database(folder, self._report_from_thread)
+        self._changed: dict[str, bytes | None] = {}  # since the last hand-over to the thread
+        self._ended: deque[JobRecord] = deque(maxlen=MAX_UNSAVED_JOBS)
+        self._beats_left = _PATIENCE_BEATS  # slow writes in a row use them up
+        self._chore: _Call[None] | None = None
+        self._missed_chores = 0
+        self._turn_to_read = asyncio.Lock()
+        self._page: asyncio.Future[History | Failure] | None = None
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="store", daemon=True).start()
+        opening = self._submit(self._database.restore)
+        opening.wait(_OPENING_BEATS)
+        if opening.is_done:
+            self.records = opening.result()
+        else:
+            self._chore = self._submit(self._database.forget_ledger)  # by then it will be out of date
+            self._stall()
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._beats_left <= 0
 
     def save(self, changes: Sequence[instructions.Store | instructions.Archive]) -> None:
-        """One transaction, which outlives the broker's death as soon as this returns."""
-        keys = set()
+        """One transaction. Unless the store is in trouble, it outlives the broker as soon as this returns."""
         for change in changes:
             if isinstance(change, instructions.Archive):
-                self._unsaved.append(change.record)
+                self._ended.append(change.record)
                 continue
-            keys.add(change.key)
+            self._changed[change.key] = change.value
             if change.value is None:
                 self.records.pop(change.key, None)
             else:
                 self.records[change.key] = change.value
-        if self._database is not None:
-            try:
-                self._write(self._database, keys)
-            except sqlite3.Error as error:
-                self._fail(error)
+        if self.is_stalled:
+            return
+        writing = self._hand_over(self._database.write)
+        waited = writing.wait(self._beats_left)
+        self._beats_left = self._beats_left - waited if waited else _PATIENCE_BEATS
+        if self.is_stalled:
+            self._stall()
+        else:
+            writing.result()
 
-    def history(self, wanted: GetHistory) -> History | Failure:
-        if self._database is None:
-            return Failure(
-                "Error", "the broker cannot use its store, so it has no history. See: gpuquota status"
-            )
-        until = math.inf if wanted.until is None else wanted.until
-        try:
-            rows = self._database.execute(
-                "SELECT ended_at, rowid, record FROM history "
-                "WHERE (ended_at, rowid) > (?, ?) AND ended_at < ? ORDER BY ended_at, rowid LIMIT ?",
-                (wanted.since, max(0, min(wanted.after, 2**63 - 1)), until, _PAGE_JOBS),
-            ).fetchall()
-        except sqlite3.Error as error:
-            self._fail(error)
-            return Failure("Error", f"the history cannot be read: {error}")
-        page = History([], rows[-1][:2] if len(rows) == _PAGE_JOBS else None)
-        for _, _, record in rows:
-            try:
-                page.jobs.append(_read_job(record))
-            except (msgspec.DecodeError, TypeError):
-                self._troubles.report("history", f"the history in {self.path} has jobs that cannot be read")
-        return page
+    async def history(self, wanted: GetHistory) -> History | Failure:
+        async with self._turn_to_read:  # one page at a time, since grants wait behind it
+            if self._page is None or self._page.done():
+                self._page = in_thread(self._submit(partial(self._database.history, wanted)).result)
+                if await finishes(self._page, _HISTORY_SECONDS):
+                    return self._page.result()
+        return Failure("Error", f"the history cannot be read just now: {self._database.path} does not answer")
 
     def tend(self) -> None:
-        """Call about once a second: recovers from a fault or a removed file, and drops old history."""
-        if self._database is not None and self._inode != self._inode_now():
-            self._troubles.report("store lost", f"the store {self.path} was removed, and its history with it")
-            self.close()
-        if self._database is None:
-            try:
-                self._open(restore=False)
-            except NewerStore as error:
-                self._troubles.report("store", str(error))
-        elif time.monotonic() >= self._prune_at:
-            self._prune_at = time.monotonic() + _PRUNE_SECONDS
-            try:
-                with self._database:
-                    self._database.execute(
-                        "DELETE FROM history "
-                        "WHERE ended_at < ? OR rowid <= (SELECT max(rowid) FROM history) - ?",
-                        (time.time() - HISTORY_SECONDS, MAX_HISTORY_JOBS),
-                    )
-            except sqlite3.Error as error:
-                self._fail(error)
+        """Call about once a second: recovers from a fault, a stall or a removed file, and drops old jobs."""
+        if self._chore is not None and not self._chore.is_done:
+            self._missed_chores += 1
+            if self._missed_chores >= _PATIENCE_CHORES:
+                self._stall()
+            return
+        last, self._missed_chores = self._chore, 0
+        self._chore = self._hand_over(partial(self._database.tend, probe=self.is_stalled))
+        if self.is_stalled and not self._chore.wait(1):
+            self._beats_left = _PATIENCE_BEATS
+            self._troubles.clear("stall")
+        try:
+            if last is not None:
+                last.result()
+        except Exception as error:
+            faults.explain(error)
 
     def close(self) -> None:
-        if self._database is not None:
-            with contextlib.suppress(sqlite3.Error):
-                self._database.close()
-            self._database = None
+        self._hand_over(self._database.write)
+        self._submit(self._database.close).wait(_CLOSING_BEATS)
 
-    def _open(self, *, restore: bool) -> None:
-        for _ in range(2):  # again, if the first file was set aside
-            try:
-                self._connect(restore)
-            except (sqlite3.Error, OSError) as error:
-                if not self._fail(error):
-                    return
-            except NewerStore:
-                self.close()
-                raise
-            else:
-                self._troubles.clear("store")
-                return
+    def _stall(self) -> None:
+        self._beats_left = 0
+        text = f"the store {self._database.path} cannot be written (its file system has stalled). {AT_RISK}"
+        self._troubles.report("stall", text)
 
-    def _connect(self, restore: bool) -> None:
-        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
-        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))  # it holds jobs' tokens and arguments
-        self._inode = self._inode_now()
-        database = self._database = sqlite3.connect(self.path, timeout=_HANDOVER_SECONDS if restore else 0)
-        database.text_factory = lambda raw: raw.decode(errors="replace")
-        # One broker to a store. It also lets the write-ahead log work on a network file system.
-        database.execute("PRAGMA locking_mode = EXCLUSIVE")
-        try:
-            exists = _check(database, self.path)
-        except UnicodeDecodeError:  # SQLite's own message quotes the damaged schema
-            raise _Damaged("its schema cannot be read") from None
-        database.execute("PRAGMA synchronous = OFF")  # until it holds anything to lose
-        database.execute("PRAGMA journal_mode = WAL")
-        if not exists:
-            database.executescript(_SCHEMA)
-        database.execute("PRAGMA synchronous = NORMAL")
-        boot = _boot_id()
-        if restore and database.execute("SELECT 1 FROM boot WHERE id = ?", (boot,)).fetchone():
-            rows = database.execute("SELECT CAST(key AS TEXT), CAST(value AS BLOB) FROM ledger")
-            self.records = dict(rows.fetchall())
-        database.execute("DELETE FROM boot")
-        database.execute("INSERT INTO boot VALUES (?)", (boot,))
-        database.execute("DELETE FROM ledger")
-        self._write(database, set(self.records))
+    def _hand_over(self, write: Callable[[dict[str, bytes | None], list[JobRecord]], None]) -> _Call[None]:
+        work = partial(write, self._changed, list(self._ended))
+        self._changed = {}
+        self._ended.clear()
+        return self._submit(work)
 
-    def _write(self, database: sqlite3.Connection, keys: set[str]) -> None:
-        with database:
-            for key in keys:
-                if key in self.records:
-                    database.execute("INSERT OR REPLACE INTO ledger VALUES (?, ?)", (key, self.records[key]))
-                else:
-                    database.execute("DELETE FROM ledger WHERE key = ?", (key,))
-            for job in self._unsaved:
-                row = (job.ended_at, job.uid, msgspec.json.encode(job).decode())
-                database.execute("INSERT INTO history VALUES (?, ?, ?)", row)
-        self._unsaved.clear()
+    def _submit(self, work: Callable[[], T]) -> _Call[T]:
+        call = _Call(work)
+        self._calls.put(call.run)
+        return call
 
-    def _fail(self, error: Exception) -> bool:
-        """Returns whether the way is clear for a new file."""
-        self.close()
-        if _is_damage(error):
-            aside = f"{self.path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-            try:
-                with contextlib.suppress(FileNotFoundError):
-                    os.rename(self.path + "-wal", aside + "-wal")
-                os.rename(self.path, aside)
-            except OSError as cause:
-                error = cause
-            else:
-                text = f"the store is damaged ({error}). It was set aside as {aside}, with its history"
-                self._troubles.report("store lost", text)
-                return True
-        cause_text = error.strerror if isinstance(error, OSError) else error
-        self._troubles.report(
-            "store",
-            f"the store {self.path} cannot be written ({cause_text}). Limits stay in force, "
-            "but a restart would lose the queue's order, resized limits and recent history",
-        )
-        return False
+    def _work(self) -> None:
+        while True:
+            self._calls.get()()
 
-    def _inode_now(self) -> int:
-        try:
-            return os.stat(self.path).st_ino
-        except OSError:
-            return 0
-
-
-def _read_job(record: bytes) -> JobRecord:
-    try:
-        return msgspec.json.decode(record, type=JobRecord)
-    except msgspec.ValidationError:  # a later release may have written it
-        return widening.read(msgspec.json.decode(record), JobRecord)
+    def _report_from_thread(self, topic: str, text: str | None) -> None:
+        tell = partial(self._troubles.report, topic, text) if text else partial(self._troubles.clear, topic)
+        with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
+            self._loop.call_soon_threadsafe(tell)

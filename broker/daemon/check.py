@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from gpuquota.broker.cards import cgroups, nvml
-from gpuquota.broker.core import store
+from gpuquota.broker.core import database
 from gpuquota.broker.daemon import preview
 from gpuquota.broker.daemon.folder import SocketFolder
 from gpuquota.broker.daemon.paths import Settings
@@ -30,10 +30,8 @@ def findings(config_path: str | None, gid: int | None) -> Iterator[tuple[str, st
     yield from (("warning", warning) for warning in config.warnings)
     pid = folder.server_pid()
     yield "folder", folder.path + (f", served by pid {pid}" if pid else "")
-    yield (
-        "store",
-        f"{os.path.join(settings.state_folder, store.FILE_NAME)}: {store.inspect(settings.state_folder)}",
-    )
+    store_path = os.path.join(settings.state_folder, database.FILE_NAME)
+    yield "store", f"{store_path}: {database.inspect(settings.state_folder)}"
     try:
         yield from _machine(settings, config)
     except Error as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import logging.handlers
 import os
 import queue
 import sys
@@ -26,46 +25,65 @@ class _Formatter(logging.Formatter):
         return "\n".join(lines)
 
 
-class _Queue(logging.handlers.QueueHandler):
-    def enqueue(self, record: logging.LogRecord) -> None:
+class Log(logging.Handler):
+    """Queues lines for a thread that writes them. That thread takes no lock which the exit would wait for."""
+
+    def __init__(self, path: str | None) -> None:
+        super().__init__()
+        self.setFormatter(_Formatter())
+        self.path = path
+        self._lines: queue.Queue[str] = queue.Queue(_MAX_QUEUED_LINES)
+        self._lost_lines = 0
+        self._writing_since: float | None = None
+
+    def has_hung_for(self, seconds: float) -> bool:
+        since = self._writing_since
+        return since is not None and time.monotonic() - since >= seconds
+
+    def emit(self, record: logging.LogRecord) -> None:
+        gap = f"({self._lost_lines} lines were lost while the log could not be written)\n" * (
+            self._lost_lines > 0
+        )
+        try:
+            self._lines.put_nowait(gap + self.format(record) + "\n")
+            self._lost_lines = 0
+        except queue.Full:
+            self._lost_lines += 1
+
+    def write_all(self) -> None:
+        """Until `end`."""
+        while line := self._lines.get():
+            self._writing_since = time.monotonic()
+            with contextlib.suppress(OSError):
+                self._write(line.encode(errors="replace"))
+            self._writing_since = None
+
+    def end(self) -> None:
         with contextlib.suppress(queue.Full):
-            super().enqueue(record)
+            self._lines.put_nowait("")
 
-
-class _Stderr(logging.Handler):
-    """Takes no lock that the interpreter's exit would wait for."""
-
-    def createLock(self) -> None:
-        self.lock = None
-
-    def handle(self, record: logging.LogRecord) -> bool:
-        with contextlib.suppress(OSError, ValueError):
-            os.write(sys.stderr.fileno(), record.getMessage().encode() + b"\n")
-        return True
+    def _write(self, data: bytes) -> None:
+        if self.path is None:
+            os.write(2, data)
+            return
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.getsize(self.path) + len(data) > _MAX_FILE_BYTES:
+                os.replace(self.path, self.path + ".1")
+        with open(self.path, "ab", buffering=0) as file:
+            file.write(data)
 
 
 @contextlib.contextmanager
-def logging_to(path: str | None) -> Iterator[None]:
+def logging_to(path: str | None) -> Iterator[Log]:
     """To stderr, or with `path` to a file of bounded size."""
-    sink: logging.Handler = _Stderr()
-    if path:
-        sink = logging.handlers.RotatingFileHandler(path, "a", _MAX_FILE_BYTES, 1, "utf-8", delay=True)
-    records: queue.Queue[logging.LogRecord | None] = queue.Queue(_MAX_QUEUED_LINES)
-
-    def write() -> None:
-        while record := records.get():
-            sink.handle(record)
-
-    handler = _Queue(records)
-    handler.setFormatter(_Formatter())
-    logging.getLogger().addHandler(handler)
+    log = Log(path if path or sys.stderr else os.devnull)  # a closed stderr's number may be any file's by now
+    logging.getLogger().addHandler(log)
     logging.getLogger("gpuquota").setLevel(logging.INFO)
-    writer = threading.Thread(target=write, name="log", daemon=True)
+    writer = threading.Thread(target=log.write_all, name="log", daemon=True)
     writer.start()
     try:
-        yield
+        yield log
     finally:
-        logging.getLogger().removeHandler(handler)
-        with contextlib.suppress(queue.Full):
-            records.put_nowait(None)
+        logging.getLogger().removeHandler(log)
+        log.end()
         writer.join(1.0)

@@ -5,6 +5,7 @@ import socket
 import zlib
 
 from gpuquota.broker.host import peers
+from gpuquota.broker.host.background import within
 from gpuquota.quota import folder as folders
 from gpuquota.quota.bounds import MAX_CONFIG_BYTES
 from gpuquota.quota.config import Config, parse_config
@@ -21,6 +22,10 @@ class Settings:
         if folder.kind != "system" and not os.environ.get("GPUQUOTA_STATE_DIR"):
             # One home may serve many machines, and several brokers on each.
             self.state_folder += f"/{socket.gethostname()}-{zlib.crc32(os.fsencode(folder.path)):08x}"
+
+    def read_config_within(self, seconds: float) -> Config | None:
+        """None if its file system has stalled."""
+        return within(seconds, self.read_config)
 
     def read_config(self) -> Config:
         """Raises ConfigError. A file that nobody named may be absent, but not vanish: quotas would go too."""

@@ -23,15 +23,15 @@ from gpuquota.broker.core.store import Store
 from gpuquota.broker.core.troubles import Troubles
 from gpuquota.broker.daemon import rivals, systemd
 from gpuquota.broker.daemon.folder import SocketFolder
-from gpuquota.broker.daemon.log import logging_to
+from gpuquota.broker.daemon.log import Log, logging_to
 from gpuquota.broker.daemon.paths import Settings
+from gpuquota.broker.daemon.verdicts import PromptVerdicts
 from gpuquota.broker.host import peers
 from gpuquota.broker.host.background import finishes, in_thread, spawn
 from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.ballast import Ballast
 from gpuquota.broker.pools.slabs import Slabs
 from gpuquota.broker.pools.supervisor import Pools
-from gpuquota.broker.pools.verdicts import Verdicts
 from gpuquota.broker.serving.control import Control
 from gpuquota.broker.serving.shims import Shims
 from gpuquota.broker.stopping import may_signal_everyone, terminate
@@ -51,6 +51,7 @@ if TYPE_CHECKING:
 LOG_NAME = "broker.log"
 IDLE_SECONDS = 60.0
 _CHORE_SECONDS = 1.0
+_STALL_SECONDS = 2.0
 _RIVAL_SECONDS = 60.0
 _NVML_START_SECONDS = 30.0
 _MAX_DESCRIPTORS = 1 << 20
@@ -61,20 +62,23 @@ _log = logging.getLogger(__name__)
 def run(
     folder: SocketFolder,
     settings: Settings,
-    config: Config,
+    config: Config | None,
     ready: Callable[[], object],
     *,
     self_started: bool,
     metrics: "Metrics | None" = None,
 ) -> None:
-    """Serves a folder that is locked already, until a signal or, if self-started, until it is idle."""
+    """Serves a folder that is locked already, until a signal or, if self-started, until it is idle.
+
+    With no `config` it serves by the defaults until the file can be read.
+    """
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _MAX_DESCRIPTORS), most))
     sys.setswitchinterval(0.001)  # a thread that parses NVML's list must not hold up a grant for long
-    with logging_to(os.path.join(folder.path, LOG_NAME) if self_started else None):
+    with logging_to(os.path.join(folder.path, LOG_NAME) if self_started else None) as log:
         try:
-            asyncio.run(_serve(folder, settings, config, ready, self_started, metrics))
+            asyncio.run(_serve(folder, settings, config, ready, self_started, metrics, log))
         finally:
             folder.leave()
 
@@ -82,23 +86,26 @@ def run(
 async def _serve(
     folder: SocketFolder,
     settings: Settings,
-    config: Config,
+    config: Config | None,
     ready: Callable[[], object],
     self_started: bool,
     metrics: "Metrics | None",
+    log: Log,
 ) -> None:
     finding = in_thread(lambda: (nvml.start(), nvml.find_cards()))
     if not await finishes(finding, _NVML_START_SECONDS):
         raise Error(f"the NVIDIA driver has not answered for {_NVML_START_SECONDS:g}s.\nCheck nvidia-smi.")
     driver, cards = finding.result()
     with contextlib.ExitStack() as cleanup:
-        broker = Broker(folder, settings, config, driver, cards, self_started, cleanup)
+        broker = Broker(folder, settings, config or Config(), driver, cards, self_started, cleanup)
         if metrics:
             broker.report_to(metrics)
+        if config is None:
+            broker.await_config()
         await broker.start()
         gc.freeze()  # or every full collection would walk the modules, in the midst of some grant
         ready()
-        await broker.serve()
+        await broker.serve(log)
 
 
 def _idle_seconds() -> float:
@@ -141,7 +148,9 @@ class Broker:
             engine.feed(inputs.CardFound(card.uuid, card.index, card.name, *sizes, card.unreachable(cards)))
             cleanup.enter_context(rivals.announce(card.uuid))
 
-        verdicts = Verdicts(settings.state_folder, driver)
+        verdicts = PromptVerdicts(
+            settings.state_folder, driver, () if self._store.is_stalled else self._cards
+        )
         watches = self._watches = {card.uuid: CardWatch(card, engine, members) for card in cards}
         pools = {gpu: Pools(engine, watch, verdicts) for gpu, watch in watches.items()}
         slabs = {gpu: Slabs(pools[gpu], watch, members.rows_on[gpu]) for gpu, watch in watches.items()}
@@ -165,6 +174,10 @@ class Broker:
     def report_to(self, metrics: "Metrics") -> None:
         self._engine.on(instructions.Publish, lambda step: metrics.count(step.event))
         metrics.start(self._engine.rules.status)
+
+    def await_config(self) -> None:
+        self._config_has_stalled("the defaults apply")
+        spawn(self._configure(in_thread(self._settings.read_config)))
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
@@ -190,19 +203,25 @@ class Broker:
             _log.info("the group's members reach it with: export GPUQUOTA_DIR=%s", self._folder.path)
         systemd.notify("READY=1")
 
-    async def serve(self) -> None:
+    async def serve(self, log: Log) -> None:
+        guard = spawn(self._guard_folder())
         busy_at = rivals_at = time.monotonic()
         while not await finishes(self._ending, _CHORE_SECONDS):
             now = time.monotonic()
             self._engine.rules.epoch = time.time() - now
             if not self._is_idle():
                 busy_at = now
-            elif self._idle_seconds is not None and (
-                now - busy_at >= self._idle_seconds or self._folder.missing()
-            ):
+            elif self._idle_seconds is not None and now - busy_at >= self._idle_seconds:
                 self._end("with nothing to do")
                 break
-            self._guard_folder()
+            if guard.done():
+                guard = spawn(self._guard_folder())
+            if log.has_hung_for(_STALL_SECONDS):
+                self._troubles.report(
+                    "log", f"the log ({log.path or 'stderr'}) has stalled. Jobs are served on"
+                )
+            else:
+                self._troubles.clear("log")
             self._store.tend()
             if now - rivals_at >= _RIVAL_SECONDS:
                 rivals_at = now
@@ -226,10 +245,13 @@ class Broker:
         if wire.SOCKET_NAME in names:
             self._shims.listener.listen(self._folder.listen(wire.SOCKET_NAME, socket.SOCK_SEQPACKET))
 
-    def _guard_folder(self) -> None:
+    async def _guard_folder(self) -> None:
         """Cleaners of /tmp remove files that are in use."""
-        if not (missing := self._folder.missing()):
+        missing = await in_thread(self._folder.missing)
+        if not missing or self._ending.done():
             return
+        if self._idle_seconds is not None and self._is_idle():
+            return self._end("with nothing to do")
         try:
             self._folder.prepare()
             if LOCK_NAME in missing and not self._folder.lock(0, self_started=self._idle_seconds is not None):
@@ -242,8 +264,21 @@ class Broker:
 
     async def _reload(self) -> None:
         systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        reading = in_thread(self._settings.read_config)
+        if await finishes(reading, _STALL_SECONDS):
+            await self._configure(reading)
+        else:
+            self._config_has_stalled("the old one stays in force")
+            spawn(self._configure(reading))
+        systemd.notify("READY=1")
+
+    def _config_has_stalled(self, meanwhile: str) -> None:
+        text = f"the config {self._settings.config_path} does not answer. Until it does, {meanwhile}"
+        self._troubles.report("config", text)
+
+    async def _configure(self, reading: asyncio.Future[Config]) -> None:
         try:
-            config = await in_thread(self._settings.read_config)
+            config = await reading
         except Error as error:
             self._troubles.report("config", f"the old config stays in force: {error}")
         else:
@@ -251,7 +286,6 @@ class Broker:
             self._engine.feed(inputs.Configure(config))
             await self._configured()
             _log.info("reloaded %s", printable(self._settings.config_path))
-        systemd.notify("READY=1")
 
     async def _configured(self) -> None:
         for warning in self._engine.rules.config.warnings:

@@ -9,6 +9,7 @@ from gpuquota.quota.errors import Error
 from gpuquota.quota.text import printable
 
 _LEAVING_SECONDS = 15.0
+_CONFIG_SECONDS = 8.0  # a home may have to be mounted first, and its users looked up
 
 
 def serve(config_path: str | None, gid: int | None, metrics_address: str | None = None) -> None:
@@ -22,7 +23,12 @@ def serve(config_path: str | None, gid: int | None, metrics_address: str | None 
         from gpuquota.broker.host import processes
 
         settings = Settings(folder.choice, config_path)
-        config = settings.read_config()  # before a working broker is ended for this one's sake
+        config = settings.read_config_within(_CONFIG_SECONDS)  # before a working broker is ended for its sake
+        if config is None:
+            raise Error(
+                f"{printable(settings.config_path)} has not answered for {_CONFIG_SECONDS:g}s.\n"
+                "See to its file system, or name another file with --config."
+            )
         pid = folder.server_pid()
         process = None if pid is None else processes.find(pid)
         if pid is not None and (process is None or pid != folder.read_pid(SELF_STARTED_NAME)):
@@ -62,7 +68,8 @@ def serve_unless_served(ready: Callable[[], object]) -> None:
             ready()
 
         settings = Settings(folder.choice, None)
-        service.run(folder, settings, settings.read_config(), listening, self_started=True)
+        config = settings.read_config_within(_CONFIG_SECONDS)
+        service.run(folder, settings, config, listening, self_started=True)
 
 
 def _locked(folder: SocketFolder) -> Error:
