@@ -198,7 +198,10 @@ class Row(ctypes.Structure):
         ("unseen", c_uint64),  # of `used`: what NVML leaves out of the process's figure (managed memory)
         ("imported", c_uint64),  # others' memory mapped here, which NVML may add to that figure
         ("cached", c_uint64),  # of `used`: the program's pools and graph memory; a TRIM may shrink it
-        ("spare", c_uint64 * 5),
+        ("spare", c_uint64 * 3),
+        # Written by the broker, for NVML's list of processes. The first release leaves both 0.
+        ("pid", c_uint64),  # as the process itself knows it, which in a container is not as the broker does
+        ("fixed", c_uint64),  # its part of `Share.fixed`
     )
 
 

@@ -17,6 +17,7 @@ class Member:
     process: Process
     uid: int
     page: Page
+    own_pid: int = 0  # what it says that its pid is. Only ever shown to its own job
     has_shim: bool = False  # not only an observer, or a holder of buffers
     connections: int = 0
     gone: bool = False  # dead, or replaced by exec: it holds nothing that it could give back
@@ -30,7 +31,7 @@ class Row:
         self.member = member
         self.gpu = gpu
         self.index, self.cells = member.page.add_row(gpu)
-        self.cells.used = used_bytes
+        self.cells.used, self.cells.pid = used_bytes, member.own_pid
         self.may_pool = False
         self.wants_slabs = False  # it has asked for one
         self.granted_bytes = 0
@@ -101,6 +102,8 @@ class Members:
         if row := self.rows_on[step.gpu].get(step.member):
             row.granted_bytes = row.cells.granted = step.granted_bytes
             row.counted_bytes = step.counted_bytes
+            # The pid again, as a shim of the first release clears it when it moves in.
+            row.cells.pid, row.cells.fixed = row.member.own_pid, step.fixed_bytes
 
     def show_share(self, step: instructions.ShowShare) -> None:
         # A job that waits, or whose processes are silent, needs no page yet.

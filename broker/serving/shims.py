@@ -219,6 +219,7 @@ class Shims:
                 request.refuse(faults.explain(error))
             return self._engine.feed(inputs.Disconnected(step.member))
         link.member, link.allocator, member.gone = member, step.allocator, False
+        member.own_pid = request.frame.count
         member.has_shim |= not (link.is_observer or link.holds_buffers)
         member.connections += 1
         self._links.setdefault(member.key, []).append(link)

@@ -34,12 +34,13 @@ class Archive:
 
 @dataclass(slots=True)
 class Grant:
-    """Writes a row's `granted`."""
+    """Writes a row's `granted` and `fixed`."""
 
     member: str
     gpu: str
     granted_bytes: int
     counted_bytes: int  # the most of `used` to believe: above `granted` while a job has to give back
+    fixed_bytes: int = 0
 
 
 @dataclass(slots=True)

@@ -191,7 +191,7 @@ def _share_facts(share: Share) -> Facts:
         yield 0 <= account.granted_bytes <= account.counted_bytes, "all credit is counted"
         yield account in share.active or not account.charge_bytes, "a process that has left is not charged"
         if account.has_row:
-            yield account.written == (account.granted_bytes, account.counted_bytes), "a row has its grant"
+            yield account.written == account.row_figures, "a row has its grant"
             frozen = account.granted_bytes <= max(0, account.counted_bytes - excess_bytes)
             yield frozen, "a job that holds too much can take no more"
 

@@ -114,10 +114,7 @@ class Rules:
                 share.shown = figures
                 out.append(do.ShowShare(share.job.key, share.card.uuid, *figures))
         for account in ledger.unwritten:
-            if (
-                account.has_row
-                and (grant := (account.granted_bytes, account.counted_bytes)) != account.written
-            ):
+            if account.has_row and (grant := account.row_figures) != account.written:
                 account.written = grant
                 out.append(do.Grant(account.member.key, account.share.card.uuid, *grant))
         out += ledger.actions

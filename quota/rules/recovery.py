@@ -106,7 +106,7 @@ class Recovery:
         rows = dict.fromkeys((key, gpu) for key, gpu, _ in fault.turn.taken_back)
         accounts = [(key, gpu, ledger.members[key].accounts.get(gpu)) for key, gpu in rows]
         out: list[do.Instruction] = [
-            do.Grant(key, gpu, account.granted_bytes, account.counted_bytes)
+            do.Grant(key, gpu, *account.row_figures)
             for key, gpu, account in accounts
             if account and account.has_row
         ]

@@ -74,7 +74,8 @@ void account_move(struct gpu *gpu, struct wire_page *page, uint32_t row) {
     if (page) {
         gpu->page = page;
         gpu->row = &page->rows[row];
-        for (size_t at = offsetof(struct wire_row, peak); at < sizeof *gpu->row; at += sizeof(uint64_t))
+        for (size_t at = offsetof(struct wire_row, peak); at < offsetof(struct wire_row, pid);
+             at += sizeof(uint64_t))
             if (at != offsetof(struct wire_row, changes))
                 STORE(*figure_at(gpu->row, at), LOAD(*figure_at(&gpu->own, at)));
         set_used(gpu, LOAD(gpu->own.used));

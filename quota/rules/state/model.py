@@ -306,12 +306,17 @@ class Account(Undoable):
     reading: Reading = field(default_factory=lambda: Reading(0))  # the latest, cut down to what is counted
     charge_bytes: int = 0  # its part of the share's sums
     in_row_bytes: int = 0
-    written: tuple[int, int] | None = None
+    written: tuple[int, int, int] | None = None
     spill_obstacles: dict[str, str] = field(default_factory=dict)  # by place, for the denial that follows
 
     @property
     def fixed_bytes(self) -> int:
         return self.overhead_bytes + sum(self.expected)
+
+    @property
+    def row_figures(self) -> tuple[int, int, int]:
+        """Those of a `Grant`."""
+        return self.granted_bytes, self.counted_bytes, self.fixed_bytes
 
 
 @dataclass(slots=True, eq=False)
