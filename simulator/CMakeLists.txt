@@ -31,7 +31,7 @@ sim_library(sim_host_memory "" libhost-memory.so device_files/meminfo.c)
 
 file(STRINGS "${GPUQUOTA_CUDA_INCLUDE}/cuda.h" cuda_version REGEX "^#define CUDA_VERSION ")
 string(REGEX MATCH "[0-9]+" cuda_version "${cuda_version}")
-sim_library(sim_nvml "" libnvidia-ml.so.1 nvml/devices.c nvml/library.c nvml/processes.c)
+sim_library(sim_nvml "" libnvidia-ml.so.1 nvml/devices.c nvml/library.c nvml/monitors.c nvml/processes.c)
 target_compile_definitions(sim_nvml PRIVATE HEADER_CUDA_VERSION=${cuda_version})
 
 # One driver's code, linked three times with different exports.
