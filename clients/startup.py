@@ -6,7 +6,7 @@ Nothing here contacts the broker. The shim does that, at the program's first CUD
 import os
 import sys
 
-from gpuquota.clients import environment
+from gpuquota.clients import environment, login
 from gpuquota.quota import tree
 from gpuquota.quota.errors import Error, InvalidValue
 
@@ -71,23 +71,39 @@ def _start() -> None:
 
             stop_audit_module()
         return
-    place = tree.place_of(os.environ)
+    place, is_default = tree.place_of(os.environ), login.is_default(os.environ)
     if place == tree.OWN:
         tree.leave_parent(os.environ)
-        name = environment.own_name()
-        environment.start_job(os.environ, environment.new_token(), name, os.getpid())
+        token = login.TOKEN_PREFIX * is_default + environment.new_token()
+        environment.start_job(os.environ, token, environment.own_name(), os.getpid())
     elif place == tree.PER_PROCESS:
         os.environ["GPUQUOTA_JOB_NAME"] = environment.own_name()
 
     os.register_at_fork(after_in_child=_mark_fork)
 
-    from gpuquota.clients import loading
-
     try:
         environment.cap_children(os.environ)
-        loading.load_shims()
+        # Under a login script every Python comes this way, and most never use a GPU.
+        if not (is_default and _is_audited()):
+            from gpuquota.clients.loading import load_shims
+
+            load_shims()
     except Error as error:
-        loading.refuse(str(error))
+        from gpuquota.clients.loading import refuse
+
+        refuse(str(error))
+
+
+def _is_audited() -> bool:
+    """Whether the audit module will put the shim before the driver, whenever that is loaded.
+
+    The variable does not prove it: the linker may have ignored that, or it was set after the start.
+    """
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            return f"/{environment.AUDIT_MODULE}\n".encode() in maps.read()
+    except OSError:
+        return False
 
 
 def _mark_fork() -> None:

@@ -19,6 +19,12 @@ if [ -r {module} ]; then
 fi
 """
 
+# `clients/login.py` and the NVML shim tell this default from a limit that the user has chosen.
+_LIMIT = """\
+    [ -n "${{GPUQUOTA_LIMIT-}}" ] || export GPUQUOTA_LOGIN_LIMIT={size}
+    export GPUQUOTA_LIMIT="${{GPUQUOTA_LIMIT:-{size}}}"
+"""
+
 # At the top, since these files often return early in a shell that ssh runs for one command.
 _PREPEND = """\
 for file in {files}; do
@@ -28,7 +34,7 @@ done"""
 
 def guide(choices: Choices) -> Guide:
     steps = Guide()
-    limit = f'    export GPUQUOTA_LIMIT="${{GPUQUOTA_LIMIT:-{choices.limit}}}"\n' if choices.limit else ""
+    limit = _LIMIT.format(size=choices.limit) if choices.limit else ""
     profile = _PROFILE.format(module=shlex.quote(audit_module()), python=shlex.quote(python()), limit=limit)
     if choices.for_user:
         home = os.path.expanduser("~")

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cardless
 
 ROOT = Path(__file__).parents[2]
 SHIM = ROOT / "clients" / "shim"
-# nvml/ is one file of another library, and needs a header that only the build has.
+# nvml/ is another library, and needs a header that only the build has.
 CUDA_SHIM = [path for path in SHIM.glob("*/*.c") if path.parent.name != "nvml"]
 AUDIT_MODULE = list(SHIM.glob("loader/audit/*.c"))
 

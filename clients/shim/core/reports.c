@@ -28,6 +28,16 @@ static CUresult device_total(CUdevice device, uint64_t *total_bytes) {
     return result;
 }
 
+/* For the NVML shim: whether CUDA has shown this process a share, or charged it to one. */
+EXPORTED bool gpuquota_uses_a_gpu(void);
+
+bool gpuquota_uses_a_gpu(void) {
+    for (CUdevice device = 0; device < gpus_count(); device++)
+        if (gpu_if_open(device))
+            return true;
+    return false;
+}
+
 /* Each asks the driver first, which judges the arguments and the state of the context. */
 
 HOOK(cuMemGetInfo_v2, size_t *free_out, size_t *total_out) {

@@ -8,7 +8,6 @@
 
 #include "link/log.h"
 #include "link/session.h"
-#include "link/standing.h"
 
 struct sighting {
     uint8_t uuid[16];
@@ -100,15 +99,14 @@ static struct sighting *look(const uint8_t uuid[16]) {
     return known;
 }
 
-bool observer_standing(const uint8_t uuid[16], uint64_t *total_bytes, uint64_t *free_bytes) {
+bool observer_find(const uint8_t uuid[16], struct wire_page **page, struct wire_row **row) {
     int saved_errno = errno, cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     pthread_mutex_lock(&lock);
     struct sighting *sighting = look(uuid);
     if (sighting) {
-        struct standing standing = standing_of(sighting->page, sighting->row);
-        *total_bytes = standing.limit_bytes;
-        *free_bytes = standing.free_bytes;
+        *page = sighting->page;
+        *row = sighting->row;
     }
     pthread_mutex_unlock(&lock);
     pthread_setcancelstate(cancel_state, NULL);

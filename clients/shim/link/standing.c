@@ -1,7 +1,5 @@
 #include "link/standing.h"
 
-#define BLOCK_UNIT_BYTES (UINT64_C(2) << 20)
-
 static uint64_t smaller(uint64_t a, uint64_t b) {
     return a < b ? a : b;
 }
@@ -14,6 +12,10 @@ static uint64_t less(uint64_t from, uint64_t bytes) {
 static uint64_t spent_bytes(struct wire_row *row) {
     uint64_t granted = row->granted;
     return granted ? smaller(row->used, granted) : row->used;
+}
+
+uint64_t standing_held_bytes(struct wire_row *row) {
+    return less(spent_bytes(row), row->idle) + row->fixed;
 }
 
 struct standing standing_of(struct wire_page *page, struct wire_row *row) {

@@ -4,6 +4,8 @@
 
 #include "wire.h"
 
+#define BLOCK_UNIT_BYTES (UINT64_C(2) << 20)
+
 struct standing {
     uint64_t limit_bytes;
     uint64_t request_bytes;
@@ -14,3 +16,6 @@ struct standing {
 
 /* For the GPU that `row` belongs to. */
 struct standing standing_of(struct wire_page *page, struct wire_row *row);
+
+/* What the row's process keeps from being free. */
+uint64_t standing_held_bytes(struct wire_row *row);

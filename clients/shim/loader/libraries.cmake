@@ -44,7 +44,8 @@ install(FILES "${GPUQUOTA_LOADER}/../../gpuquota.pth" DESTINATION .)
 
 gpuquota_shim(shim cuda libcuda.so.1)
 
-add_library(nvml_shim SHARED "${GPUQUOTA_LOADER}/../nvml/memory.c" ${GPUQUOTA_ATTACH_SOURCES})
+file(GLOB nvml_sources CONFIGURE_DEPENDS "${GPUQUOTA_LOADER}/../nvml/*.c")
+add_library(nvml_shim SHARED ${nvml_sources} ${GPUQUOTA_ATTACH_SOURCES})
 target_compile_definitions(nvml_shim PRIVATE GPUQUOTA_NVML)
 target_link_libraries(nvml_shim PRIVATE shim_link)
 gpuquota_shim(nvml_shim nvml libnvidia-ml.so.1)
