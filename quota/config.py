@@ -2,6 +2,8 @@
 
 import codecs
 import difflib
+import itertools
+import re
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +17,16 @@ from gpuquota.quota.text import printable, quoted
 
 T = TypeVar("T")
 _Path = tuple[str, ...]
+
+# tomllib's cost grows with the square of a key's parts, and a table or a digit costs it hundreds of bytes.
+_MAX_KEY_PARTS = 8
+_MAX_WORD_CHARS = 1000
+_MAX_ITEMS = 100_000  # the file's brackets, dots, commas and equals signs: enough for 30,000 users
+_MAX_WARNINGS = 20  # each has cost a question to the user database
+_TOKEN = re.compile(
+    r'''\#.*|"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|'''
+    r"""'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|(?P<word>[\w-]+)|(?P<item>[\[{.,=])|(?P<end>\n\s*)"""
+)
 
 _KEYS = {
     "": (
@@ -88,6 +100,11 @@ def parse_config(
     strangers += [(table.path, "group", name) for name, table in groups.items()]
     strangers += [(("reservations", name, "user"), "user", kept.user) for name, kept in reservations.items()]
     exists = {"user": user_exists, "group": group_exists}
+    warnings = (
+        f"{file.source}: {_dotted(path)}: this machine has no {kind} {quoted(name)}"
+        for path, kind, name in dict.fromkeys(strangers)
+        if not (name.isprintable() and len(name) <= _MAX_WORD_CHARS and exists[kind](name))
+    )
     return Config(
         admins=frozenset(admins),
         headroom_bytes=top.get("headroom", _bytes_or_zero),
@@ -102,11 +119,7 @@ def parse_config(
         reservations=tuple(reservations.values()),
         idle=_idle(idle) if idle.values else None,
         host_spill_bytes=file.table(("spill",)).get("host", _bytes_or_zero),
-        warnings=tuple(
-            f"{file.source}: {_dotted(path)}: this machine has no {kind} {quoted(name)}"
-            for path, kind, name in strangers
-            if not (name.isprintable() and exists[kind](name))
-        ),
+        warnings=tuple(itertools.islice(warnings, _MAX_WARNINGS)),
     )
 
 
@@ -139,8 +152,9 @@ class _File:
     def __init__(self, source: str, data: bytes) -> None:
         self.source = source
         self.lines = self._decode(data).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        self._check_cost(text := "\n".join(self.lines))
         try:
-            self.values = tomllib.loads("\n".join(self.lines))
+            self.values = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{source}: {printable(str(error))}. {self._syntax_hint(str(error))}") from None
 
@@ -153,6 +167,23 @@ class _File:
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise ConfigError(f"{self.source}:{line}: this is not UTF-8. Save the file as UTF-8") from None
+
+    def _check_cost(self, text: str) -> None:
+        items = dots = 0
+        for token in _TOKEN.finditer(text):
+            items += token.lastgroup == "item"
+            if token.lastgroup in ("item", "end"):
+                dots = dots + 1 if token[0] == "." else 0
+            if dots >= _MAX_KEY_PARTS:
+                problem = f"this key has over {_MAX_KEY_PARTS} parts. Put a name with dots in quotes"
+            elif len(token["word"] or "") > _MAX_WORD_CHARS:
+                problem = f"this word or number is over the limit of {_MAX_WORD_CHARS} characters"
+            elif items > _MAX_ITEMS:
+                problem = f"the file is over the limit of {_MAX_ITEMS} tables and settings. Use [defaults]"
+            else:
+                continue
+            line = text.count("\n", 0, token.start()) + 1
+            raise ConfigError(f"{self.source}:{line}: {problem}")
 
     def _syntax_hint(self, problem: str) -> str:
         number = problem.rpartition("(at line ")[2].partition(",")[0]
@@ -189,9 +220,11 @@ class _File:
         table: list[str] = []
         best, best_depth = 1, 0
         for number, line in enumerate(self.lines, 1):
+            if "=" not in line and "[" not in line:
+                continue
             is_header = line.lstrip().startswith("[")
             spelled = line.partition("]" if is_header else "=")[0]
-            keys = [key.strip("[ \t\"'") for key in spelled.split(".")]
+            keys = [key.strip("[ \t\"'") for key in spelled.split(".", _MAX_KEY_PARTS)]
             if is_header:
                 table = keys
             common = list(zip(keys if is_header else table + keys, path, strict=False))

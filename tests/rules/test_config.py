@@ -70,6 +70,11 @@ def test_empty_file_is_the_defaults():
         ('[reservations.a]\nuser = "u"\ndevice = -1\nrequest = "1G"', "a GPU's index"),
         ("\n# caf\udce9", ":2: this is not UTF-8"),
         pytest.param("#" * (MiB + 1), "over the limit", id="huge"),
+        pytest.param("\na" + ".a" * 60000 + " = 1", ":2: this key has over 8 parts", id="dotted key"),
+        pytest.param("[a" + " . 'b' . \"c\"" * 9000 + "]", "over 8 parts", id="dotted table"),
+        pytest.param("x = {s = '''#''', " + "a." * 60000 + "a = 1}", "over 8 parts", id="behind a string"),
+        pytest.param("headroom = " + "1" * 100000, "over the limit of 1000 characters", id="long number"),
+        pytest.param("admins = [" + "1," * 100000 + "]", "100000 tables and settings", id="many items"),
     ],
 )
 def test_mistake_is_named_with_its_place(text, expected):
@@ -85,3 +90,18 @@ def test_unknown_user_or_group_is_only_a_warning():
         'lab.toml: admins: this machine has no user "user0"',
         'lab.toml: groups.students: this machine has no group "students"',
     )
+
+
+def test_dots_in_names_and_comments_are_no_parts_of_a_key():
+    name = ".".join("abcdefghijkl")
+    text = (
+        f"""# {name}\nadmins = ["{name}", '{name}', ""\"\n{name}""\"]\n[users."{name}"]\nquota = "1.5GiB"\n"""
+    )
+    config = parse_config(text.encode())
+    assert (config.admins, config.user_quota_bytes) == ({name}, {name: 1536 * MiB})
+
+
+def test_user_database_is_asked_about_few_strangers():
+    asked = []
+    text = "".join(f"[users.user{n}]\n" for n in range(1000))
+    assert len(parse_config(text.encode(), user_exists=asked.append).warnings) == len(asked) == 20
