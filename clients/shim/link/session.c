@@ -9,7 +9,7 @@
 #include "link/clock.h"
 #include "link/log.h"
 
-enum { REPLY_PATIENCE_MS = 60000, MAX_STARTS = 3 };
+enum { REPLY_PATIENCE_MS = 60000, MAX_STARTS = 20 };
 
 void membership_start(struct membership *membership, uint32_t flags) {
     char *const *settings = settings_environment();
@@ -112,7 +112,7 @@ enum reach session_open(struct session *session, struct membership *membership, 
                         char problem[PROBLEM_BYTES]) {
     uint64_t end_ms = clock_ms() + REPLY_PATIENCE_MS;
     enum reach reach = try_open(session, membership, problem);
-    /* More than once, since an idle broker may be leaving just as it is found. */
+    /* More than once, since a broker may be leaving, or be replaced, just as it is found. */
     for (int starts = 0; reach == NO_BROKER && may_start && starts < MAX_STARTS; starts++) {
         if (clock_ms() >= end_ms || !folder_is_own(&membership->folder) ||
             !folder_start_broker(&membership->folder, problem))
