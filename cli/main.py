@@ -14,8 +14,10 @@ from types import ModuleType
 from typing import NoReturn
 
 import gpuquota
-from gpuquota.cli.commands import COMMANDS
+from gpuquota import ulimits
+from gpuquota.cli.commands import COMMANDS, FAILURES
 from gpuquota.cli.output import say
+from gpuquota.quota.errors import DeviceFull, Error
 
 _OVERVIEW = """\
 usage: gpuquota COMMAND [options]
@@ -94,7 +96,27 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _execute(name: str, arguments: list[str]) -> int:
-    command = _load(name)
+    try:
+        ulimits.prepare()
+        command = _load(name)
+        parser = _parser(name, command)
+        options = parser.parse_args(arguments)
+        if name == "run":  # which must not find out once its command has started
+            ulimits.require(descriptors=18, threads=5)
+        try:
+            return int(command.main(options))
+        except argparse.ArgumentError as error:
+            parser.error(str(error))
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if os.environ.get("GPUQUOTA_DEBUG"):
+            raise
+        say(_describe(error))
+        return FAILURES.get(name, 1)
+
+
+def _parser(name: str, command: ModuleType) -> _Parser:
     parser = _Parser(
         prog=f"gpuquota {name}",
         description=command.__doc__,
@@ -102,20 +124,9 @@ def _execute(name: str, arguments: list[str]) -> int:
         formatter_class=_Formatter,
         allow_abbrev=False,
     )
-    parser.error_status = getattr(command, "FAILURE", _USAGE_ERROR)
+    parser.error_status = FAILURES.get(name, _USAGE_ERROR)
     command.configure(parser)
-    options = parser.parse_args(arguments)
-    try:
-        return int(command.main(options))
-    except BrokenPipeError:
-        raise
-    except argparse.ArgumentError as error:
-        parser.error(str(error))
-    except Exception as error:
-        if os.environ.get("GPUQUOTA_DEBUG"):
-            raise
-        say(_describe(error))
-        return int(getattr(command, "FAILURE", 1))
+    return parser
 
 
 def _load(name: str) -> ModuleType:
@@ -141,10 +152,12 @@ def _import_msgspec_alone() -> None:
 
 
 def _describe(error: Exception) -> str:
-    from gpuquota.quota.errors import Error
-
+    if cause := ulimits.behind(error):
+        return str(cause)
     if isinstance(error, ModuleNotFoundError) and (package := _PACKAGES.get(str(error.name).split(".")[0])):
         return f"this needs the package {package}. Install it with: pip install {package}"
+    if isinstance(error, DeviceFull) and "can open" in str(error):
+        return f"{error}{ulimits.driver_hint()}"
     if isinstance(error, Error | OSError):
         return str(error)
     return f"internal error: {type(error).__name__}: {error}\nSet GPUQUOTA_DEBUG=1 to see where."

@@ -4,7 +4,6 @@ __doc__              the text of its --help
 EXAMPLES             optional: shown below the options
 configure(parser)    adds its options
 main(options)        does the work, and returns the exit status
-FAILURE              optional: the exit status of every failure, in place of 1 and 2
 """
 
 COMMANDS = {
@@ -25,3 +24,6 @@ COMMANDS = {
     "sim": "Run a command on simulated GPUs",
     "completion": "Print the completion script for bash, zsh or fish",
 }
+
+# The exit status of every failure, in place of 1 and 2. It is here because a module may fail to load.
+FAILURES = {"run": 125}
