@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import gpuquota
+from gpuquota import ulimits
 from gpuquota.broker.cards import nvml
 from gpuquota.broker.cards.cgroups import DriverLimits
 from gpuquota.broker.cards.watch import CardWatch
@@ -54,6 +55,7 @@ _CHORE_SECONDS = 1.0
 _STALL_SECONDS = 2.0
 _RIVAL_SECONDS = 60.0
 _NVML_START_SECONDS = 30.0
+_LEAST_DESCRIPTORS, _LEAST_THREADS = 32, 10  # for itself and one job on one card
 _MAX_DESCRIPTORS = 1 << 20
 
 _log = logging.getLogger(__name__)
@@ -75,6 +77,7 @@ def run(
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _MAX_DESCRIPTORS), most))
+    ulimits.require(_LEAST_DESCRIPTORS, _LEAST_THREADS)
     sys.setswitchinterval(0.001)  # a thread that parses NVML's list must not hold up a grant for long
     with logging_to(os.path.join(folder.path, LOG_NAME) if self_started else None) as log:
         try:

@@ -14,6 +14,7 @@ from typing import Self, TypeVar
 
 import zmq
 
+from gpuquota import ulimits
 from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous, Silence
 from gpuquota.quota import messages
 from gpuquota.quota.errors import BrokerUnavailable
@@ -23,6 +24,7 @@ from gpuquota.quota.text import quoted
 RETRY_SECONDS = 0.1
 DEFAULT_TIMEOUT_SECONDS = 10.0
 _MAX_POLL_SECONDS = 3600  # ZeroMQ takes milliseconds in a C int
+_DESCRIPTORS, _THREADS = 12, 2  # what ZeroMQ takes for one conversation
 
 Answer = TypeVar("Answer", bound=messages.ReplyBody)
 
@@ -60,6 +62,7 @@ class Channel:
         self.last_id = 0
         # ZeroMQ connects to nothing without complaint, so the other socket says whether anyone is there.
         rendezvous.connect(start=start, timeout=timeout).close()
+        ulimits.require(_DESCRIPTORS, _THREADS)
         with contextlib.ExitStack() as undo:
             address = undo.enter_context(rendezvous.address(CONTROL_SOCKET_NAME))
             context = zmq.Context()

@@ -5,14 +5,16 @@ import os
 import socket
 import stat
 import sys
+import time
 
-from gpuquota import sockets
+from gpuquota import sockets, ulimits
 from gpuquota.quota.errors import BrokerUnavailable, Error, NotPermitted
 from gpuquota.quota.folder import choose_folder
 from gpuquota.quota.text import printable
 
 _SHIM_SOCKET_NAME = "shim.sock"  # as in `wire`, which would cost `status` the import of ctypes
 _START_SECONDS = 60
+_MAX_STARTS = 20
 
 
 class BrokerLost(BrokerUnavailable):
@@ -46,12 +48,14 @@ class Rendezvous:
 
     def connect(self, *, start: bool, timeout: float) -> socket.socket:
         """A connection to the broker's SEQPACKET socket. With `start`, to a new broker if need be."""
-        try:
-            return self._connect(timeout)
-        except BrokerLost:
-            if not (start and self.is_own()):
-                raise
-        self._start_broker()
+        deadline = time.monotonic() + _START_SECONDS
+        for _ in range(_MAX_STARTS):  # the broker that was found or started may be replaced at any moment
+            try:
+                return self._connect(timeout)
+            except BrokerLost:
+                if not (start and self.is_own()) or time.monotonic() >= deadline:
+                    raise
+            self._start_broker()
         return self._connect(timeout)
 
     def is_own(self) -> bool:
@@ -137,7 +141,7 @@ class Rendezvous:
                 start_new_session=True,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise CannotStart(f"the broker could not be started: {error}") from None
+            raise CannotStart(f"the broker could not be started: {ulimits.behind(error) or error}") from None
         if done.returncode != 0:
             cause = done.stderr.decode(errors="replace").strip().removeprefix("gpuquota: ")
             raise CannotStart(cause or f"the broker could not be started: status {done.returncode}")
