@@ -302,7 +302,7 @@ static CUresult free_now(CUdeviceptr address) {
         graph_region_free(region);
     } else {
         REQUIRE(region->kind == REGION_BLOCK || region->kind == REGION_MANAGED);
-        streams_finish(region->context);
+        streams_finish_with_peers(region->context);
         pools_settle();
         if ((region = region_overlapping(address, 1))) /* the wait let other threads in */
             region->kind == REGION_BLOCK ? narrow_region_free(region) : host_region_free(region);

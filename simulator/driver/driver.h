@@ -297,6 +297,8 @@ void mark_reach(struct mark mark);
 CUresult mark_poll(struct mark mark, bool *polled);
 CUresult stream_finish(CUstream stream);
 void streams_finish(CUcontext context);
+/* Also for the contexts that have peer access to its card. */
+void streams_finish_with_peers(CUcontext context);
 void streams_end(CUcontext context);
 /* Queues what a graph node would do, or adds the node if the stream is being captured. */
 CUresult stream_submit(CUstream stream, CUgraphNodeParams *node);

@@ -147,6 +147,13 @@ void streams_finish(CUcontext context) {
             mark_reach((struct mark){stream, newest});
 }
 
+void streams_finish_with_peers(CUcontext context) {
+    streams_finish(context);
+    for (CUstream stream = all_streams; stream; stream = stream->next)
+        if (stream->first && stream->context->owner->peers & access_bit(context->card))
+            streams_finish(stream->context);
+}
+
 static void destroy(CUstream stream) {
     capture_leave(stream);
     handle_remove(stream);
