@@ -24,6 +24,10 @@ struct context *context_at(unsigned index) {
     return index < high_water && contexts[index].handle ? &contexts[index] : NULL;
 }
 
+unsigned contexts_bound(void) {
+    return high_water;
+}
+
 bool context_enter(struct context *context) {
     CUcontext handle = context->handle, current;
     if (!handle || (REAL(cuCtxGetCurrent)(&current) == CUDA_SUCCESS && current == handle))

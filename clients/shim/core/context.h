@@ -22,6 +22,7 @@ static inline struct context *context_owner(struct context *context) {
 }
 
 struct context *context_at(unsigned index);
+unsigned contexts_bound(void); /* no context has this index, or a higher one */
 
 /* Makes `context` current for the shim's own calls, until context_leave is given what this returned. */
 bool context_enter(struct context *context);

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "core/account.h"
-#include "core/capture.h"
 #include "core/current.h"
 #include "core/keeper.h"
 #include "core/process.h"
@@ -190,11 +189,10 @@ static struct view **find_view(CUdeviceptr address, struct context *context) {
 
 HOOK(cuIpcCloseMemHandle, CUdeviceptr address) {
     struct context *context = NULL;
-    context_current(&context);
+    CUresult result = context_current(&context);
     bool is_pooled = page_at(address) != NULL;
     /* Work may still be using the block, and the driver would unmap pool memory without waiting. */
-    CUresult result = is_pooled ? capture_safe_synchronize() : CUDA_SUCCESS;
-    if (result != CUDA_SUCCESS)
+    if (is_pooled && (result != CUDA_SUCCESS || (result = block_wait_for_work(context)) != CUDA_SUCCESS))
         return result;
     pthread_mutex_lock(&lock);
     struct view **place = find_view(address, context);

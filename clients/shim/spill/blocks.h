@@ -11,7 +11,7 @@ CUresult spill_allocate(struct context *context, uint64_t bytes, block_allocator
 /* Whether the address is in spilled memory. Takes no lock in a process that has never spilled. */
 bool spill_owns(CUdeviceptr address);
 
-/* cuMemFree, if spill_owns(address). Waits for the context's work, as cuMemFree does. */
+/* cuMemFree, if spill_owns(address). Waits for the process's work, as cuMemFree does. */
 bool spill_free(CUdeviceptr address, CUresult *result);
 
 /* The live block that holds the address. */
