@@ -84,9 +84,10 @@ static int name_frames(struct dl_phdr_info *library, size_t size, void *argument
     return 0;
 }
 
-static bool finds_pytorch(bool through_others) {
+/* How many frames in a row are PyTorch's, where the stack first reaches it. */
+static int depth_in_pytorch(bool through_others) {
     if (!pytorch_is_loaded())
-        return false;
+        return 0;
     struct stack stack = {0};
     lock();
     stack.count = backtrace(stack.frames, MAX_FRAMES);
@@ -95,21 +96,29 @@ static bool finds_pytorch(bool through_others) {
     int index = 0;
     while (index < stack.count && stack.owners[index] != SHIM) /* a sanitizer wraps backtrace */
         index++;
-    for (; index < stack.count && (through_others || stack.owners[index] != OTHER); index++)
-        if (stack.owners[index] == PYTORCH)
-            return true;
-    return false;
+    while (index < stack.count && stack.owners[index] != PYTORCH &&
+           (through_others || stack.owners[index] != OTHER))
+        index++;
+    int depth = 0;
+    while (index + depth < stack.count && stack.owners[index + depth] == PYTORCH)
+        depth++;
+    return depth;
 }
 
-bool caller_is_pytorch(void) {
-    return finds_pytorch(false);
-}
-
-bool caller_is_under_pytorch(void) {
-    return finds_pytorch(true);
-}
-
-bool pytorch_has_a_cache(void) {
+/* A program can turn the cache off at any time, and only PyTorch's C++ objects know that it has. But then the
+ * allocator calls the runtime from its entry point or one helper, while the cache lies three or more deep. */
+static bool finds_cache(bool through_others) {
+    enum { CACHE_DEPTH = 3 };
+    if (depth_in_pytorch(through_others) < CACHE_DEPTH)
+        return false;
     const char *disabled = getenv("PYTORCH_NO_CUDA_MEMORY_CACHING");
-    return !disabled || strcmp(disabled, "0") == 0;
+    return !disabled || strcmp(disabled, "1") != 0;
+}
+
+bool caller_is_pytorchs_cache(void) {
+    return finds_cache(false);
+}
+
+bool caller_is_under_pytorchs_cache(void) {
+    return finds_cache(true);
 }

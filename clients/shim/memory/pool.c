@@ -98,7 +98,7 @@ static bool recycle_deferred(struct pool *pool) {
     if (!pool->deferred || capture_underway())
         return pool->deferred != NULL;
     struct deferred *list = atomic_exchange(&pool->deferred, NULL);
-    CUresult result = capture_safe_synchronize();
+    CUresult result = block_wait_for_work(pool->context);
     for (struct deferred *block = list, *next; block; block = next) {
         next = block->next;
         if (result != CUDA_SUCCESS) {
@@ -201,7 +201,7 @@ bool pool_allocate(struct context *context, uint64_t bytes, CUdeviceptr *address
     bool may_grow = context->gpu->pools && !context->adopted;
     if (!pool && !may_grow)
         return false;
-    if (context->gpu->only_pytorch && !(caller_is_pytorch() && pytorch_has_a_cache()))
+    if (context->gpu->only_pytorch && !caller_is_pytorchs_cache())
         return false;
     if (!pool && !(pool = make_pool(context)))
         return false;

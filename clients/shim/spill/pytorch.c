@@ -11,7 +11,7 @@ static _Thread_local struct {
 
 bool pytorch_will_retry(void) {
     /* During a capture it keeps its cache, and takes the first refusal as final. */
-    if (attempt.refused || capture_underway() || !pytorch_has_a_cache() || !caller_is_under_pytorch())
+    if (attempt.refused || capture_underway() || !caller_is_under_pytorchs_cache())
         return false;
     attempt.refused = true;
     attempt.page_bytes = 0; /* it releases those that it had */
@@ -27,7 +27,7 @@ void pytorch_has_page(uint64_t bytes) {
 bool pytorch_has_addresses(struct gpu *gpu, uint64_t bytes) {
     uint64_t total_bytes, free_bytes;
     gpu_standing(gpu, &total_bytes, &free_bytes);
-    if (attempt.page_bytes + bytes < total_bytes + total_bytes / 8 || !caller_is_under_pytorch())
+    if (attempt.page_bytes + bytes < total_bytes + total_bytes / 8 || !caller_is_under_pytorchs_cache())
         return true;
     log_once("with expandable_segments, a tensor larger than the job's limit and an eighth cannot spill.\n"
              "          PyTorch's default allocator has no such bound.");

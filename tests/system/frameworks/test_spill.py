@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import GiB, MiB
+from support import GiB, MiB, wait_for_value
 
 pytestmark = pytest.mark.frameworks
 
@@ -53,3 +53,27 @@ def test_tensors_spill_after_the_cache_is_dropped(box, torch_job, settings, tier
     beyond_its_addresses = (limit + box.slack_bytes) * 9 // 8 + 64 * MiB
     assert job.hold(6 * BLOCK) if settings is None else not job.hold(max(6 * BLOCK, beyond_its_addresses))
     assert job.hold(BLOCK)
+
+
+def test_every_tensor_spills_with_the_cache_turned_off(box, torch_job):
+    box.configure('[spill]\nhost = "16GiB"')
+    parent = torch_job(limit=box.context_bytes + box.slack_bytes + 64 * MiB, spill="host:8GiB")
+    turn_off = "torch.cuda.init(); torch.cuda.memory.caching_allocator_enable(False)"
+    for variables, prelude in [
+        ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, ""),
+        ({"PYTORCH_NO_HIP_MEMORY_CACHING": "1"}, ""),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, turn_off),
+        ({}, turn_off),
+    ]:
+        job = parent.child("fork", context=False, **variables)  # saves importing PyTorch again
+        job.execute(prelude)
+        assert job.fill(BLOCK, most=4) == job.intact() == 4, variables
+        job.execute("for _ in range(2): torch.cuda.caching_allocator_alloc(size)", size=BLOCK)
+        assert box.job_bytes(field="spilled_bytes") == 6 * BLOCK and job.reserved_bytes() == 0
+        if variables:
+            job.exit()
+            wait_for_value(box.used_bytes, 0)
+
+    job.execute("drop(); torch.cuda.memory.caching_allocator_enable(True); cache(32 << 20, 2)")
+    assert job.hold(48 * MiB) and job.reserved_bytes() == 48 * MiB  # the cache is dropped first again
+    assert box.job()["denials"] == 0
