@@ -30,7 +30,7 @@ WORKED_OUT_AGAIN = {
     "Waiter": "job obstacle behind announced_at",
     "Member": "key allocator wait_seconds connected uses guests",
     "Account": """member share has_row demand_count asked_bytes touched_at reading charge_bytes in_row_bytes
-        written spill_obstacles""",
+        written spill_obstacles denied""",
     "User": "claimed_bytes jobs names member_count buffers",
     "SharedBuffer": "quotas is_held is_leaving made_at dropped_at",
 }

@@ -6,7 +6,7 @@ borrowers' good will. Each wait is short and bounded.
 """
 
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules.memory import credit, hold, pressure, returning
+from gpuquota.quota.rules.memory import credit, hold, pressure, retries, returning
 from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Demand, Share
@@ -89,9 +89,8 @@ def serve(ledger: Ledger, demand: Demand) -> None:
         note_denial(ledger, share, lines, demand.block_bytes or need_bytes)
         demand.account.spill_obstacles.clear()
         card_full = over_bytes <= 0 and room.in_quotas(share.job) >= _growth_bytes(demand)
-        remove(
-            ledger, demand, do.Deny(demand.ticket, message(*lines), share.limit_bytes, used_bytes, card_full)
-        )
+        text = "" if retries.is_retry(ledger, demand) else message(*lines)
+        remove(ledger, demand, do.Deny(demand.ticket, text, share.limit_bytes, used_bytes, card_full))
 
 
 def note_denial(ledger: Ledger, share: Share, lines: tuple[str, ...], size_bytes: int) -> None:

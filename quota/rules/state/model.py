@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.inputs import Process, Reading, Seen, Ticket, WantBuffer
@@ -289,6 +289,15 @@ class Member(Undoable):
     guests: dict[str, Account] = field(default_factory=dict)  # its accounts in `Job.guests`
 
 
+class Denied(NamedTuple):
+    """See memory/retries.py."""
+
+    block_bytes: int
+    held_bytes: int
+    limit_bytes: int
+    at: float
+
+
 @dataclass(slots=True, eq=False)
 class Account(Undoable):
     member: Member
@@ -308,6 +317,7 @@ class Account(Undoable):
     in_row_bytes: int = 0
     written: tuple[int, int, int] | None = None
     spill_obstacles: dict[str, str] = field(default_factory=dict)  # by place, for the denial that follows
+    denied: Denied | None = None  # the latest time
 
     @property
     def fixed_bytes(self) -> int:

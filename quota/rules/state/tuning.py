@@ -21,6 +21,7 @@ ANNOUNCE_AGAIN_SECONDS = 600.0
 # Taking back.
 GIVE_BACK_SECONDS = 2.0  # how long a call waits for borrowers, or for a dead process's memory
 TRIM_SECONDS = 1.0  # how long it waits for its siblings to trim
+RETRY_SECONDS = 1.0  # a smaller request so soon after a denial is the same allocation, tried again
 PRESS_GAP_SECONDS = 1.0
 PRESS_AGAIN_SECONDS = 60.0
 RECLAIM_LOOK_SECONDS = 0.25
