@@ -31,7 +31,8 @@ def on_pressure(callback: Callback) -> Callback:
     """Has `callback()` called whenever others wait for memory that this job has borrowed.
 
     It runs on a background thread, after PyTorch's cache has been dropped; what it frees is dropped from
-    the cache too. Callbacks run in the order of their registration, and one that raises is reported on
+    the cache too. A rank, or a process on several GPUs, keeps its cache unless `torch.cuda.empty_cache` is
+    a callback. Callbacks run in the order of their registration, and one that raises is reported on
     stderr. Returns the callback, so it can be used as a decorator.
     """
     if not callable(callback):
@@ -41,12 +42,28 @@ def on_pressure(callback: Callback) -> Callback:
     return callback
 
 
+def has_cache() -> bool:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda is not None and not _exiting.is_set() and bool(cuda.is_initialized())
+
+
+def is_rank() -> bool:
+    """For one that no launcher's variables give away, as after `torch.multiprocessing.spawn`."""
+    group = sys.modules.get("torch.distributed")
+    return bool(group and group.is_available() and group.is_initialized() and group.get_world_size() > 1)
+
+
+def has_asked() -> bool:
+    """Whether the program has PyTorch's `empty_cache` among its callbacks."""
+    callbacks = getattr(sys.modules.get("gpuquota.clients.pressure"), "_callbacks", ())
+    return sys.modules["torch"].cuda.empty_cache in callbacks
+
+
 def drop_cache() -> None:
     """Has PyTorch free the blocks that no tensor uses. Never imports it, and never initialises CUDA."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
     with _relieving:
-        if cuda is not None and not _exiting.is_set() and cuda.is_initialized():
-            cuda.empty_cache()
+        if has_cache():
+            sys.modules["torch"].cuda.empty_cache()
 
 
 def run_callbacks() -> bool:

@@ -2,7 +2,8 @@
 #pragma once
 #include <stdbool.h>
 
-/* Has PyTorch give back its cache. False if a capture is underway, so that it must be tried again. */
+/* Waits for the GPU and has PyTorch give back its cache, unless the process may be communicating.
+ * False if a capture is underway, so that it must be tried again. */
 bool python_drop_cache(void);
 
 /* Runs the `on_pressure` callbacks. False if there are none. */
