@@ -49,6 +49,11 @@ def is_too_late() -> bool:
     return driver is not None and (not _is_front(driver) or _is_initialised(driver))
 
 
+def has_shim() -> bool:
+    """Whether this process's CUDA calls go through a shim."""
+    return _driver is not None or ((driver := _if_loaded(_DRIVER)) is not None and _is_front(driver))
+
+
 def refuse(cause: str) -> None:
     """Lets the program run with no GPU, and gives `cause` when it asks for one."""
     global _refusal_cause

@@ -173,7 +173,9 @@ class JobRecord(Report):
     stopped_by: str | None = None
 
 
-EventKind = Literal["admitted", "waiting", "denied", "resized", "pressure", "idle", "ended", "over_limit"]
+EventKind = Literal[
+    "admitted", "waiting", "denied", "resized", "pressure", "idle", "ended", "over_limit", "uncapped"
+]
 
 
 class Event(_Body, Report):

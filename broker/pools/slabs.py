@@ -189,7 +189,8 @@ class Slabs:
             return
         self._empty_since = self._empty_since or loop.time()
         wanted = any(
-            row.wants_slabs and row.gauge.contexts and not row.member.gone for row in self._rows.values()
+            row.wants_slabs and row.member.has_shim and row.gauge.contexts and not row.member.gone
+            for row in self._rows.values()
         )
         left_seconds = self._empty_since + LINGER_SECONDS - loop.time()
         if self.pools.is_preparing or (wanted and left_seconds > 0):

@@ -111,6 +111,7 @@ class Shims:
             self._engine.feed(inputs.Trimmed(link.member.key, gpu))
         elif frame.kind in (Kind.SHARE, Kind.MAPPED, Kind.UNSHARE):
             link.unanswered.add(request)
+            link.member.buffer_requests += 1
             self._engine.feed(shared.event_of(request, link.member.key, gpu))
         else:
             link.unanswered.add(request)
@@ -251,7 +252,7 @@ class Shims:
         request.reply(Kind.OK)
         # Only now: a self-test's contexts could be taken for part of this one.
         has_context = request.frame.kind == Kind.MEASURE and _has(request, Flag.CREATED)
-        if has_context and (row := request.row):
+        if has_context and (row := request.row) and row.member.has_shim:
             slabs = self._slabs[row.gpu]
             if request.link.allocator != "direct" or slabs.pools.is_owed_a_test:
                 slabs.test_soon()

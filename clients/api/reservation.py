@@ -11,7 +11,7 @@ import msgspec
 
 from gpuquota.clients.api import numbering
 from gpuquota.clients.api.channel import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
-from gpuquota.clients.api.rendezvous import BrokerLost
+from gpuquota.clients.api.rendezvous import BrokerLost, tell_user
 from gpuquota.clients.environment import job_environment
 from gpuquota.quota import messages, reserve
 from gpuquota.quota.errors import Error
@@ -189,6 +189,8 @@ class Reservation:
                 self.job = reply.job
             elif isinstance(reply, messages.Event) and reply.kind == "pressure" and on_pressure:
                 on_pressure(reply)
+            elif isinstance(reply, messages.Event) and reply.kind == "uncapped":
+                tell_user(f"gpuquota: {reply.message}.")
 
     def _reconnect(self) -> Channel:
         # Keeping a grant is no reason to start a broker: whoever next needs one does that.

@@ -113,6 +113,11 @@ class Faulted:
     rest: str | None = None  # a step to leave out for a while
 
 
+class Forebear(NamedTuple):
+    process: Process
+    marks: tuple[int, ...] = ()  # `tree.mark_of` each job's token that it carries
+
+
 @dataclass(slots=True)
 class Seen:
     """A process that NVML lists on a card. Who it is matters only if it is no member."""
@@ -125,6 +130,19 @@ class Seen:
     user: str | None = None
     command: tuple[str, ...] = ()
     carries_limit: bool = False  # has GPUQUOTA_LIMIT in its environment
+    lineage: tuple[Forebear, ...] = ()  # itself, then its ancestors. Only for a process with no shim
+
+    def may_be(self, process: Process) -> bool:
+        return self.pid == process.pid and self.started in (None, process.started)
+
+
+class Lingering(NamedTuple):
+    """A process that ended a while ago, and whose memory the card does not seem to have back."""
+
+    process: Process
+    ended_at: float
+    uid: int
+    token: str
 
 
 @dataclass(slots=True)
@@ -140,6 +158,7 @@ class Sampled:
     processes: Sequence[Seen]  # members, dead and unmanaged ones alike; not the broker's own children
     broker_bytes: int = 0  # holder, self-test and ballast as they were on the card; not members' slabs
     quiet: bool = True  # no row's `changes` moved from `began_at` until now, nor did the broker's own use
+    heirless: frozenset[Process] = frozenset()  # of `Rules.lingering`: no child of theirs is left to pin any
 
 
 @dataclass(slots=True)

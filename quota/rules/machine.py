@@ -78,6 +78,17 @@ class Rules:
         """The sizes of the shared buffers that a process uses, by key. None of them is its to pay for."""
         return buffers.mapped_sizes(self.ledger, process, self.ledger.cards[gpu])
 
+    def silent_buffer_bytes(self, process: on.Process, gpu: str) -> int:
+        """The most that a process has in buffers of its own, of which it has yet to tell this broker."""
+        accounts = members.accounts_of(self.ledger, process, self.ledger.cards[gpu], "buffers")
+        return sum(account.counted_bytes for account in accounts if account.is_silent)
+
+    def shared_bytes(self, gpu: str) -> int:
+        return buffers.settled_bytes(self.ledger.cards[gpu])
+
+    def lingering(self, gpu: str, now: float) -> list[on.Lingering]:
+        return samples.lingering(self.ledger.cards[gpu], now)
+
     def least_context_bytes(self, gpu: str) -> int:
         return self.ledger.cards[gpu].context_bytes or 0
 

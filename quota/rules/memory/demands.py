@@ -11,7 +11,6 @@ from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Demand, Share
 from gpuquota.quota.rules.state.tuning import (
-    CONTEXT_GUESS_BYTES,
     FEW_ACCOUNTS,
     FRESH_SAMPLE_SECONDS,
     GIVE_BACK_SECONDS,
@@ -103,7 +102,7 @@ def note_denial(ledger: Ledger, share: Share, lines: tuple[str, ...], size_bytes
 
 def _need_bytes(demand: Demand) -> int:
     if demand.total_bytes is None:
-        return demand.account.share.card.context_bytes or CONTEXT_GUESS_BYTES
+        return demand.account.share.card.likely_context_bytes
     return max(0, demand.total_bytes - demand.account.counted_bytes)
 
 
@@ -159,7 +158,7 @@ def _own_may_return(ledger: Ledger, demand: Demand) -> bool:
     # An estimate for a sibling's context may prove too high, as may the stored grant of one that has not
     # found the new broker yet. A dead one's memory is on its way back.
     others = [account for account in share.active if account is not demand.account]
-    doubtful = any(account.expected or not account.has_row for account in others)
+    doubtful = any(account.expected or account.is_silent for account in others)
     dying = any(ledger.now < remains.since + GIVE_BACK_SECONDS for remains in share.remains)
     return (doubtful or dying) and ledger.before(demand.since + GIVE_BACK_SECONDS)
 

@@ -47,6 +47,7 @@ class Share(msgspec.Struct, kw_only=True):
     peak_bytes: Count
     admitted_at: float | None
     remains: Remains
+    allowance_bytes: Count = 0
 
 
 class Waiter(msgspec.Struct, kw_only=True):

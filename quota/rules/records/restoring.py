@@ -146,7 +146,7 @@ def _load_share(ledger: Ledger, job: Job, card: Card, stored: formats.Share) -> 
     share = entries.share_of(ledger, job, card)
     share.limit_bytes, share.request_bytes = stored.limit_bytes, stored.request_bytes
     share.promised_bytes, share.peak_bytes = stored.promised_bytes, stored.peak_bytes
-    share.admitted_at = stored.admitted_at
+    share.admitted_at, share.allowance_bytes = stored.admitted_at, stored.allowance_bytes
     _load_remains(ledger, share, stored.remains)
     if job.options.hold and share.admitted and card.uuid in job.reserved_gpus:
         hold.begin(ledger, share)

@@ -99,6 +99,7 @@ def _share(share: Share) -> formats.Share:
         peak_bytes=share.peak_bytes,
         admitted_at=share.admitted_at,
         remains=_remains(share),
+        allowance_bytes=share.allowance_bytes,
     )
 
 

@@ -3,9 +3,8 @@
 from collections import Counter
 
 from gpuquota.quota import messages as say
-from gpuquota.quota.rules.inputs import HOST, Process
+from gpuquota.quota.rules.inputs import HOST
 from gpuquota.quota.rules.jobs import admission, idle
-from gpuquota.quota.rules.memory import buffers
 from gpuquota.quota.rules.state import phases, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Reservation, Share, SharedBuffer, Unmanaged
@@ -185,9 +184,4 @@ def _unmanaged(ledger: Ledger, card: Card, process: Unmanaged, with_arguments: b
     )
     user = printable(seen.user, MAX_NAME_CHARS) if seen.user else None
     idle_seconds = None if seconds is None else int(seconds)
-    used_bytes = seen.used_bytes
-    mapped = buffers.mapped_sizes(ledger, Process(seen.pid, seen.started or 0), card)
-    for size_bytes in sorted(mapped.values(), reverse=True):
-        if used_bytes and used_bytes > max(size_bytes, card.unmanaged_bytes):  # NVML has included it
-            used_bytes -= size_bytes
-    return say.UnmanagedStatus(seen.pid, user, command, card.uuid, used_bytes, idle_seconds, note)
+    return say.UnmanagedStatus(seen.pid, user, command, card.uuid, seen.used_bytes, idle_seconds, note)

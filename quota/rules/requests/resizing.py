@@ -59,7 +59,7 @@ def _new_options(ledger: Ledger, job: Job, body: Resize) -> Options:
 
 def _growth_bytes(share: Share, options: Options) -> int:
     """Borrowed memory counts as growth too: it is about to be asked back if others wait."""
-    return max(0, room.least_request_bytes(options, share.card) - _own_bytes(share))
+    return max(0, room.least_request_bytes(options, share.card) + share.allowance_bytes - _own_bytes(share))
 
 
 def _own_bytes(share: Share) -> int:

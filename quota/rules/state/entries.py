@@ -34,8 +34,9 @@ def share_of(ledger: Ledger, job: Job, card: Card) -> Share:
 def set_sizes(ledger: Ledger, share: Share, spare_bytes: int | None = None) -> None:
     """Turns the job's options into bytes. `max` asks for its claim and `spare_bytes`."""
     job, card = share.job, share.card
-    share.limit_bytes = room.limit_bytes(job.options, card)
-    request_bytes = room.least_request_bytes(job.options, card)
+    share.allowance_bytes *= share.admitted
+    share.limit_bytes = room.limit_bytes(job.options, card) + share.allowance_bytes
+    request_bytes = room.least_request_bytes(job.options, card) + share.allowance_bytes
     if room.takes_available(job.options):
         if spare_bytes is None:
             spare_bytes = min(room.on_card(job, card), room.in_quotas(job))

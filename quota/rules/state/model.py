@@ -24,7 +24,7 @@ from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, HEADROOM_BEYO
 from gpuquota.quota.rules.state.undo import Undoable
 
 NEVER = float("-inf")
-Role = Literal["cuda", "buffers", "observer"]
+Role = Literal["cuda", "buffers", "observer", "uncapped"]
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +58,7 @@ class Card(Undoable):
     used_bytes: int | None = None
     unmanaged_bytes: int = 0
     unlisted_bytes: int = 0  # of unmanaged: what NVML puts down to no process that can be seen from here
+    twice_bytes: int = 0  # see `outsiders.without_imports`
     estimates: list[int] = field(default_factory=list)  # see `samples._unexplained_bytes`
     doubted_since: float | None = None  # see `samples._allow_for_doubt`
     spilled_at: float = NEVER  # when what guests have here last changed
@@ -73,6 +74,10 @@ class Card(Undoable):
         # It only ever shrinks, or the fourth job of 25% might not fit.
         context_bytes = min(self.context_bytes or CONTEXT_GUESS_BYTES, CONTEXT_GUESS_BYTES)
         return context_bytes + HEADROOM_BEYOND_CONTEXT_BYTES
+
+    @property
+    def likely_context_bytes(self) -> int:
+        return self.context_bytes or CONTEXT_GUESS_BYTES
 
     @property
     def capacity_bytes(self) -> int:
@@ -216,6 +221,7 @@ class Share(Undoable):
     request_bytes: int
     admitted_at: float | None = None
     promised_bytes: int = 0  # the request once admitted; less only while a lost store is made up for
+    allowance_bytes: int = 0  # of limit, request and promise: see memory/allowance.py
     charged_bytes: int = 0
     claim_bytes: int = 0
     in_rows_bytes: int = 0  # of charged: credit that the job can see in its page
@@ -255,7 +261,7 @@ class Share(Undoable):
         used_bytes, heard_bytes, peak_bytes = 0, 0, self.peak_bytes
         for account, reading in zip(self.active, readings, strict=True):
             used_bytes += reading.used + account.overhead_bytes
-            if account.has_row:  # a silent process's grant is no peak
+            if not account.is_silent:  # its grant is no peak
                 # `used` may include a block that is about to be refused. The row's peak never does.
                 heard_bytes += min(reading.used, reading.peak) + account.overhead_bytes
                 peak_bytes = max(peak_bytes, heard_bytes, reading.peak + account.overhead_bytes)
@@ -318,6 +324,11 @@ class Account(Undoable):
     written: tuple[int, int, int] | None = None
     spill_obstacles: dict[str, str] = field(default_factory=dict)  # by place, for the denial that follows
     denied: Denied | None = None  # the latest time
+
+    @property
+    def is_silent(self) -> bool:
+        """Its process has not found the new broker yet."""
+        return not self.has_row and self.member.role != "uncapped"
 
     @property
     def fixed_bytes(self) -> int:

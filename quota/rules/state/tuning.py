@@ -34,6 +34,7 @@ FRESH_SAMPLE_SECONDS = 1.0  # how long a hung NVML can delay an admission or a s
 POLL_SECONDS = 3.0  # how long to look often, once memory is expected back
 POLL_GAP_SECONDS = (0.005, 0.1)
 DOUBT_SECONDS = 5.0  # how long a block may take from its grant to the card
+LINGER_SECONDS = 2.0  # after this, memory stays a dead process's only if NVML lists it or a child may pin it
 BUSY_SAMPLES = 3
 NOISE_BYTES = 64 * MIB  # less than any context, so not a dead process's memory
 

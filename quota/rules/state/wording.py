@@ -28,12 +28,15 @@ def holdings(share: Share, asker: Account | None = None) -> str:
     """What the share's use consists of, by the latest readings."""
     own = [account for account in share.active if asker in (None, account)]
     others = [account for account in share.active if asker not in (None, account)]
+    uncapped = [account for account in share.active if account.member.role == "uncapped"]
+    own, others = ([account for account in each if account not in uncapped] for each in (own, others))
     context = "context (estimated)" if any(account.estimated for account in own) else "context"
     parts = {
         context: sum(account.fixed_bytes for account in own),
         "blocks": sum(account.reading.used - account.reading.stranded for account in own),
         "unused parts of slabs": sum(account.reading.stranded for account in own),
         "its other processes": sum(account.reading.used + account.fixed_bytes for account in others),
+        "uncapped processes": sum(account.overhead_bytes for account in uncapped),
         "ended processes": sum(remains.size_bytes for remains in share.remains),
     }
     return ", ".join(f"{label} {fmt(size_bytes)}" for label, size_bytes in parts.items() if size_bytes)
@@ -76,6 +79,8 @@ def denial(
             lines = [f"The context counts against the limit. Start the job with {enough} or more."]
     if obstacles := [text for text in dict.fromkeys(account.spill_obstacles.values()) if text]:
         lines.insert(0, f"Nor can it spill: {'; '.join(obstacles)}.")
+    if account.member.role == "buffers" and account.overhead_bytes > share.allowance_bytes:
+        lines.append("The GPU or the quota has no room beside the limit for the context that buffers need.")
     if any(other.reading.stranded for other in share.active):
         lines.append("A partly used slab counts in full. GPUQUOTA_ALLOCATOR=direct uses no slabs.")
     return (first, *lines)
