@@ -15,13 +15,15 @@ from functools import partial
 from typing import cast
 
 from gpuquota.broker.cards import nvml
-from gpuquota.broker.cards.observer import PERIOD_SECONDS, Observer, OwnUse
+from gpuquota.broker.cards.contexts import Contexts
+from gpuquota.broker.cards.kin import Kin
+from gpuquota.broker.cards.meter import Meter
+from gpuquota.broker.cards.observer import PERIOD_SECONDS, Look, Observer, OwnUse
 from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.core.link import Request
 from gpuquota.broker.core.rows import Member, Members, Row
 from gpuquota.broker.host.background import finishes, in_thread, spawn
-from gpuquota.quota.rules import inputs, instructions
-from gpuquota.quota.rules.overhead import overhead_of, without_imports
+from gpuquota.quota.rules import inputs
 
 HUNG_SECONDS = 3.0
 _PROCESSES_PER_SECOND = 250  # on a crowded card the period grows, so that idling stays cheap
@@ -30,7 +32,6 @@ _MAX_TRIES = 3
 _MAX_WAITS = 50
 _WAIT_SECONDS = 0.01
 _CONFIRM_SECONDS = 0.1
-_PLAUSIBLE_CONTEXT_BYTES = range(32 << 20, 2 << 30)
 
 _Waiter = asyncio.Future[nvml.CardReading | None]
 
@@ -48,25 +49,26 @@ class CardWatch:
     def __init__(self, card: nvml.Card, engine: Engine, members: Members) -> None:
         self.card = card
         self.own = OwnUse()
-        self._guess_key = f"context-guess/{card.uuid}"  # stored, so that a restart changes no job's charge
-        stored = engine.store.records.get(self._guess_key, b"")
-        self.context_bytes = int(stored) if stored.isdigit() else None  # what the latest context cost
         self.on_replaced: Callable[[Member], None] = lambda member: None
         self._engine = engine
         self._members = members
         self._rows = members.rows_on[card.uuid]
         self._observer = Observer(card, self.own)
+        self._meter = Meter(self.own, engine, members)
+        self._contexts = Contexts(card.uuid, self.own, engine, self._rows)
+        self._kin = Kin()
         self._wanted = asyncio.Event()
         self._survey_wanted = False
         self._questions: list[_Question] = []
         self._waiters: list[_Waiter] = []
         self._hung = False
-        self._shared: tuple[nvml.CardReading | None, int] = None, 0
         self._settled: tuple[object, ...] = ()
         self._agreed: dict[Row, tuple[object, ...]] = {}  # what each gauge was last found to agree with
-        self._unexplained_bytes: int | None = None
-        self._only_opener: tuple[Row, int | None] | None = None
-        self._openers: set[Row] = set()
+
+    @property
+    def context_bytes(self) -> int | None:
+        """What a context most likely costs here."""
+        return self._contexts.guess.size_bytes
 
     async def start(self) -> None:
         spawn(self._run())
@@ -86,8 +88,7 @@ class CardWatch:
 
     def context_allowed(self, row: Row) -> None:
         row.gauge.opening = True
-        self._only_opener = None if self._openers else (row, self._unexplained_bytes)
-        self._openers.add(row)
+        self._contexts.opening(row)
 
     def measure(self, row: Row, contexts: int, ticket: inputs.Ticket | None, created: bool = False) -> None:
         row.gauge.set_contexts(contexts)
@@ -100,8 +101,7 @@ class CardWatch:
         self.look_soon(survey=False)
 
     def row_ended(self, row: Row) -> None:
-        self._openers.discard(row)
-        self._only_opener = None
+        self._contexts.row_ended(row)
         self.look_soon()
 
     def report(self, row: Row) -> None:
@@ -128,7 +128,7 @@ class CardWatch:
     def _abandon(self, questions: list[_Question], waiters: list[_Waiter], cause: str) -> None:
         _wake(waiters, None)
         for question in questions:
-            self._openers.discard(question.row)
+            self._contexts.openers.discard(question.row)
             if question.ticket is not None:
                 cast(Request, question.ticket).refuse(cause)
 
@@ -136,7 +136,8 @@ class CardWatch:
         began_at, before, own_changes = time.monotonic(), self._changes(), self.own.changes
         shims = {row.member.process.pid for row in self._rows.values() if row.member.has_shim}
         with_contexts = {row.member.process.pid for row in self._rows.values() if row.gauge.contexts}
-        looking = in_thread(lambda: self._observer.look(shims, with_contexts, survey))
+        dead = self._engine.rules.lingering(self.card.uuid, began_at) if survey else []
+        looking = in_thread(partial(self._look, shims, with_contexts, dead, survey))
         if not await finishes(looking, HUNG_SECONDS):
             self._hung = True
             questions, waiters = questions + self._questions, waiters + self._waiters
@@ -149,14 +150,16 @@ class CardWatch:
         if error := looking.exception():
             return self._fail(str(error), questions, waiters)
 
-        look, after = looking.result(), self._changes()
+        (look, heirless), after = looking.result(), self._changes()
         quiet = before == after and own_changes == self.own.changes and not self.own.changing
         steady = {row for row, changes in after.items() if before.get(row) == changes}
         self.own.is_listed |= bool(look.own_bytes)
         broker_bytes = self.own.holder_bytes + self.own.ballast_bytes
         if self.own.testing_bytes:
             broker_bytes += min(self.own.testing_bytes, look.own_bytes or 0)
-        self._guess_context(look.reading, broker_bytes, questions, quiet)
+        made = {question.row for question in questions if question.created}
+        if self._contexts.look(look.reading, broker_bytes, made, quiet):
+            self._follow_guess()
         if questions:
             self._charge_importers(look.reading, steady)
         for question in questions:
@@ -166,70 +169,28 @@ class CardWatch:
         self._correct(look.reading, steady, after)
         free_bytes = look.reading.free_bytes
         self._engine.feed(
-            inputs.Sampled(self.card.uuid, began_at, free_bytes, look.seen, broker_bytes, quiet)
+            inputs.Sampled(self.card.uuid, began_at, free_bytes, look.seen, broker_bytes, quiet, heirless)
         )
         _wake(waiters, look.reading)
 
-    def _changes(self) -> dict[Row, int]:
-        return {row: row.cells.changes for row in self._rows.values()}
+    def _look(
+        self, shims: set[int], with_contexts: set[int], dead: list[inputs.Lingering], survey: bool
+    ) -> tuple[Look, frozenset[inputs.Process]]:
+        """Runs in a thread. Also returns those of the dead whose memory nobody can be keeping."""
+        if not survey:
+            return self._observer.look(shims, with_contexts, survey), frozenset()
+        heirless = self._kin.heirless(dead, shims)
+        look = self._observer.look(shims, with_contexts, survey)
+        return look._replace(seen=self._kin.trace(look.seen, shims)), heirless
+
+    def _changes(self) -> dict[Row, tuple[int, ...]]:
+        return {row: self._meter.state(row) for row in self._rows.values()}
 
     def _fail(self, problem: str, questions: list[_Question], waiters: list[_Waiter]) -> None:
         for question in questions:
             self._answer(question, None)
         self._engine.feed(inputs.SampleFailed(self.card.uuid, problem))
         _wake(waiters, None)
-
-    def _overhead(self, row: Row, reading: nvml.CardReading) -> int | None:
-        """None if NVML has no figure, or if a call in flight has made it useless."""
-        if (overhead_bytes := self._overhead_with_imports(row, reading)) is None:
-            return None
-        row.gauge.was_listed, least_bytes = bool(row.gauge.contexts), row.gauge.least_bytes
-        if imported_bytes := row.cells.imported:
-            overhead_bytes = self._without_imports(row, reading, overhead_bytes, imported_bytes)
-        return overhead_bytes if overhead_bytes >= least_bytes else None
-
-    def _without_imports(
-        self, row: Row, reading: nvml.CardReading, overhead_bytes: int, imported_bytes: int
-    ) -> int:
-        """NVML may include one shared buffer and not another, so each is tried by itself, largest first."""
-        rules, least_bytes = self._engine.rules, row.gauge.least_bytes
-        buffers = rules.mapped_buffers(row.member.process, row.gpu)
-        other_bytes = max(0, imported_bytes - sum(buffers.values()))
-        parts = [(min(other_bytes, self._paid_by_others(row, reading)), least_bytes)]
-        left_out = self.own.buffers if self.own.charging.while_exporter_lives is False else set()
-        least_bytes = max(least_bytes, rules.least_context_bytes(row.gpu))  # that one outlasts a restart
-        parts += [(size_bytes, least_bytes) for key, size_bytes in buffers.items() if key not in left_out]
-        for paid_bytes, floor_bytes in sorted(parts, reverse=True):
-            overhead_bytes = without_imports(overhead_bytes, imported_bytes, paid_bytes, floor_bytes)
-        return overhead_bytes
-
-    def _overhead_with_imports(self, row: Row, reading: nvml.CardReading) -> int | None:
-        figures = reading.processes or {}
-        if (figure_bytes := figures.get(row.member.process.pid)) is None:
-            return None
-        figure_bytes -= self._engine.rules.spilled_bytes(row.member.key, row.gpu)
-        usage = row.usage()
-        if self.own.holder_pid not in figures:  # it has died, though we may not have heard yet
-            usage = usage._replace(slab_bytes=0, pooled_bytes=max(usage.pooled_bytes, usage.slab_bytes))
-        return overhead_of(figure_bytes, usage, self.own.charging, row.gauge.least_bytes)
-
-    def _paid_by_others(self, row: Row, reading: nvml.CardReading) -> int:
-        """The most of the row's imports that NVML can have added to it while another pays for them."""
-        if self._shared[0] is not reading:
-            used_bytes = reading.total_bytes - reading.reserved_bytes - reading.free_bytes
-            twice_bytes = max(0, sum(filter(None, (reading.processes or {}).values())) - used_bytes)
-            moved_bytes = 0  # what exporters pay for and NVML shows with their importers instead
-            for other in self._rows.values():
-                if other.gauge.contexts and (rest := self._overhead_with_imports(other, reading)) is not None:
-                    moved_bytes += max(0, other.gauge.least_bytes - rest)
-            self._shared = reading, twice_bytes + moved_bytes
-        paid_bytes = self._shared[1]
-        if self.own.charging.while_exporter_lives or not self.own.holder_pid:
-            buffers = (
-                other.rows.get(row.gpu) for other in self._members.by_process.get(row.member.process, ())
-            )
-            paid_bytes += row.pinned_bytes + sum(r.used_bytes for r in buffers if r and r is not row)
-        return paid_bytes
 
     def _try_to_answer(self, question: _Question, reading: nvml.CardReading, steady: bool) -> None:
         row = question.row
@@ -239,7 +200,9 @@ class CardWatch:
             self._questions.append(question)
             asyncio.get_running_loop().call_later(_WAIT_SECONDS, lambda: self.look_soon(survey=False))
             return
-        overhead_bytes = self._overhead(row, reading) if steady and not row.gauge.opening else None
+        is_new = question.created and row.is_newcomer
+        is_clear = steady and not row.gauge.opening
+        overhead_bytes = self._meter.overhead(row, reading, is_new=is_new) if is_clear else None
         has_figure = (reading.processes or {}).get(row.member.process.pid) is not None
         question.tries += 1
         if overhead_bytes is None and has_figure and row.gauge.contexts and question.tries < _MAX_TRIES:
@@ -250,15 +213,15 @@ class CardWatch:
 
     def _answer(self, question: _Question, overhead_bytes: int | None) -> None:
         row, gauge = question.row, question.row.gauge
-        self._openers.discard(row)
+        self._contexts.openers.discard(row)
         if not gauge.contexts:
             gauge.accept(0)
         elif overhead_bytes is not None:
             gauge.accept(overhead_bytes, created=question.created)
             if question.created and gauge.contexts == 1:
-                self.context_bytes = overhead_bytes
-        elif gauge.overhead_bytes is None and self.context_bytes:
-            gauge.overhead_bytes, gauge.estimated = gauge.contexts * self.context_bytes, True
+                self._contexts.guess.observe(overhead_bytes, is_sure=True)
+        else:
+            gauge.follow(self._contexts.guess)
         self._settled = ()
         event = self._measured(row)
         if question.ticket is not None:
@@ -271,28 +234,36 @@ class CardWatch:
             overhead_bytes += row.pinned_bytes
         return inputs.Measured(row.member.key, row.gpu, overhead_bytes, estimated=row.gauge.estimated)
 
+    def _follow_guess(self) -> None:
+        for row in list(self._rows.values()):
+            is_busy = row.member.gone or row in self._contexts.openers
+            if not is_busy and row.gauge.follow(self._contexts.guess):
+                self.report(row)
+
     def _charge_importers(self, reading: nvml.CardReading, steady: set[Row]) -> None:
         """An exporter measures when it lets go. What an importer pins is charged before it is answered."""
         for row in steady:
             known_bytes = row.gauge.overhead_bytes
             if row.cells.imported and known_bytes and not row.gauge.opening and not row.member.gone:
-                overhead_bytes = self._overhead(row, reading)
+                overhead_bytes = self._meter.overhead(row, reading)
                 if overhead_bytes is not None and overhead_bytes > known_bytes:
                     row.gauge.accept(overhead_bytes)
                     self.report(row)
 
-    def _correct(self, reading: nvml.CardReading, steady: set[Row], changes: dict[Row, int]) -> None:
+    def _correct(
+        self, reading: nvml.CardReading, steady: set[Row], changes: dict[Row, tuple[int, ...]]
+    ) -> None:
         """Finds memory that no hooked call took, and members that have become another program."""
         state = (reading.processes, changes, self.own.changes)
         if self._settled[:-1] == state and self._settled[-1]:
             return
         self._settled = (*state, self._settled[:-1] == state)  # the second look confirms the first
-        asking = {question.row for question in self._questions}
+        asking = {question.row for question in self._questions} | self._contexts.openers
         figures, agreed, self._agreed = reading.processes or {}, self._agreed, {}
         own = self.own.changes, self.own.holder_pid in figures
         for row in steady:
             member, gauge = row.member, row.gauge
-            if member.gone or gauge.opening or not gauge.contexts or row in asking or row in self._openers:
+            if member.gone or gauge.opening or not gauge.contexts or row in asking:
                 continue
             facts = (
                 figures.get(member.process.pid),
@@ -305,7 +276,7 @@ class CardWatch:
             if agreed.get(row) == facts and not (gauge.estimated or row.cells.imported):
                 self._agreed[row] = facts
                 continue
-            had_doubt, overhead_bytes = gauge.is_in_doubt, self._overhead(row, reading)
+            had_doubt, overhead_bytes = gauge.is_in_doubt, self._meter.overhead(row, reading)
             if overhead_bytes is not None and overhead_bytes == gauge.overhead_bytes:
                 self._agreed[row] = facts
             if gauge.confirms(overhead_bytes):
@@ -322,26 +293,6 @@ class CardWatch:
         """The same figures may now mean something else."""
         self._settled = ()
         self.look_soon()
-
-    def _guess_context(
-        self, reading: nvml.CardReading, broker_bytes: int, questions: list[_Question], quiet: bool
-    ) -> None:
-        """With no figure for a process, its context is what the card lost while only it was making one."""
-        figures = reading.processes or {}
-        if self._rows and all(figures.get(row.member.process.pid) for row in self._rows.values()):
-            self._unexplained_bytes = None
-            return
-        known_bytes = broker_bytes + sum(row.used_bytes for row in self._rows.values())
-        self._unexplained_bytes = reading.total_bytes - reading.free_bytes - known_bytes if quiet else None
-        if self._only_opener is None or self._unexplained_bytes is None:
-            return
-        row, before_bytes = self._only_opener
-        made = any(question.row is row and question.created for question in questions)
-        if not made or before_bytes is None or figures.get(row.member.process.pid):
-            return
-        if self._unexplained_bytes - before_bytes in _PLAUSIBLE_CONTEXT_BYTES:
-            self.context_bytes = self._unexplained_bytes - before_bytes
-            self._engine.store.save([instructions.Store(self._guess_key, b"%d" % self.context_bytes)])
 
 
 def _wake(waiters: list[_Waiter], reading: nvml.CardReading | None) -> None:

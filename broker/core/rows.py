@@ -20,6 +20,7 @@ class Member:
     own_pid: int = 0  # what it says that its pid is. Only ever shown to its own job
     has_shim: bool = False  # not only an observer, or a holder of buffers
     connections: int = 0
+    buffer_requests: int = 0  # about shared buffers, which have no row to show that they come and go
     gone: bool = False  # dead, or replaced by exec: it holds nothing that it could give back
     rows: dict[str, "Row"] = field(default_factory=dict)
 
@@ -39,6 +40,7 @@ class Row:
         self.pending_bytes = 0  # of `used`: asked for, and not answered yet
         self.slab_bytes = 0  # of `used`: slabs that a live holder keeps for it
         self.pinned_bytes = 0  # others' slabs that only its attachment keeps on the card
+        self.is_newcomer = False  # NVML did not list its process before its latest context
         self.gauge = Gauge()
 
     @property

@@ -8,17 +8,19 @@ import asyncio
 import contextlib
 import os
 import select
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuquota.broker.host import linux
-from gpuquota.quota.rules.inputs import Process
+from gpuquota.quota.rules.inputs import Lingering, Process
 from gpuquota.quota.tree import mark_of
 
 POLL_SECONDS = 0.2
 _MAX_ANCESTORS = 256
 _MAX_COMMAND_BYTES = 4096
 _MAX_ENVIRONMENT_BYTES = 2 << 20
+_FORKED, _KERNEL_THREAD = 0x40, 0x200000  # PF_FORKNOEXEC and PF_KTHREAD
 
 
 class _Stat(NamedTuple):
@@ -26,15 +28,19 @@ class _Stat(NamedTuple):
     group: int
     started: int  # 0 if hidden from us
     ended: bool
+    name: bytes = b""
+    is_fork: bool = False  # it has not become another program since
 
 
 def _stat(pid: int) -> _Stat | None:
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read(4096).rpartition(b")")[2].split()
+            head, _, tail = file.read(4096).rpartition(b")")
+        fields = tail.split()
         # A process whose first thread has left looks like a zombie, but has more than one thread.
         ended = fields[0] in b"ZX" and int(fields[17]) <= 1
-        return _Stat(int(fields[1]), int(fields[2]), int(fields[19]), ended)
+        is_fork = int(fields[6]) & (_FORKED | _KERNEL_THREAD) == _FORKED
+        return _Stat(int(fields[1]), int(fields[2]), int(fields[19]), ended, head.partition(b"(")[2], is_fork)
     except (OSError, IndexError):
         pass
     try:
@@ -126,22 +132,54 @@ def variable_of(pid: int, name: str) -> str | None:
     return next((value for key, _, value in entries if key == name), None)
 
 
-def _carries(pid: int, token: str) -> bool:
+def marks_of(pid: int) -> tuple[int, ...]:
+    """`mark_of` each job's token that it carries: from its last fork, and from its environment."""
+    marks = []
     with contextlib.suppress(OSError), open(f"/proc/{pid}/limits", "rb") as limits:
-        if b" %d " % mark_of(token) in limits.read():
-            return True
-    return variable_of(pid, "GPUQUOTA_JOB") == token
+        softs = (line.split()[3] for line in limits if line.startswith(b"Max file locks"))
+        marks += [int(soft) for soft in softs if soft.isdigit()]
+    if token := variable_of(pid, "GPUQUOTA_JOB"):
+        marks.append(mark_of(token))
+    return tuple(marks)
+
+
+def has_shim(pid: int) -> bool:
+    """False for another user's process, unless the broker is root."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+        return any(b"/libgpuquota-cuda" in line for line in maps)
+    return False
+
+
+def _stats() -> dict[int, _Stat]:
+    return {int(n): stat for n in os.listdir("/proc") if n.isdigit() and (stat := _stat(int(n)))}
+
+
+def find_heir(dead: Lingering, but: Collection[int]) -> Process | None:
+    """A process that may have been forked by the dead one, and so keep its memory on the card."""
+    ended_seconds = dead.ended_at + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
+    life = range(dead.process.started, int(ended_seconds * os.sysconf("SC_CLK_TCK")) + 2)
+    stats = _stats()
+    for pid, stat in stats.items():
+        if stat.ended or pid in but or pid == dead.process.pid:
+            continue
+        if stat.started in life and uid_of(pid) == dead.uid:
+            # A fork of a process with no shim has no mark, but it has been given a stranger for a parent.
+            parent = stats.get(stat.parent)
+            is_orphan = stat.is_fork and (parent is None or parent.name != stat.name)
+            if is_orphan or mark_of(dead.token) in marks_of(pid):
+                return Process(pid, stat.started)
+    return None
 
 
 def tree(roots: Iterable[Process], uid: int, token: str | None) -> set[Process]:
     """The user's processes among `roots`, their descendants, and orphans that carry the job's token."""
-    stats = {int(n): stat for n in os.listdir("/proc") if n.isdigit() and (stat := _stat(int(n)))}
+    stats = _stats()
     children: dict[int, list[int]] = {}
     for pid, stat in stats.items():
         children.setdefault(stat.parent, []).append(pid)
     pending = [root.pid for root in roots if root.pid in stats and stats[root.pid].started == root.started]
     if token:
-        pending += [p for p in stats if uid_of(p) == uid and _carries(p, token)]
+        pending += [p for p in stats if uid_of(p) == uid and mark_of(token) in marks_of(p)]
     seen = {os.getpid()}
     found = set()
     while pending:

@@ -13,6 +13,8 @@ from gpuquota.quota import wire
 from gpuquota.quota.errors import DeviceFull, Error, QuotaExceeded
 from gpuquota.quota.sizes import format_bytes
 
+_REPORT_SECONDS = 2.0  # the end of a job does not wait longer for a slow broker
+
 
 class NoSlab(Exception):
     """This kind of slab cannot be had, and another may be."""
@@ -40,6 +42,8 @@ class Account:
         self._row_index = 0
         self._used_bytes = 0
         self._pooled_bytes = 0
+        self.has_context = False  # one that the job pays for
+        self._told_of_context: bool | None = False  # None: the broker has allowed one, and expects news
         self._writing = threading.RLock()
         self._tags = itertools.count(1)
         self._owed: set[Receipt] = set()  # let go of, and no broker has confirmed it
@@ -51,10 +55,31 @@ class Account:
         for receipt in list(self._owed):
             session.wait(self._return(receipt))
             self._owed.discard(receipt)
+        if self._told_of_context != self.has_context:
+            self._report_context(session)
 
     def is_behind(self, session: Session) -> bool:
         """Whether that session's broker may count more than this process holds."""
-        return bool(self._owed) or self._session not in (None, session)
+        is_told = self._told_of_context == self.has_context
+        return bool(self._owed) or self._session not in (None, session) or not is_told
+
+    def ask_for_context(self, block_bytes: int) -> None:
+        """`made_context` must follow, or else `open`."""
+        assert self._session is not None
+        self._told_of_context = None
+        answer = self._session.ask(wire.Kind.CONTEXT, **self._where())
+        if not answer.is_ok:
+            self._told_of_context = False
+            raise _denial(answer, block_bytes)
+
+    def made_context(self, block_bytes: int) -> None:
+        """Raises if it does not fit."""
+        assert self._session is not None
+        self.has_context = True
+        answer = self._session.ask(wire.Kind.MEASURE, count=1, flags=wire.Flag.CREATED, **self._where())
+        self._told_of_context = True
+        if not answer.is_ok:
+            raise _denial(answer, block_bytes)
 
     @contextlib.contextmanager
     def charge(self, size_bytes: int, block_bytes: int, *, quiet: bool = False) -> Iterator[None]:
@@ -119,9 +144,16 @@ class Account:
         with self._writing:
             self._row.stranded, self._row.idle = stranded_bytes, idle_bytes
 
+    def _report_context(self, session: Session) -> None:
+        self._told_of_context = None
+        with contextlib.suppress(TimeoutError):
+            session.submit(wire.Kind.MEASURE, count=self.has_context, **self._where()).result(_REPORT_SECONDS)
+            self._told_of_context = self.has_context
+
     def _open_row(self, session: Session) -> None:
         flags = wire.Flag.RESUMED if self._session else 0
-        answer = session.ask(wire.Kind.OPEN, gpu=self._gpu, flags=flags, size=self._used_bytes)
+        held: dict[str, Any] = {"size": self._used_bytes, "count": self.has_context}
+        answer = session.ask(wire.Kind.OPEN, gpu=self._gpu, flags=flags, **held)
         if not answer.is_ok:
             raise Error(answer.cause)
         with self._writing:

@@ -11,6 +11,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from gpuquota import pins
+from gpuquota.clients.buffers import contexts
 from gpuquota.quota.errors import Error, InvalidValue
 
 LEGACY_STREAM = 1
@@ -139,6 +140,20 @@ class Device:
             if self._primary is not None:
                 self._primary = None
                 _lets_go(cuda.cuDevicePrimaryCtxRelease, self._device)
+                contexts.let_go(self.uuid_bytes, self)
+
+    @property
+    def pays_for_context(self) -> bool:
+        return contexts.pays(self.uuid_bytes, self)
+
+    def lacks_context(self, stream: int | None) -> bool:
+        """Whether `entered` would make one that only the job of these buffers can pay for."""
+        if self._primary is not None or (stream is not None and stream > _PER_THREAD_STREAM):
+            return False
+        if (current := self._current()) and self._push_if_ours(current):
+            cuda.cuCtxPopCurrent()
+            return False
+        return contexts.would_be_ours(self._is_primary_active())
 
     @contextlib.contextmanager
     def entered(self, stream: int | None = None, fallback: int | None = None) -> Iterator[int]:
@@ -149,7 +164,7 @@ class Device:
         else:
             usable = (c for c in (self._current(), fallback) if c and self._push_if_ours(c))
             if not (context := next(usable, 0)):
-                context = self._retain_primary()
+                context = self.retain_primary()
                 _call(cuda.cuCtxPushCurrent, context)
         try:
             with _beside_capture():
@@ -159,13 +174,12 @@ class Device:
 
     def finish_work(self, context: int, *, must_succeed: bool = False) -> None:
         """Waits for every context that may have used memory which was allocated in `context`."""
-        contexts = {context, self._current()}
-        status, _, is_active = cuda.cuDevicePrimaryCtxGetState(self._device)
+        used = {context, self._current()}
         with contextlib.ExitStack() as undo:
-            if not status and is_active:
-                contexts.add(int(_call(cuda.cuDevicePrimaryCtxRetain, self._device)))
+            if self._is_primary_active():
+                used.add(int(_call(cuda.cuDevicePrimaryCtxRetain, self._device)))
                 undo.callback(_lets_go, cuda.cuDevicePrimaryCtxRelease, self._device)
-            for each in contexts:
+            for each in used:
                 if each and self._push_if_ours(each):
                     # A kernel's failure is otherwise for the program's own next call to find.
                     (status,) = cuda.cuCtxSynchronize()
@@ -235,11 +249,17 @@ class Device:
 
         return address, release
 
-    def _retain_primary(self) -> int:
+    def retain_primary(self) -> int:
         with self._retaining:
             if self._primary is None:
+                is_ours = contexts.would_be_ours(self._is_primary_active())
                 self._primary = int(_call(cuda.cuDevicePrimaryCtxRetain, self._device))
+                contexts.keep(self.uuid_bytes, self, is_ours)
             return self._primary
+
+    def _is_primary_active(self) -> bool:
+        status, _, is_active = cuda.cuDevicePrimaryCtxGetState(self._device)
+        return bool(not status and is_active)
 
     @staticmethod
     def _current() -> int:

@@ -91,7 +91,7 @@ class Heap:
     def allocate(self, uuid: str, size_bytes: int, stream: int | None) -> Block:
         """A block that is ready for work on `stream`, or with none, for any work."""
         with self._locked():
-            arena = self._arena(uuid)
+            arena = self._arena(uuid, stream, size_bytes)
             taken_bytes = _round_up(size_bytes, ALIGNMENT_BYTES)
             with arena.device.entered(stream) as context:
                 slab, address, events = self._place(arena, taken_bytes, size_bytes, context)
@@ -108,7 +108,7 @@ class Heap:
     def open_shared(self, uuid: str, wanted: Wanted, stream: int | None) -> tuple[Block, Use]:
         """A new one is zeroed here, as its holder has no context."""
         with self._locked():
-            arena = self._arena(uuid)
+            arena = self._arena(uuid, stream, wanted.size_bytes or 1)
             arena.visitors += 1
         try:
             with arena.device.entered(stream) as context, contextlib.ExitStack() as undo:
@@ -162,11 +162,41 @@ class Heap:
             self._uses.end(use)
         return is_gone
 
-    def _arena(self, uuid: str) -> _Arena:
+    def _arena(self, uuid: str, stream: int | None, asked_bytes: int) -> _Arena:
+        """With a context for `stream`."""
         if uuid not in self._arenas:
             device = Device(uuid)
             self._arenas[uuid] = _Arena(device, Account(device.uuid_bytes))
-        return self._arenas[uuid]
+        arena = self._arenas[uuid]
+        if arena.device.lacks_context(stream):
+            self._link.persist(partial(self._make_context, arena, asked_bytes), self._patience_seconds)
+        return arena
+
+    @staticmethod
+    def _make_context(arena: _Arena, asked_bytes: int, session: Session) -> None:
+        account, device = arena.account, arena.device
+        account.open(session)
+        account.ask_for_context(asked_bytes)
+        try:
+            device.retain_primary()
+            if device.pays_for_context:
+                account.made_context(asked_bytes)
+            else:  # another thread has made it meanwhile
+                account.open(session)
+        except BaseException:
+            device.close()
+            account.has_context = False
+            with contextlib.suppress(Error):  # then the next broker is told
+                account.open(session)
+            raise
+
+    def _note_contexts(self) -> None:
+        """For one that has ended, or that another job of this process has left to this one."""
+        for arena in self._arenas.values():
+            if arena.account.has_context != arena.device.pays_for_context:
+                arena.account.has_context = arena.device.pays_for_context
+                with contextlib.suppress(Error):
+                    arena.account.open(self._link.session(start=False))
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -189,6 +219,7 @@ class Heap:
             except DriverError:
                 failed.append(block)  # work may still use it, so it waits for the next try
         self._freed.extend(failed)
+        self._note_contexts()
         for arena in self._arenas.values():
             self._drain(arena, wait=False)
 
@@ -316,6 +347,12 @@ class Heap:
                 arena.account.open(session)
 
     def _shut_down(self) -> None:
+        for arena in self._arenas.values():
+            arena.device.close()
+        self._note_contexts()
+        for heap in list(_HEAPS):
+            if heap is not self and not heap.is_inherited:
+                heap._janitor.put(heap.settle)
         session = self._link.current
         is_behind = session is not None and (
             session.is_broken()
@@ -323,8 +360,6 @@ class Heap:
             or any(arena.account.is_behind(session) for arena in self._arenas.values())
         )
         self._link.close()
-        for arena in self._arenas.values():
-            arena.device.close()
         if is_behind:  # the broker would keep the job, and what it last heard of, until the process ends
             self._janitor.put(self._link.resume_once)
         self._janitor.put(None)

@@ -29,7 +29,7 @@ _FRAME_BYTES = ctypes.sizeof(wire.Frame)
 _RETRY_SECONDS = 0.2
 _LAST_TRIES = 3
 # Credit may wait for a borrower to give back, and a slab for the holder's start and the self-test.
-_SLOW_SECONDS = {wire.Kind.CREDIT: 10, wire.Kind.SLAB: 60, wire.Kind.SHARE: 60}
+_SLOW_SECONDS = {wire.Kind.CONTEXT: 10, wire.Kind.CREDIT: 10, wire.Kind.SLAB: 60, wire.Kind.SHARE: 60}
 _THREAD = threading.local()
 
 Result = TypeVar("Result")

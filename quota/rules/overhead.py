@@ -6,7 +6,13 @@ in flight makes the overhead look too small, though never too large.
 """
 
 from dataclasses import dataclass
+from statistics import median_low
 from typing import NamedTuple
+
+PLAUSIBLE_CONTEXT_BYTES = range(32 << 20, 2 << 30)
+_USUAL_CONTEXT_BYTES = 640 << 20  # at most. Reported costs run from about 100 to 555 MiB
+_AGREEMENT_BYTES = 16 << 20
+_KEPT_OBSERVATIONS = 5
 
 
 class Usage(NamedTuple):
@@ -17,6 +23,11 @@ class Usage(NamedTuple):
     unseen_bytes: int
     pooled_bytes: int
     imported_bytes: int
+
+    @property
+    def orphaned_bytes(self) -> int:
+        """Slabs whose holder has ended."""
+        return max(0, min(self.pooled_bytes, self.used_bytes) - self.slab_bytes)
 
 
 class Charging(NamedTuple):
@@ -31,7 +42,7 @@ def overhead_of(figure_bytes: int, usage: Usage, charging: Charging, least_bytes
 
     Other imported memory stays in: see `without_imports`.
     """
-    orphaned_bytes = max(0, min(usage.pooled_bytes, usage.used_bytes) - usage.slab_bytes)
+    orphaned_bytes = usage.orphaned_bytes
     private_bytes = max(0, usage.used_bytes - usage.unseen_bytes - usage.slab_bytes - orphaned_bytes)
     overhead_bytes = figure_bytes - private_bytes
     shared = tuple(zip((usage.slab_bytes, orphaned_bytes), charging, strict=True))
@@ -46,6 +57,41 @@ def without_imports(overhead_bytes: int, imported_bytes: int, paid_bytes: int, l
     """Imports come off only as far as another pays for them. One whose exporter has let go is charged."""
     rest_bytes = overhead_bytes - min(imported_bytes, paid_bytes)
     return rest_bytes if rest_bytes >= least_bytes else overhead_bytes
+
+
+@dataclass(slots=True)
+class ContextGuess:
+    """A context's cost, from what the card lost while each of the last few was made.
+
+    A neighbour that allocates or frees meanwhile spoils an observation, so no single one is final.
+    """
+
+    observed: list[int]
+
+    @property
+    def size_bytes(self) -> int | None:
+        if not self.observed:
+            return None
+        size_bytes = median_low(self.observed)
+        return size_bytes if size_bytes <= _USUAL_CONTEXT_BYTES or self.is_confirmed else None
+
+    @property
+    def is_confirmed(self) -> bool:
+        middle_bytes = median_low(self.observed or [0])
+        return sum(abs(each - middle_bytes) <= _AGREEMENT_BYTES for each in self.observed) > 1
+
+    def observe(self, size_bytes: int, *, is_sure: bool = False) -> None:
+        """It is sure if no neighbour can have had a part in it."""
+        if size_bytes in PLAUSIBLE_CONTEXT_BYTES:
+            self.observed = (
+                [size_bytes] * 2 if is_sure else [*self.observed, size_bytes][-_KEPT_OBSERVATIONS:]
+            )
+
+    def bound(self, most_bytes: int) -> None:
+        """The card has room for no larger contexts than this."""
+        is_news = most_bytes < (self.size_bytes or _USUAL_CONTEXT_BYTES)
+        if is_news and most_bytes in PLAUSIBLE_CONTEXT_BYTES:
+            self.observed = [each for each in self.observed if each < most_bytes] + [most_bytes]
 
 
 @dataclass(slots=True)
@@ -65,6 +111,22 @@ class Gauge:
     def least_bytes(self) -> int:
         """Less than its first context took can only be a call in flight."""
         return max(1, self._context_bytes) if self.contexts else 0
+
+    @property
+    def is_guessed(self) -> bool:
+        return bool(self.contexts) and (self.estimated or self.overhead_bytes is None)
+
+    def follow(self, guess: ContextGuess) -> bool:
+        """Whether the guess changes its figure. A job that runs is charged more only on firm evidence."""
+        if not (self.is_guessed and (each_bytes := guess.size_bytes)):
+            return False
+        new_bytes = self.contexts * each_bytes
+        if self.overhead_bytes and (
+            new_bytes == self.overhead_bytes or (new_bytes > self.overhead_bytes and not guess.is_confirmed)
+        ):
+            return False
+        self.overhead_bytes, self.estimated = new_bytes, True
+        return True
 
     def set_contexts(self, contexts: int) -> None:
         if contexts != self.contexts:

@@ -1,14 +1,15 @@
 """What the cards themselves say: unmanaged memory, and when a dead process's memory is back."""
 
 from gpuquota.quota.rules import inputs as on
-from gpuquota.quota.rules.jobs import idle, lifecycle, members
-from gpuquota.quota.rules.memory import buffers, credit
+from gpuquota.quota.rules.jobs import idle, lifecycle, members, outsiders
+from gpuquota.quota.rules.memory import allowance, buffers, credit
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Account, Card, Job, Unmanaged
+from gpuquota.quota.rules.state.model import Account, Card, Job
 from gpuquota.quota.rules.state.tuning import (
     BUSY_SAMPLES,
     DOUBT_SECONDS,
     LEAVE_SECONDS,
+    LINGER_SECONDS,
     NOISE_BYTES,
     POLL_GAP_SECONDS,
     POLL_SECONDS,
@@ -25,19 +26,25 @@ def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
     listed = {seen.pid: seen for seen in event.processes}
     unexplained_bytes = _unexplained_bytes(ledger, card, event, listed)
 
-    unmanaged, with_buffers = _unmanaged(ledger, card, listed)
-    # A process that cannot be seen from here may be a member under its pid in another namespace.
-    certain = [seen for seen in unmanaged if seen.started is not None and seen.pid not in with_buffers]
-    certain_bytes = min(sum(seen.used_bytes or 0 for seen in certain), card.used_bytes)
-    unmanaged_bytes = max(certain_bytes, min(unexplained_bytes, certain_bytes + card.unlisted_bytes))
-    relieved = _release_remains(ledger, card, listed, unexplained_bytes - unmanaged_bytes)
-    card.unmanaged_bytes = max(unmanaged_bytes, unexplained_bytes - _remains_bytes(card))
-    card.unlisted_bytes = card.unmanaged_bytes - certain_bytes
-    _note_unmanaged(card, unmanaged)
+    found = outsiders.find(ledger, card, listed, unexplained_bytes)
+    outsiders.without_imports(card, found, unexplained_bytes, event.quiet)
+    exact_bytes = min(sum(each.least_bytes for each in found if each.is_exact), card.used_bytes)
+    certain_bytes = max(exact_bytes, min(sum(each.least_bytes for each in found), unexplained_bytes))
+    outside_bytes = max(certain_bytes, min(unexplained_bytes, certain_bytes + card.unlisted_bytes))
+    relieved = _release_remains(ledger, card, listed, unexplained_bytes - outside_bytes, event.heirless)
+    outside_bytes = max(outside_bytes, unexplained_bytes - _remains_bytes(card))
+    uncapped_bytes = sum(each.own_bytes or 0 for each in found if each.job)
+    card.unmanaged_bytes = max(0, outside_bytes - uncapped_bytes)
+    card.unlisted_bytes = min(outside_bytes - certain_bytes, card.unmanaged_bytes)
+    outsiders.charge(ledger, card, found)
+    outsiders.note_unmanaged(card, found)
 
     for job in relieved:
-        lifecycle.tidy(ledger, job)
+        if job.key in ledger.jobs:
+            lifecycle.tidy(ledger, job)
     for share in list(card.shares):
+        if allowance.fit(ledger, share):
+            credit.collect(ledger, share)
         # Unspent credit would keep the ballast small, or make other borrowers' free memory look small.
         if share.ballast or (share in ledger.borrowers and (len(card.may_borrow) > 1 or share.job.quotas)):
             credit.collect(ledger, share)
@@ -58,9 +65,14 @@ def failed(ledger: Ledger, card: Card, event: on.SampleFailed) -> None:
         share.idle_since = None
     # No sample will ever show it back, and nobody is admitted here before one has counted it again.
     card.unmanaged_bytes += _remains_bytes(card)
-    for job in _release_remains(ledger, card, {}, 0):
+    for job in _release_remains(ledger, card, {}, 0, frozenset()):
         lifecycle.tidy(ledger, job)
     ledger.unsettled = True
+
+
+def lingering(card: Card, now: float) -> list[on.Lingering]:
+    old = (remains for remains in card.remains if now >= remains.since + LINGER_SECONDS)
+    return [on.Lingering(r.process, r.since, r.share.job.user.uid, r.share.job.token) for r in old]
 
 
 def poll(ledger: Ledger) -> None:
@@ -82,7 +94,7 @@ def _plan_poll(ledger: Ledger, card: Card) -> None:
 
 
 def _unexplained_bytes(ledger: Ledger, card: Card, event: on.Sampled, listed: dict[int, on.Seen]) -> int:
-    """What is on the card and belongs to no live member, nor to the broker."""
+    """What is on the card and belongs to neither the broker nor a live member that reports its use."""
     likely_bytes = most_bytes = doubtful_bytes = 0
     quiet = event.quiet
     if card.spilled_at >= event.began_at:  # guests have no rows to show that they have moved
@@ -90,7 +102,7 @@ def _unexplained_bytes(ledger: Ledger, card: Card, event: on.Sampled, listed: di
     card.unspilled_bytes = 0
     for share in card.shares:
         ledger.used_bytes(share)
-        for account in share.active:
+        for account in (account for account in share.active if account.member.role != "uncapped"):
             resident_bytes = account.reading.used + account.overhead_bytes
             seen = listed.get(account.member.process.pid)
             if not account.has_row and seen and seen.used_bytes:
@@ -103,7 +115,7 @@ def _unexplained_bytes(ledger: Ledger, card: Card, event: on.Sampled, listed: di
     likely_bytes, most_bytes = likely_bytes + settled_bytes, most_bytes + card.shared_bytes
     quiet &= settled_bytes == card.shared_bytes
     others_bytes = card.usable_bytes - event.free_bytes - event.broker_bytes
-    before_bytes = card.unmanaged_bytes + _remains_bytes(card)
+    before_bytes = card.unmanaged_bytes + _remains_bytes(card) + outsiders.charged_bytes(card)
     estimate_bytes = _allow_for_doubt(ledger, card, before_bytes, others_bytes - likely_bytes, doubtful_bytes)
     if quiet:
         card.estimates.clear()
@@ -138,38 +150,31 @@ def _allow_for_doubt(
     return estimate_bytes
 
 
-def _unmanaged(ledger: Ledger, card: Card, listed: dict[int, on.Seen]) -> tuple[list[on.Seen], set[int]]:
-    """The listed processes that no job pays for, and the pids of those whose buffers one does pay for."""
-    present = [account.member for share in card.shares for account in share.active]
-    ours = {member.process.pid for member in present if member.role == "cuda"}
-    ours |= {
-        r.process.pid for r in card.remains if (seen := listed.get(r.process.pid)) and _is(seen, r.process)
-    }
-    with_buffers = {member.process.pid for member in present if member.role == "buffers"}
-    with_buffers |= {member.process.pid for buffer in card.buffers for member, _ in buffer.uses}
-    return [seen for pid, seen in listed.items() if pid not in ours], with_buffers
-
-
-def _is(seen: on.Seen, process: on.Process) -> bool:
-    return seen.pid == process.pid and seen.started in (None, process.started)
-
-
 def _remains_bytes(card: Card) -> int:
     return sum(remains.size_bytes for remains in card.remains)
 
 
-def _release_remains(ledger: Ledger, card: Card, listed: dict[int, on.Seen], left_bytes: int) -> list[Job]:
-    """Puts `left_bytes` down to the dead: first to those that NVML still lists, then to the oldest."""
+def _release_remains(
+    ledger: Ledger, card: Card, listed: dict[int, on.Seen], left_bytes: int, heirless: frozenset[on.Process]
+) -> list[Job]:
+    """Puts `left_bytes` down to the dead: first to those that NVML still lists, then to the oldest.
+
+    It may as well be a neighbour's growth, so none of it goes to one whose memory nobody could be keeping.
+    """
     relieved: dict[Job, None] = {}
     figures = {
         remains: seen.used_bytes or 0
         for remains in card.remains
-        if (seen := listed.get(remains.process.pid)) and _is(seen, remains.process)
+        if (seen := listed.get(remains.process.pid))
+        and seen.may_be(remains.process)
+        # One that has become another program lives on, and the figure is that one's.
+        and not (seen.started is not None and remains.process in heirless)
     }
     for remains in sorted(card.remains, key=lambda remains: remains not in figures):
         if remains.since > card.sampled_at:
             continue
-        kept_bytes = min(remains.size_bytes, max(left_bytes, figures.get(remains, 0)))
+        may_be_kept = remains in figures or remains.process not in heirless
+        kept_bytes = min(remains.size_bytes, max(left_bytes, figures.get(remains, 0))) if may_be_kept else 0
         if kept_bytes < NOISE_BYTES:
             kept_bytes = 0
         left_bytes -= kept_bytes
@@ -186,14 +191,3 @@ def _release_remains(ledger: Ledger, card: Card, listed: dict[int, on.Seen], lef
             credit.collect(ledger, share)
         relieved[share.job] = ledger.unsaved[share.job] = None
     return list(relieved)
-
-
-def _note_unmanaged(card: Card, unmanaged: list[on.Seen]) -> None:
-    before, card.unmanaged = card.unmanaged, {}
-    for seen in unmanaged:
-        if seen.started is None and (seen.used_bytes or 1) > card.unlisted_bytes:
-            continue  # the members explain its memory, so it is one of them
-        known = before.get(seen.pid)
-        process = known if known and known.seen.started == seen.started else Unmanaged(seen)
-        process.seen = seen
-        card.unmanaged[seen.pid] = process

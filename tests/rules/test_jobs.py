@@ -78,8 +78,7 @@ def test_who_gets_pools(world, variables, outcome, expected):
 def test_buffers_count_against_their_job_and_the_callers_context_does_not(world):
     runner = world.run("4GiB", runs_command=False)
     caller = Process(world, "user0", role="buffers", job=runner.request.token)
-    assert caller.context()
-    caller.measured.clear()
+    caller.overhead[world.uuid(0)] = 256 * MiB  # of its own making
     assert caller.alloc(4 * GiB) and caller.alloc(1) is False
     caller.hang_up()
     assert world.ask(say.GetUsage(runner.request.token)).job.gpus[0].used_bytes == 4 * GiB

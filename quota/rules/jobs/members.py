@@ -5,10 +5,10 @@ from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.jobs import lifecycle, placement
-from gpuquota.quota.rules.memory import buffers, credit, demands, spill, unstored
+from gpuquota.quota.rules.memory import allowance, buffers, credit, demands, spill, unstored
 from gpuquota.quota.rules.state import entries, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Account, Demand, Job, Member, Share, Waiter
+from gpuquota.quota.rules.state.model import Account, Card, Demand, Job, Member, Role, Share, Waiter
 from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, MAX_CONTEXT_BYTES
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import message, printable
@@ -48,12 +48,19 @@ def account_of(member: Member, share: Share) -> Account:
     return member.accounts[share.card.uuid]
 
 
+def accounts_of(ledger: Ledger, process: on.Process, card: Card, role: Role) -> list[Account]:
+    """Those with which the process uses the card."""
+    members = (who for who in ledger.watched.get(process, ()) if isinstance(who, Member) and who.role == role)
+    accounts = (member.accounts[card.uuid] for member in members if card.uuid in member.accounts)
+    return [account for account in accounts if account in account.share.active]
+
+
 def _resume(ledger: Ledger, account: Account, event: on.Open) -> None:
     share, card = account.share, account.share.card
     account.contexts = event.contexts
     account.expected.clear()
     if event.used_bytes or event.contexts:
-        _adopt(ledger, account)
+        adopt(ledger, account)
         spare_bytes = max(0, min(room.on_card(share.job, card), room.in_quotas(share.job)))
         room_bytes = share.claim_bytes - share.charged_bytes + spare_bytes
         more_bytes = max(0, event.used_bytes - account.counted_bytes)
@@ -66,16 +73,40 @@ def _resume(ledger: Ledger, account: Account, event: on.Open) -> None:
     ledger.unsettled = True
 
 
-def _adopt(ledger: Ledger, account: Account) -> None:
+def adopt(ledger: Ledger, account: Account) -> None:
     """It is on the card, admitted or not. Its job gets its request as soon as there is room."""
     share = account.share
     share.active[account] = None
+    _take_over(ledger, account)
     if not share.admitted:
         for waiter in [waiter for waiter in share.job.waiters if not waiter.reserves]:
             if waiter.cards == [share.card]:
                 lifecycle.dequeue(ledger, waiter)
         lifecycle.admit(ledger, share, 0)
         ledger.unsettled = True
+
+
+def _take_over(ledger: Ledger, account: Account) -> None:
+    """A process that passed for uncapped has a shim after all, whose account will have all its memory."""
+    card = account.share.card
+    if account.member.role == "cuda":
+        for uncapped in accounts_of(ledger, account.member.process, card, "uncapped"):
+            card.unmanaged_bytes += uncapped.overhead_bytes  # until then
+            dismiss(ledger, uncapped)
+
+
+def dismiss(ledger: Ledger, account: Account) -> None:
+    """Ends an uncapped process's charge on one card."""
+    member = account.member
+    ledger.note_peak(account)
+    account.contexts = account.overhead_bytes = 0
+    del account.share.active[account]
+    ledger.update(account)
+    if account.share.frozen:
+        credit.collect(ledger, account.share)
+    if not any(each in each.share.active for each in member.accounts.values()):
+        _remove(ledger, member)
+    lifecycle.tidy(ledger, member.job)
 
 
 def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
@@ -95,7 +126,12 @@ def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
 
     if account not in share.active:
         share.active[account] = ledger.unsaved[account.member] = ledger.unshown[share] = None
+        _take_over(ledger, account)
     demands.add(ledger, demand)
+    if account.member.role == "buffers":
+        if demand.total_bytes is None:
+            credit.collect_borrowed(ledger)
+        allowance.fit(ledger, share)
     if share.admitted:
         demands.serve(ledger, demand)
     elif not any(waiter.cards == [share.card] and not waiter.reserves for waiter in job.waiters):
@@ -120,8 +156,10 @@ def measured(ledger: Ledger, event: on.Measured) -> None:
     account.overhead_bytes = _overhead_bytes(account, event.overhead_bytes)
     account.touched_at = ledger.now
     if account.contexts or account.overhead_bytes:
-        _adopt(ledger, account)
+        adopt(ledger, account)
     ledger.update(account)
+    if account.member.role == "buffers":
+        allowance.fit(ledger, share)
 
     cost_bytes = account.overhead_bytes - before_bytes
     is_exact = event.created and not account.estimated
@@ -152,10 +190,13 @@ def _firm_bytes(share: Share) -> int:
 
 def _overhead_bytes(account: Account, figure_bytes: int | None) -> int:
     share = account.share
-    if account.member.role != "cuda":
+    is_api = account.member.role == "buffers"
+    if account.member.role == "observer" or (is_api and not account.contexts):
         return 0
     if figure_bytes is not None:
         return min(max(0, figure_bytes), share.card.usable_bytes)
+    if is_api:
+        return account.overhead_bytes or share.card.likely_context_bytes
     each_bytes = share.card.context_bytes or min(CONTEXT_GUESS_BYTES, share.limit_bytes // 2)
     return min(account.contexts * each_bytes, share.limit_bytes)
 
@@ -211,7 +252,8 @@ def disconnected(ledger: Ledger, event: on.Disconnected) -> None:
 
 
 def _holds_any(ledger: Ledger, member: Member) -> bool:
-    return bool(member.uses) or any(ledger.read(account).used for account in member.accounts.values())
+    accounts = member.accounts.values()
+    return bool(member.uses) or any(account.contexts or ledger.read(account).used for account in accounts)
 
 
 def died(ledger: Ledger, event: on.Died) -> None:
