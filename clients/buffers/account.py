@@ -3,17 +3,21 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from gpuquota.clients.buffers.driver import DriverOutOfMemory
 from gpuquota.clients.buffers.link import Answer, Session
 from gpuquota.quota import wire
 from gpuquota.quota.errors import DeviceFull, Error, QuotaExceeded
 from gpuquota.quota.sizes import format_bytes
 
 _REPORT_SECONDS = 2.0  # the end of a job does not wait longer for a slow broker
+_FIRST_ROOM_BYTES = 16 << 20
+
+Made = TypeVar("Made")
 
 
 class NoSlab(Exception):
@@ -44,6 +48,7 @@ class Account:
         self._pooled_bytes = 0
         self.has_context = False  # one that the job pays for
         self._told_of_context: bool | None = False  # None: the broker has allowed one, and expects news
+        self._has_ballast = False
         self._writing = threading.RLock()
         self._tags = itertools.count(1)
         self._owed: set[Receipt] = set()  # let go of, and no broker has confirmed it
@@ -101,6 +106,30 @@ class Account:
             raise
         self._row.peak = max(self._row.peak, self._used_bytes)
 
+    @contextlib.contextmanager
+    def in_room(self, make: Callable[[], Made]) -> Iterator[Made]:
+        """Calls `make` until the job's own ballast is not in its way. That stays aside for the body."""
+        room_bytes, has_more = 0, self._has_ballast
+        try:
+            while True:
+                try:
+                    made = make()
+                    break
+                except DriverOutOfMemory:
+                    if not has_more:
+                        raise
+                room_bytes = 2 * room_bytes or _FIRST_ROOM_BYTES
+                has_more = self._ask_for_room(room_bytes)
+            yield made
+        finally:
+            if room_bytes:
+                with contextlib.suppress(Error):  # then it ends with the link
+                    self._ask_for_room(0)
+
+    def _ask_for_room(self, size_bytes: int) -> bool:
+        assert self._session is not None
+        return self._session.ask(wire.Kind.ROOM, size=size_bytes, **self._where()).is_ok
+
     def buy(self, size_bytes: int, block_bytes: int, *, virtual: bool) -> tuple[Receipt, Answer]:
         """Charges for a slab of the broker's, and asks for it.
 
@@ -156,6 +185,7 @@ class Account:
         answer = session.ask(wire.Kind.OPEN, gpu=self._gpu, flags=flags, **held)
         if not answer.is_ok:
             raise Error(answer.cause)
+        self._has_ballast = bool(answer.frame.flags & wire.Flag.BALLAST)
         with self._writing:
             old, self._row = self._row, session.page.rows[answer.frame.row]
             self._row.peak, self._row.stranded, self._row.idle = old.peak, old.stranded, old.idle

@@ -153,7 +153,7 @@ class Device:
         if (current := self._current()) and self._push_if_ours(current):
             cuda.cuCtxPopCurrent()
             return False
-        return contexts.would_be_ours(self._is_primary_active())
+        return contexts.would_be_ours(_is_primary_active(self._device))
 
     @contextlib.contextmanager
     def entered(self, stream: int | None = None, fallback: int | None = None) -> Iterator[int]:
@@ -176,15 +176,16 @@ class Device:
         """Waits for every context that may have used memory which was allocated in `context`."""
         used = {context, self._current()}
         with contextlib.ExitStack() as undo:
-            if self._is_primary_active():
-                used.add(int(_call(cuda.cuDevicePrimaryCtxRetain, self._device)))
-                undo.callback(_lets_go, cuda.cuDevicePrimaryCtxRelease, self._device)
+            for ordinal in range(_call(cuda.cuDeviceGetCount)):  # another GPU may be copying from it
+                if _is_primary_active(device := _call(cuda.cuDeviceGet, ordinal)):
+                    used.add(int(_call(cuda.cuDevicePrimaryCtxRetain, device)))
+                    undo.callback(_lets_go, cuda.cuDevicePrimaryCtxRelease, device)
             for each in used:
-                if each and self._push_if_ours(each):
+                if each and not cuda.cuCtxPushCurrent(each)[0]:
                     # A kernel's failure is otherwise for the program's own next call to find.
-                    (status,) = cuda.cuCtxSynchronize()
+                    is_ours, (status,) = self._is_current_ours(), cuda.cuCtxSynchronize()
                     cuda.cuCtxPopCurrent()
-                    if status and must_succeed:
+                    if status and is_ours and must_succeed:
                         raise DriverError(f"the work on the GPU failed with {status.name}")
 
     def granularity_bytes(self) -> int:
@@ -252,14 +253,10 @@ class Device:
     def retain_primary(self) -> int:
         with self._retaining:
             if self._primary is None:
-                is_ours = contexts.would_be_ours(self._is_primary_active())
+                is_ours = contexts.would_be_ours(_is_primary_active(self._device))
                 self._primary = int(_call(cuda.cuDevicePrimaryCtxRetain, self._device))
                 contexts.keep(self.uuid_bytes, self, is_ours)
             return self._primary
-
-    def _is_primary_active(self) -> bool:
-        status, _, is_active = cuda.cuDevicePrimaryCtxGetState(self._device)
-        return bool(not status and is_active)
 
     @staticmethod
     def _current() -> int:
@@ -270,11 +267,19 @@ class Device:
         """Not if it is on another GPU, or has been destroyed."""
         if cuda.cuCtxPushCurrent(context)[0]:
             return False
-        status, device = cuda.cuCtxGetDevice()
-        if not status and int(device) == int(self._device):
+        if self._is_current_ours():
             return True
         cuda.cuCtxPopCurrent()
         return False
+
+    def _is_current_ours(self) -> bool:
+        status, device = cuda.cuCtxGetDevice()
+        return bool(not status and int(device) == int(self._device))
+
+
+def _is_primary_active(device: Any) -> bool:
+    status, _, is_active = cuda.cuDevicePrimaryCtxGetState(device)
+    return bool(not status and is_active)
 
 
 def _by_descriptor() -> Any:

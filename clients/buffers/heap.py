@@ -178,11 +178,11 @@ class Heap:
         account.open(session)
         account.ask_for_context(asked_bytes)
         try:
-            device.retain_primary()
-            if device.pays_for_context:
-                account.made_context(asked_bytes)
-            else:  # another thread has made it meanwhile
-                account.open(session)
+            with account.in_room(device.retain_primary):
+                if device.pays_for_context:
+                    account.made_context(asked_bytes)
+                else:  # another thread has made it meanwhile
+                    account.open(session)
         except BaseException:
             device.close()
             account.has_context = False
@@ -322,8 +322,9 @@ class Heap:
     @staticmethod
     def _create(arena: _Arena, size_bytes: int, asked_bytes: int) -> tuple[Receipt, int, Release]:
         try:
-            with arena.account.charge(size_bytes, asked_bytes):
-                return Receipt(size_bytes), *arena.device.create_virtual(size_bytes)
+            create = partial(arena.device.create_virtual, size_bytes)
+            with arena.account.charge(size_bytes, asked_bytes), arena.account.in_room(create) as made:
+                return Receipt(size_bytes), *made
         except DriverOutOfMemory:
             raise DeviceFull(
                 f"the job may have {format_bytes(asked_bytes)} more, but the driver refused it. "
