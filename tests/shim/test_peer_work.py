@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import SUCCESS, GiB, MiB, wait_for_value
+from support import SUCCESS, GiB, MiB, wait_for_value, wait_until
 
 pytestmark = pytest.mark.machine(gpus=[16 * GiB] * 2)
 
@@ -73,23 +73,18 @@ def test_closing_a_pooled_handle_waits_for_a_copy_on_another_gpu(start):
     assert finish() == b"shared"
 
 
-def test_frees_go_on_while_another_thread_destroys_contexts(start):
+def test_context_is_not_destroyed_under_a_thread_that_waits_for_it(box, start):
     job = start(limit=4 * GiB, allocator="pool")
-    job.execute(
-        """
-        import threading
-
-        def churn():
-            open_context()
-            while not done:
-                results.add(call("cuMemFree_v2", alloc(4096)))
-
-        done, results = False, set()
-        (thread := threading.Thread(target=churn)).start()
-        for _ in range(30):
-            must("cuCtxDestroy_v2", get("cuCtxCreate_v2", 0, 1))
-        done = True
-        thread.join()
-        """
-    )
-    assert job.evaluate("results") == {SUCCESS}
+    second, block = other_context(job, 1), job.alloc(MiB)
+    with box.machine.block("cuCtxSynchronize", pid=job.pid, nth=2) as wait:
+        job.execute(
+            """
+            from concurrent.futures import ThreadPoolExecutor
+            freeing = ThreadPoolExecutor().submit(call, "cuMemFree_v2", block)
+            """,
+            block=block,
+        )
+        wait_until(lambda: wait.hits, "the free waits for the second context")
+        job.send("call", "cuCtxDestroy_v2", second)
+        assert not job.answered(0.3)
+    assert job.receive() == job.evaluate("freeing.result()") == SUCCESS

@@ -11,9 +11,8 @@ from gpuquota.quota.rules.state.tuning import RETRY_SECONDS
 def is_retry(ledger: Ledger, demand: Demand) -> bool:
     """Notes a denial. True if it follows one for no less, at once, and nothing has changed in between."""
     account = demand.account
-    if (
-        demand.total_bytes is None or account.member.role != "cuda"
-    ):  # a buffer's denial is an exception's text
+    # A buffer's denial is not printed, but raised.
+    if demand.total_bytes is None or account.member.role != "cuda":
         return False
     held_bytes, limit_bytes = demand.total_bytes - demand.block_bytes, account.share.limit_bytes
     last, account.denied = account.denied, Denied(demand.block_bytes, held_bytes, limit_bytes, ledger.now)
