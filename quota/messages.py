@@ -61,7 +61,7 @@ class GpuStatus(Report):
     index: int
     uuid: str
     name: str
-    total_bytes: int
+    total_bytes: int  # 0 if the card has never been read
     granted_bytes: int  # the requests of admitted jobs, and what they have borrowed
     used_bytes: int | None  # all that is taken on the card, without the driver's reserve
     broker_bytes: int  # the holder's context
@@ -73,9 +73,11 @@ class GpuStatus(Report):
     context_bytes: int | None = None  # what a context was measured to cost
     self_test: Literal["untested", "running", "passed", "failed"] = "untested"
     self_test_detail: str | None = None
-    problem: str | None = None  # why the card cannot be read, if so
+    problem: str | None = None  # why the card cannot be served, if so
     shared_bytes: int = 0  # shared buffers, which `granted_bytes` leaves out
     spilled_bytes: int = 0  # of granted: what jobs have spilled here from other GPUs
+    traits: list[str] = []  # how it differs from a plain card: see kinds.py
+    notes: list[str] = []  # the same in words, with where its figures come from if not from NVML
 
 
 class ShareStatus(Report):

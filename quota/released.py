@@ -49,6 +49,7 @@ def _job(job: say.JobStatus) -> say.JobStatus:
 
 
 def _gpu(gpu: say.GpuStatus) -> say.GpuStatus:
+    gpu = replace(gpu, total_bytes=max(1, gpu.total_bytes))  # their `top` divides by it
     if gpu.self_test in _SELF_TESTS:
         return gpu
     return replace(gpu, self_test="untested", self_test_detail=_truth(gpu.self_test, gpu.self_test_detail))

@@ -68,14 +68,15 @@ class Rows(Protocol):
 
 @dataclass(slots=True)
 class CardFound:
-    """Comes before anything else about the card, and may be repeated. A first `Sampled` should follow."""
+    """Comes before anything else about the card, and again when it changes. A sample should follow."""
 
     gpu: str
     index: int
     name: str
-    total_bytes: int
+    total_bytes: int  # 0 if it has never been read
     reserved_bytes: int  # the driver's own
     unreachable: frozenset[str] = frozenset()  # the cards whose memory it is known to have no access to
+    traits: frozenset[str] = frozenset()  # of quota/kinds.py
 
 
 @dataclass(slots=True)
@@ -143,6 +144,7 @@ class Lingering(NamedTuple):
     ended_at: float
     uid: int
     token: str
+    computes: bool = True  # False for one that only draws, which leaves an exclusive card free
 
 
 @dataclass(slots=True)

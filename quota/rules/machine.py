@@ -7,6 +7,7 @@ number of jobs. Last, whatever has changed is turned into instructions. An event
 
 from collections import deque
 
+from gpuquota.quota import kinds
 from gpuquota.quota.config import Config
 from gpuquota.quota.devices import ambiguity, find_card
 from gpuquota.quota.errors import Error
@@ -204,6 +205,11 @@ def _add_card(ledger: Ledger, event: on.CardFound) -> None:
     card = ledger.cards.setdefault(event.gpu, Card(event.gpu, 0, "", 0, 0))
     card.index, card.name, card.unreachable = event.index, printable(event.name), event.unreachable
     card.total_bytes, card.usable_bytes = event.total_bytes, event.total_bytes - event.reserved_bytes
+    card.traits = event.traits
+    if trait := kinds.refusal(card.traits):
+        card.problem = trait.meaning
+    if card.broker_bytes and kinds.why_no_pools(card.traits):
+        ledger.actions.append(do.Evict(card.uuid))
     _configure(ledger, ledger.config)
 
 

@@ -313,6 +313,8 @@ def _may_pass(waiter: Waiter, card: Card, guards: list[Waiter]) -> bool:
 
 def _may_delay(waiter: Waiter, card: Card, guard: Waiter) -> bool:
     """Whether it could still be in the guard's way when the jobs from before the guard have ended."""
+    if card.is_exclusive:
+        return True
     need_bytes = _need_bytes(waiter.job, card)
     reservation = room.reservation_of(waiter.job, card)
     if reservation and need_bytes <= reservation.unused_bytes:

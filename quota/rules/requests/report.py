@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from gpuquota.quota import kinds
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules.inputs import HOST
 from gpuquota.quota.rules.jobs import admission, idle
@@ -129,17 +130,21 @@ def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
         max(0, s.size_bytes - s.claimed_bytes + unspent[s]) for s in card.reservations.values()
     )
     available_bytes = card.available_bytes + unspent.total() - (reserved_bytes - card.reserved_bytes)
+    is_offered = not (card.problem or room.is_taken(card))
+    has_pools = not (
+        card.self_test == "failed" or kinds.why_no_pools(card.traits) or kinds.MPS in card.traits
+    )
     return say.GpuStatus(
         index=card.index,
         uuid=card.uuid,
         name=card.name,
         total_bytes=card.total_bytes,
         granted_bytes=card.claimed_bytes - unspent.total(),
-        used_bytes=card.used_bytes,
+        used_bytes=None if kinds.UNMEASURED in card.traits else card.used_bytes,
         broker_bytes=card.broker_bytes,
         unmanaged_bytes=card.unmanaged_bytes,
-        available_bytes=0 if card.problem else max(0, available_bytes + card.evictable_bytes),
-        allocator="direct" if card.self_test == "failed" else "pool",
+        available_bytes=max(0, available_bytes + card.evictable_bytes) if is_offered else 0,
+        allocator="pool" if has_pools else "direct",
         capacity_bytes=card.capacity_bytes,
         reserved_bytes=reserved_bytes,
         context_bytes=card.context_bytes,
@@ -148,6 +153,8 @@ def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
         problem=card.problem,
         shared_bytes=card.shared_bytes,
         spilled_bytes=sum(share.claim_bytes for share in card.shares if share.is_guest),
+        traits=sorted(card.traits),
+        notes=kinds.notes(card.traits),
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from gpuquota.quota import kinds
 from gpuquota.quota.config import Config
 from gpuquota.quota.messages import BrokerStatus, Event, EventKind, ReplyBody
 from gpuquota.quota.rules import instructions as do
@@ -86,6 +87,8 @@ class Ledger(Undoable):
     @property
     def host_budget_bytes(self) -> int:
         set_bytes = self.config.host_spill_bytes
+        if set_bytes is None and any(kinds.INTEGRATED in card.traits for card in self.cards.values()):
+            return 0  # the host's memory is the card's, and has been promised as that
         return self.host_total_bytes // 2 if set_bytes is None else set_bytes
 
     def wake(self, at: float) -> None:

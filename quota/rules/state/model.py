@@ -17,10 +17,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gpuquota.quota import kinds
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.inputs import Process, Reading, Seen, Ticket, WantBuffer
 from gpuquota.quota.rules.state.phases import Phase
-from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, HEADROOM_BEYOND_CONTEXT_BYTES
+from gpuquota.quota.rules.state.tuning import (
+    CONTEXT_GUESS_BYTES,
+    HEADROOM_BEYOND_CONTEXT_BYTES,
+    HOST_HEADROOM_PARTS,
+)
 from gpuquota.quota.rules.state.undo import Undoable
 
 NEVER = float("-inf")
@@ -39,6 +44,7 @@ class Card(Undoable):
     self_test: Literal["untested", "running", "passed", "failed"] = "untested"
     self_test_detail: str | None = None
     unreachable: frozenset[str] = frozenset()
+    traits: kinds.Traits = frozenset()
 
     claimed_bytes: int = 0
     shares: dict[Share, None] = field(default_factory=dict)
@@ -73,7 +79,12 @@ class Card(Undoable):
             return self.set_headroom_bytes
         # It only ever shrinks, or the fourth job of 25% might not fit.
         context_bytes = min(self.context_bytes or CONTEXT_GUESS_BYTES, CONTEXT_GUESS_BYTES)
-        return context_bytes + HEADROOM_BEYOND_CONTEXT_BYTES
+        host_bytes = self.total_bytes // HOST_HEADROOM_PARTS if kinds.INTEGRATED in self.traits else 0
+        return max(context_bytes + HEADROOM_BEYOND_CONTEXT_BYTES, host_bytes)
+
+    @property
+    def is_exclusive(self) -> bool:
+        return kinds.EXCLUSIVE in self.traits
 
     @property
     def likely_context_bytes(self) -> int:

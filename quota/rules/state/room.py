@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpuquota.quota import errors
+from gpuquota.quota import errors, kinds
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.state.model import Card, Job, Reservation, Share
 from gpuquota.quota.rules.state.tuning import SMALLEST_MAX_REQUEST_BYTES
@@ -26,7 +26,32 @@ def least_request_bytes(options: Options, card: Card) -> int:
 
 
 def request_is_above_limit(options: Options, cards: Iterable[Card]) -> bool:
-    return any(least_request_bytes(options, card) > limit_bytes(options, card) for card in cards)
+    served = (card for card in cards if not unserved(card))
+    return any(least_request_bytes(options, card) > limit_bytes(options, card) for card in served)
+
+
+def unserved(card: Card) -> errors.Error | None:
+    """Why no job should wait for the card. One that could be read before may be again."""
+    if trait := kinds.refusal(card.traits):
+        advice = trait.advice.format(index=card.index)
+        return errors.DeviceFull(f"GPU {card.index} cannot be used: {trait.meaning}. {advice}")
+    if not card.total_bytes:
+        return errors.DeviceFull(f"GPU {card.index} cannot be read ({card.problem}). Check nvidia-smi")
+    return None
+
+
+def is_taken(card: Card, job: Job | None = None) -> bool:
+    """Whether it is exclusive, and another has it or is about to."""
+    if not card.is_exclusive:
+        return False
+    jobs = [
+        share.job for share in card.shares if (share.admitted or share.claim_bytes) and not share.is_guest
+    ]
+    if job in jobs:
+        return False
+    return bool(jobs or card.broker_bytes) or any(
+        process.seen.computes for process in card.unmanaged.values()
+    )
 
 
 def reservation_of(job: Job, card: Card) -> Reservation | None:
@@ -35,6 +60,8 @@ def reservation_of(job: Job, card: Card) -> Reservation | None:
 
 def on_card(job: Job, card: Card) -> int:
     """By how much the job's claim could grow, for all that the card cares."""
+    if is_taken(card, job):
+        return 0
     reservation = reservation_of(job, card)
     return card.available_bytes + (reservation.unused_bytes if reservation else 0)
 
@@ -46,6 +73,8 @@ def in_quotas(job: Job) -> int:
 def ever_on_card(job: Job, card: Card) -> int:
     """What the job could be promised if nothing else ran."""
     own = reservation_of(job, card)
+    if card.is_exclusive and card.reservations and not own:
+        return 0
     return card.capacity_bytes - sum(
         reservation.size_bytes for reservation in card.reservations.values() if reservation is not own
     )
@@ -54,7 +83,8 @@ def ever_on_card(job: Job, card: Card) -> int:
 def may_borrow(share: Share) -> bool:
     """Not while someone waits for the same memory, nor while more is promised than there is."""
     card = share.card
-    if card.contested or card.available_bytes + card.evictable_bytes < 0:
+    # Who waits for an exclusive card needs the job to end, whatever it has borrowed.
+    if (card.contested and not card.is_exclusive) or card.available_bytes + card.evictable_bytes < 0:
         return False
     return not any(quota.contested or quota.available_bytes < 0 for quota in share.job.quotas)
 
@@ -75,6 +105,9 @@ def reach_bytes(share: Share) -> int:
 
 def misfit(job: Job, options: Options, card: Card) -> errors.Error | None:
     """Why these options can never be served on this card."""
+    is_there = card.uuid in job.shares and job.shares[card.uuid].admitted
+    if not is_there and (error := unserved(card)):
+        return error
     limit, request = limit_bytes(options, card), least_request_bytes(options, card)
     if request > limit:
         return errors.InvalidValue(

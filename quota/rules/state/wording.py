@@ -1,5 +1,6 @@
 """What the rules say about a denial or a wait: what happened, the numbers, and what to do."""
 
+from gpuquota.quota import kinds
 from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.model import Account, Card, Job, Quota, Share, Waiter
 from gpuquota.quota.sizes import GIB, spell_bytes
@@ -104,7 +105,7 @@ def quota_use(quota: Quota) -> str:
 def card_use(card: Card, job: Job) -> str:
     """What is available to the job on a card, and who has the rest."""
     if card.problem:
-        return f"GPU {card.index} cannot be read ({card.problem})"
+        return f"GPU {card.index} {kinds.problem_phrase(card.traits)} ({card.problem})"
     others = [share for share in card.shares if share.claim_bytes and share.job is not job]
     others.sort(key=lambda share: -share.claim_bytes)
     own = room.reservation_of(job, card)
@@ -117,19 +118,22 @@ def card_use(card: Card, job: Job) -> str:
     ]
     rest = ", ".join(f"{label} {fmt(size_bytes)}" for label, size_bytes in parts if size_bytes)
     available = fmt(max(0, room.on_card(job, card) + card.evictable_bytes))
-    return f"GPU {card.index} has {available} available" + (f" (held by {rest})" if rest else "")
+    state = "is in exclusive mode, and taken" if room.is_taken(card, job) else f"has {available} available"
+    return f"GPU {card.index} {state}" + (f" (held by {rest})" if rest else "")
 
 
 def wanted(waiter: Waiter) -> str:
     card = likeliest(waiter)[0]
     size = fmt(room.least_request_bytes(waiter.job.options, card))
-    if waiter.count == len(waiter.cards):
-        return f"{size} on {'each of ' if waiter.count > 1 else ''}{gpus(waiter.cards)}"
-    return f"{size} on {'any' if waiter.count == 1 else f'each of {waiter.count}'} of {gpus(waiter.cards)}"
+    cards = [card for card in waiter.cards if not room.unserved(card)] or waiter.cards
+    if waiter.count >= len(cards):
+        return f"{size} on {'each of ' if waiter.count > 1 else ''}{gpus(cards)}"
+    return f"{size} on {'any' if waiter.count == 1 else f'each of {waiter.count}'} of {gpus(cards)}"
 
 
 def likeliest(waiter: Waiter) -> list[Card]:
-    return sorted(waiter.cards, key=lambda card: -room.on_card(waiter.job, card))[: waiter.count]
+    cards = sorted(waiter.cards, key=lambda card: (bool(card.problem), -room.on_card(waiter.job, card)))
+    return cards[: waiter.count]
 
 
 def obstacle(waiter: Waiter) -> str:
