@@ -8,7 +8,8 @@ groups:
         annotations:
           summary: "No broker answers on {{ $labels.instance }}. Running jobs stay capped; new ones cannot start."
       - alert: GpuquotaGpuUnreadable
-        expr: gpuquota_gpu_readable == 0
+        # An admin has chosen those two modes.
+        expr: gpuquota_gpu_readable == 0 unless on (instance, UUID) gpuquota_gpu_trait{trait=~"mig|prohibited"}
         for: 2m
         annotations:
           summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} cannot be read, and admits nobody."

@@ -13,12 +13,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.card import Card
 from gpuquota.broker.cards.watch import HUNG_SECONDS
 from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.core.rows import Member
 from gpuquota.broker.core.troubles import Troubles
 from gpuquota.broker.host import processes
 from gpuquota.broker.host.background import finishes, in_thread, spawn
+from gpuquota.quota import kinds
 from gpuquota.quota.rules import instructions
 
 _PREFIX = "gpuquota-job-"
@@ -31,10 +33,11 @@ def _mount_point() -> str | None:
     return None
 
 
-def why_unavailable(cards: Iterable[nvml.Card]) -> str | None:
+def why_unavailable(cards: Iterable[Card]) -> str | None:
     """Asks NVML, so it may block."""
-    if not all(card.can_limit_cgroups(_mount_point() or "/") for card in cards):
-        return "it needs driver R615 or later, a recent nvidia-ml-py, and no MIG"
+    served = [card.device for card in cards if card.total_bytes and not kinds.refusal(card.traits)]
+    if not (served and all(device and device.can_limit_cgroups(_mount_point() or "/") for device in served)):
+        return "it needs driver R615 or later with its NVML, a recent nvidia-ml-py, and no MIG"
     if os.geteuid() != 0:
         return "the broker is not root"
     if _mount_point() is None:
@@ -43,7 +46,7 @@ def why_unavailable(cards: Iterable[nvml.Card]) -> str | None:
 
 
 class DriverLimits:
-    def __init__(self, engine: Engine, cards: Mapping[str, nvml.Card], troubles: Troubles) -> None:
+    def __init__(self, engine: Engine, cards: Mapping[str, Card], troubles: Troubles) -> None:
         self._engine = engine
         self._cards = cards
         self._troubles = troubles
@@ -82,7 +85,7 @@ class DriverLimits:
             if path not in self._groups.setdefault(member.job, set()):
                 self._groups[member.job].add(path)
                 for gpu, limit_bytes in self._limit_bytes[member.job].items():
-                    self._later(functools.partial(self._cards[gpu].limit_cgroup, path, limit_bytes))
+                    self._limit(gpu, path, limit_bytes)
             _move(member.process.pid, path)
         except (OSError, StopIteration) as error:
             self._report(error)
@@ -92,14 +95,18 @@ class DriverLimits:
         if step.limit_bytes and limits.get(step.gpu) != step.limit_bytes and step.gpu in self._cards:
             limits[step.gpu] = step.limit_bytes
             for path in self._groups.get(step.job, ()):
-                self._later(functools.partial(self._cards[step.gpu].limit_cgroup, path, step.limit_bytes))
+                self._limit(step.gpu, path, step.limit_bytes)
 
     def _close(self, step: instructions.ClosePage) -> None:
         gpus = self._limit_bytes.pop(step.job, {})
         for path in self._groups.pop(step.job, ()):
             for gpu in gpus:
-                self._later(functools.partial(self._cards[gpu].limit_cgroup, path, None))
+                self._limit(gpu, path, None)
             self._later(functools.partial(_remove, path))
+
+    def _limit(self, gpu: str, path: str, limit_bytes: int | None) -> None:
+        if device := self._cards[gpu].device:
+            self._later(functools.partial(device.limit_cgroup, path, limit_bytes))
 
     def _later(self, call: Callable[[], None]) -> None:
         async def in_turn() -> None:

@@ -4,11 +4,10 @@ What NVML cannot tell is `None`, never zero.
 """
 
 import ctypes
-import os
 import struct
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import pynvml
 
@@ -23,12 +22,15 @@ _RECORD_ROOM_BYTES = 64
 _P2P_READ = 0  # some releases of pynvml define their constant as a tuple
 
 
-class CardError(Error):
-    """NVML failed for one card."""
+Figures = dict[int, int | None]  # what each process has, by pid
 
-    def __init__(self, message: str, *, lost: bool = False) -> None:
+
+class CardError(Error):
+    """One card cannot be read, or cannot be served."""
+
+    def __init__(self, message: str, *, denied: bool = False) -> None:
         super().__init__(message)
-        self.lost = lost
+        self.denied = denied
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class CardReading:
     total_bytes: int
     reserved_bytes: int
     free_bytes: int
-    processes: dict[int, int | None] | None
+    processes: Figures | None
+    traits: frozenset[str] = frozenset()
+    drawing: frozenset[int] = frozenset()  # the processes that have no CUDA context
+    problem: str | None = None  # only from `card.read_cards`. Nothing is free then
 
 
 def start() -> str:
@@ -57,77 +62,75 @@ def start() -> str:
         raise Error(f"{cause}.\nCheck nvidia-smi, or try a simulated GPU: gpuquota sim -- COMMAND") from None
 
 
-def find_cards() -> list["Card"]:
-    """The cards that answer. One that has fallen off the bus does not hide the others."""
-    cards, faults = [], []
+def count() -> int:
     try:
-        count = pynvml.nvmlDeviceGetCount()
+        return int(pynvml.nvmlDeviceGetCount())
     except pynvml.NVMLError as error:
         raise Error(f"the GPUs cannot be listed (NVML: {error}).\nCheck nvidia-smi.") from None
-    for index in range(count):
-        try:
-            cards.append(Card(index))
-        except pynvml.NVMLError as error:
-            faults.append(f"GPU {index}: {error}")
-    if not cards:
-        detail = f" ({'; '.join(faults)})" if faults else ""
-        raise Error(
-            f"no GPU was found{detail}.\nCheck nvidia-smi, or try a simulated GPU: gpuquota sim -- COMMAND"
+
+
+class Device:
+    """What NVML says of one card. `card.py` decides what that makes it."""
+
+    def __init__(self, name: int | str) -> None:
+        """By index or by UUID. Raises CardError."""
+        find = (
+            pynvml.nvmlDeviceGetHandleByIndex if isinstance(name, int) else pynvml.nvmlDeviceGetHandleByUUID
         )
-    return cards
-
-
-def has_mps_daemon() -> bool:
-    """Whether a process that starts CUDA here would become a client of MPS."""
-    pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps"
-    return os.path.exists(os.path.join(pipes, "control"))
-
-
-def read_cards() -> list[CardReading]:
-    """Reads every card once, with no broker."""
-    start()
-    return [card.read(every_kind=True) for card in find_cards()]
-
-
-class Card:
-    def __init__(self, index: int) -> None:
-        self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        self.index = index
-        self.uuid = str(pynvml.nvmlDeviceGetUUID(self._handle))
-        self.name = str(pynvml.nvmlDeviceGetName(self._handle))
-        self.total_bytes = int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).total)
         try:
-            self.reserved_bytes = int(
-                pynvml.nvmlDeviceGetMemoryInfo(self._handle, pynvml.nvmlMemory_v2).reserved
-            )
-        except pynvml.NVMLError:  # an old driver, which counts its reserve as used
-            self.reserved_bytes = 0
-        self._others: dict[int, int | None] = {}
-        self.is_exclusive = self.has_mps_clients = False  # as of the last reading of every kind
+            self._handle = find(name)
+            self.uuid = str(pynvml.nvmlDeviceGetUUID(self._handle))
+            self.name = str(pynvml.nvmlDeviceGetName(self._handle))
+        except pynvml.NVMLError as error:
+            raise _failure(error) from None
         self._busy_since_microseconds = 0
         self._capacity = 64  # records; kept, or a long list would be asked for twice each time
 
-    def free_bytes(self) -> int:
+    def memory(self) -> tuple[int, int] | None:
+        """Its total and free bytes. Raises CardError."""
         try:
-            return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).free)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle)
         except pynvml.NVMLError as error:
-            raise self._failure(error) from None
+            if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:
+                return None
+            raise _failure(error) from None
+        return (int(memory.total), int(memory.free)) if 0 < memory.total < _NOT_AVAILABLE else None
 
-    def read(self, *, every_kind: bool = False) -> CardReading:
-        """Graphics and MPS clients are slow to list, so they are refreshed only with `every_kind`."""
-        before_bytes = self.free_bytes()
-        processes = self._list("Compute")
-        if every_kind:
-            clients = self._list("MPSCompute") or {}
-            self._others = (self._list("Graphics") or {}) | clients
-            self.is_exclusive, self.has_mps_clients = self._is_exclusive(), bool(clients)
-        if processes is not None:
-            processes = self._others | processes
-        # The list and the free size are separate calls: never report more free than went with the list.
-        free_bytes = min(before_bytes, self.free_bytes())
-        return CardReading(
-            self.index, self.uuid, self.name, self.total_bytes, self.reserved_bytes, free_bytes, processes
-        )
+    def reserved_bytes(self) -> int:
+        try:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle, pynvml.nvmlMemory_v2).reserved)
+        except pynvml.NVMLError:  # an old driver, which counts its reserve as used
+            return 0
+
+    def compute_mode(self) -> int | None:
+        try:
+            return int(pynvml.nvmlDeviceGetComputeMode(self._handle))
+        except pynvml.NVMLError:
+            return None
+
+    def has_mig(self) -> bool | None:
+        """Raises CardError if it may not be asked."""
+        try:
+            return bool(pynvml.nvmlDeviceGetMigMode(self._handle)[0])
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+                raise _failure(error) from None
+            # Most cards cannot be split.
+            return False if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED else None
+
+    def is_numa_node(self) -> bool:
+        function = getattr(_library(), "nvmlDeviceGetNumaNodeId", None)
+        if function is None:  # the first drivers for such cards
+            return "GH200" in self.name
+        node = ctypes.c_int()
+        return bool(function(self._handle, ctypes.byref(node)) == pynvml.NVML_SUCCESS and node.value >= 0)
+
+    def is_busy(self) -> bool | None:
+        """Whether anything has run on the card in about the last second."""
+        try:
+            return bool(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
+        except pynvml.NVMLError:
+            return None
 
     def busy_pids(self) -> frozenset[int] | None:
         """Who has worked on the card since the last call."""
@@ -142,23 +145,13 @@ class Card:
         self._busy_since_microseconds = max([self._busy_since_microseconds, *(s.timeStamp for s in sound)])
         return frozenset(s.pid for s in sound if any(_percentages(s)))
 
-    def has_mig(self) -> bool:
+    def cannot_reach(self, other: "Device") -> bool:
+        """Where NVML does not say, the job's driver will."""
         try:
-            return bool(pynvml.nvmlDeviceGetMigMode(self._handle)[0])
-        except pynvml.NVMLError:  # most cards cannot be split, and say "not supported"
+            status = pynvml.nvmlDeviceGetP2PStatus(self._handle, other._handle, _P2P_READ)
+        except pynvml.NVMLError:
             return False
-
-    def unreachable(self, cards: list["Card"]) -> frozenset[str]:
-        """Those whose memory it cannot read. Where NVML does not say, the job's driver will."""
-
-        def is_refused(other: Card) -> bool:
-            try:
-                status = pynvml.nvmlDeviceGetP2PStatus(self._handle, other._handle, _P2P_READ)
-            except pynvml.NVMLError:
-                return False
-            return bool(status != pynvml.NVML_P2P_STATUS_OK)
-
-        return frozenset(other.uuid for other in cards if other is not self and is_refused(other))
+        return bool(status != pynvml.NVML_P2P_STATUS_OK)
 
     def can_limit_cgroups(self, any_cgroup: str) -> bool:
         if not hasattr(pynvml, "nvmlDeviceGetMemoryLimits_v1"):
@@ -180,18 +173,9 @@ class Card:
         try:
             pynvml.nvmlDeviceSetMemoryLimits_v1(self._handle, limits)
         except pynvml.NVMLError as error:
-            raise self._failure(error) from None
+            raise _failure(error) from None
 
-    def _is_exclusive(self) -> bool:
-        try:
-            return bool(pynvml.nvmlDeviceGetComputeMode(self._handle) != pynvml.NVML_COMPUTEMODE_DEFAULT)
-        except pynvml.NVMLError:
-            return False
-
-    def _failure(self, error: Any) -> CardError:
-        return CardError(f"GPU {self.index}: {error}", lost=error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
-
-    def _list(self, kind: str) -> dict[int, int | None] | None:
+    def processes(self, kind: Literal["Compute", "Graphics", "MPSCompute"]) -> Figures | None:
         # pynvml assumes the record's size, which one driver series changed under the same name.
         for suffix, record_sizes in _RECORD_SIZES.items():
             function = getattr(_library(), f"nvmlDeviceGet{kind}RunningProcesses{suffix}", None)
@@ -211,7 +195,7 @@ class Card:
         return None
 
 
-def parse_processes(raw: bytes, count: int, record_sizes: tuple[int, ...]) -> dict[int, int | None] | None:
+def parse_processes(raw: bytes, count: int, record_sizes: tuple[int, ...]) -> Figures | None:
     """Reads a zeroed buffer that the driver has filled, at the first record size that explains it all."""
     written_bytes = len(raw.rstrip(b"\0")) if count else 0
     for size in record_sizes:
@@ -219,13 +203,17 @@ def parse_processes(raw: bytes, count: int, record_sizes: tuple[int, ...]) -> di
             continue
         records = [_RECORD_HEAD.unpack_from(raw, index * size) for index in range(count)]
         if all(0 < pid <= _MAX_PID and (used < 1 << 48 or used == _NOT_AVAILABLE) for pid, used in records):
-            processes: dict[int, int | None] = {}
+            processes: Figures = {}
             for pid, used in records:
                 # Some drivers say 0 for every process inside a container; no context is that small.
                 known = used not in (0, _NOT_AVAILABLE)
                 processes[pid] = (processes.get(pid) or 0) + used if known else processes.get(pid)
             return processes
     return None
+
+
+def _failure(error: Any) -> CardError:
+    return CardError(str(error), denied=error.value == pynvml.NVML_ERROR_NO_PERMISSION)
 
 
 def _percentages(sample: Any) -> tuple[int, ...]:

@@ -6,7 +6,9 @@ import time
 from typing import NamedTuple
 
 from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.card import Card
 from gpuquota.broker.host import peers, processes
+from gpuquota.quota import kinds
 from gpuquota.quota.rules import inputs
 from gpuquota.quota.rules.overhead import Charging
 
@@ -37,38 +39,55 @@ class Look(NamedTuple):
 
 
 class Observer:
-    def __init__(self, card: nvml.Card, own: OwnUse) -> None:
+    def __init__(self, card: Card, own: OwnUse) -> None:
         self._card = card
         self._own = own
         self._thorough_at = 0.0
         self._knows_work = False
+        self._was_explained = False
         self._known: dict[int, tuple[inputs.Seen, int | None]] = {}  # who each pid is, and its group
 
     def look(self, shims: set[int], with_contexts: set[int], survey: bool) -> Look:
         """`with_contexts` are the members that NVML should list."""
         # Frequent polling stalls the driver for everyone, so the slow queries keep to the period.
         thorough = survey and time.monotonic() >= self._thorough_at
-        reading = self._card.read(every_kind=thorough)
+        reading = self._card.read(every_kind=thorough, expected=with_contexts)
         if self._may_be_whole_sandbox(reading, with_contexts):
             reading = dataclasses.replace(reading, processes=None)
         busy: frozenset[int] = frozenset()
         if thorough:
             self._thorough_at = time.monotonic() + 0.9 * PERIOD_SECONDS
-            found = self._card.busy_pids()
-            self._knows_work, busy = found is not None, found or busy
+            busy = self._find_busy(reading)
         known, seen, own_bytes = {}, [], 0
         for pid, used_bytes in (reading.processes or {}).items():
             who, group = known[pid] = self._describe(pid, refresh=thorough and pid not in shims)
             if group in self._own.groups:
                 own_bytes += (used_bytes or 0) if group == self._own.holder_pid else 0
                 continue
-            working = pid in busy if self._knows_work else None
-            if (who.used_bytes, who.busy) != (used_bytes, working):
-                who = dataclasses.replace(who, used_bytes=used_bytes, busy=working)
+            working = pid in busy or (False if self._knows_work and kinds.MPS not in reading.traits else None)
+            computes = pid not in reading.drawing
+            if (who.used_bytes, who.busy, who.computes) != (used_bytes, working, computes):
+                who = dataclasses.replace(who, used_bytes=used_bytes, busy=working, computes=computes)
                 known[pid] = who, group
             seen.append(who)
         self._known = known
         return Look(reading, seen, own_bytes)
+
+    def _find_busy(self, reading: nvml.CardReading) -> frozenset[int]:
+        """The others are idle only if these explain the card's work: it may be put down to the wrong pid."""
+        device = self._card.device
+        found = device.busy_pids() if device else None
+        busy = found or frozenset()
+        listed = (reading.processes or {}).keys() | self._known.keys()
+        # Beside processes that can be seen from here, one that cannot may be an MPS server.
+        listed = {
+            pid for pid in listed if self._describe(pid, refresh=False)[0].started is not None
+        } or listed
+        # A sample is given once, and the card goes on looking busy for a second.
+        was_explained, self._was_explained = self._was_explained, not busy.isdisjoint(listed)
+        is_explained = was_explained or self._was_explained
+        self._knows_work = found is not None and (is_explained or not (busy or (device and device.is_busy())))
+        return busy
 
     def _may_be_whole_sandbox(self, reading: nvml.CardReading, with_contexts: set[int]) -> bool:
         """A container's first process may be a job too, and then the figure is its own if it is alone."""

@@ -15,6 +15,7 @@ from functools import partial
 from typing import cast
 
 from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.card import Card
 from gpuquota.broker.cards.contexts import Contexts
 from gpuquota.broker.cards.kin import Kin
 from gpuquota.broker.cards.meter import Meter
@@ -46,8 +47,9 @@ class _Question:
 
 
 class CardWatch:
-    def __init__(self, card: nvml.Card, engine: Engine, members: Members) -> None:
+    def __init__(self, card: Card, engine: Engine, members: Members) -> None:
         self.card = card
+        self._found = card.found()
         self.own = OwnUse()
         self.on_replaced: Callable[[Member], None] = lambda member: None
         self._engine = engine
@@ -147,6 +149,9 @@ class CardWatch:
             looking.exception()  # what it read is stale either way
             self._hung = False
             return self.look_soon()
+        if (found := self.card.found()) != self._found:
+            self._found = found
+            self._engine.feed(found)
         if error := looking.exception():
             return self._fail(str(error), questions, waiters)
 

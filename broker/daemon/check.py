@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator
 
-from gpuquota.broker.cards import cgroups, nvml
+from gpuquota.broker.cards import cgroups
+from gpuquota.broker.cards.card import find_cards
 from gpuquota.broker.core import database
 from gpuquota.broker.daemon import preview
 from gpuquota.broker.daemon.folder import SocketFolder
 from gpuquota.broker.daemon.paths import Settings
 from gpuquota.broker.pools.verdicts import Verdicts
+from gpuquota.quota import kinds
 from gpuquota.quota.config import Config
 from gpuquota.quota.errors import Error
 from gpuquota.quota.sizes import format_bytes
@@ -39,10 +41,13 @@ def findings(config_path: str | None, gid: int | None) -> Iterator[tuple[str, st
 
 
 def _machine(settings: Settings, config: Config) -> Iterator[tuple[str, str]]:
-    driver = nvml.start()
+    driver, cards = find_cards()
     yield "driver", driver
-    cards = nvml.find_cards()
-    for card in cards:
+    readings = [card.reading_or_problem() for card in cards]
+    for card in readings:
+        if card.problem:
+            yield "warning", f"GPU {card.index} {kinds.problem_phrase(card.traits)}: {card.problem}"
+            continue
         verdict = Verdicts(settings.state_folder, driver).load(card.uuid)
         pools = (
             "not run yet"
@@ -52,7 +57,8 @@ def _machine(settings: Settings, config: Config) -> Iterator[tuple[str, str]]:
             else "passed"
         )
         yield f"GPU {card.index}", f"{card.name}, {format_bytes(card.total_bytes)}, pool self-test {pools}"
-    yield from (("warning", text) for text in preview.misfits(config, nvml.read_cards()))
+        yield from ((f"GPU {card.index}", note) for note in kinds.notes(card.traits))
+    yield from (("warning", text) for text in preview.misfits(config, readings))
     reason = cgroups.why_unavailable(cards)
     if reason and config.driver_limit:
         yield "warning", f"driver_limit is set but would not be in force: {reason}"

@@ -16,9 +16,13 @@ def gpus(config: Config, cards: Sequence[CardReading]) -> list[GpuStatus]:
     rules = Rules(config, Members(), BrokerStatus(0, ""), epoch=0, salt="")
     for card in cards:
         sizes = card.total_bytes, card.reserved_bytes
-        rules.handle(inputs.CardFound(card.uuid, card.index, card.name, *sizes), now=0)
+        rules.handle(inputs.CardFound(card.uuid, card.index, card.name, *sizes, traits=card.traits), now=0)
     for card in cards:
-        seen = [inputs.Seen(pid, used_bytes) for pid, used_bytes in (card.processes or {}).items()]
+        if card.problem:
+            rules.handle(inputs.SampleFailed(card.uuid, card.problem), now=1)
+            continue
+        figures = (card.processes or {}).items()
+        seen = [inputs.Seen(pid, used_bytes, computes=pid not in card.drawing) for pid, used_bytes in figures]
         rules.handle(inputs.Sampled(card.uuid, 1, card.free_bytes, seen), now=1)
     return rules.status().gpus
 
@@ -26,7 +30,8 @@ def gpus(config: Config, cards: Sequence[CardReading]) -> list[GpuStatus]:
 def misfits(config: Config, cards: Sequence[CardReading]) -> Iterator[str]:
     """Settings that are valid, but cannot work on these cards or with each other."""
     found = gpus(config, cards)
-    for gpu in found:
+    served = [gpu for gpu in found if not gpu.problem]
+    for gpu in served:
         kept_bytes = sum(
             kept.request.of(gpu.capacity_bytes)
             for kept in config.reservations
@@ -41,8 +46,8 @@ def misfits(config: Config, cards: Sequence[CardReading]) -> Iterator[str]:
         if find_card(found, reservation.device) is None:
             cause = f"this machine has no GPU {reservation.device}{ambiguity(found, reservation.device)}"
             yield f"reservations.{reservation.name}: {cause}"
-    if not (limit := config.defaults.limit).is_max:
-        fitting = [size for gpu in found if (size := limit.of(gpu.capacity_bytes)) <= gpu.capacity_bytes]
+    if served and not (limit := config.defaults.limit).is_max:
+        fitting = [size for gpu in served if (size := limit.of(gpu.capacity_bytes)) <= gpu.capacity_bytes]
         if not fitting:
             yield f"defaults.limit: no GPU has {limit} to give, so a job that names no limit is refused"
         elif config.default_quota_bytes and min(fitting) > config.default_quota_bytes:

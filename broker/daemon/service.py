@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import gpuquota
 from gpuquota import ulimits
-from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.card import Card, find_cards
 from gpuquota.broker.cards.cgroups import DriverLimits
 from gpuquota.broker.cards.watch import CardWatch
 from gpuquota.broker.core.engine import Engine
@@ -95,7 +95,7 @@ async def _serve(
     metrics: "Metrics | None",
     log: Log,
 ) -> None:
-    finding = in_thread(lambda: (nvml.start(), nvml.find_cards()))
+    finding = in_thread(find_cards)
     if not await finishes(finding, _NVML_START_SECONDS):
         raise Error(f"the NVIDIA driver has not answered for {_NVML_START_SECONDS:g}s.\nCheck nvidia-smi.")
     driver, cards = finding.result()
@@ -126,7 +126,7 @@ class Broker:
         settings: Settings,
         config: Config,
         driver: str,
-        cards: list[nvml.Card],
+        cards: list[Card],
         self_started: bool,
         cleanup: contextlib.ExitStack,
     ) -> None:
@@ -147,9 +147,9 @@ class Broker:
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         engine.feed(inputs.HostFound(host_bytes, None if may_signal_everyone() else os.geteuid()))
         for card in cards:
-            sizes = card.total_bytes, card.reserved_bytes
-            engine.feed(inputs.CardFound(card.uuid, card.index, card.name, *sizes, card.unreachable(cards)))
-            cleanup.enter_context(rivals.announce(card.uuid))
+            engine.feed(card.found())
+            if card.has_uuid:
+                cleanup.enter_context(rivals.announce(card.uuid))
 
         verdicts = PromptVerdicts(
             settings.state_folder, driver, () if self._store.is_stalled else self._cards

@@ -15,7 +15,7 @@ import traceback
 import msgspec
 from setproctitle import setproctitle
 
-from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.card import Card, find_cards
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.holder import Holder, end_with_parent
 from gpuquota.quota.errors import Error
@@ -73,7 +73,7 @@ class Side:
 
 
 class SelfTest:
-    def __init__(self, card: nvml.Card, slab_bytes: int) -> None:
+    def __init__(self, card: Card, slab_bytes: int) -> None:
         self._card = card
         self._slab_bytes = slab_bytes
         self._sides: list[Side] = []
@@ -178,8 +178,7 @@ class SelfTest:
 
 def run(uuid: str, slab_bytes: int) -> orders.Verdict:
     try:
-        nvml.start()
-        card = next(card for card in nvml.find_cards() if card.uuid == uuid)
+        card = next(card for card in find_cards()[1] if card.uuid == uuid)
         return SelfTest(card, slab_bytes).run()
     except (Error, StopIteration) as error:
         return orders.Verdict(f"the card could not be read: {error}", certain=False)

@@ -11,7 +11,6 @@ from collections.abc import Callable
 
 import msgspec
 
-from gpuquota.broker.cards import nvml
 from gpuquota.broker.cards.watch import CardWatch
 from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.host.background import finishes, spawn
@@ -19,7 +18,7 @@ from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.child import START_SECONDS, Child, HolderGone
 from gpuquota.broker.pools.restarter import Restarter, Words
 from gpuquota.broker.pools.verdicts import Verdicts
-from gpuquota.quota import wire
+from gpuquota.quota import kinds, wire
 from gpuquota.quota.rules import inputs
 from gpuquota.quota.rules.overhead import Charging
 
@@ -73,7 +72,7 @@ class Pools:
         self.is_owed_a_test = False
         self._forget_doubtful_verdict()
         # Its processes are killed, which MPS's other clients may not survive.
-        is_under_mps = self._watch.card.has_mps_clients or nvml.has_mps_daemon()
+        is_under_mps = kinds.MPS in self._watch.card.traits
         if self._verdict is None and is_under_mps and not self.is_preparing:
             self._engine.feed(inputs.SelfTested(self._gpu, "untested", "the card is under MPS"))
         elif not (self._is_proven(slab_bytes) or self._has_context or is_under_mps):
@@ -154,9 +153,9 @@ class Pools:
         try:
             if time.monotonic() < self._rest_until or (self._verdict and self._verdict.failure):
                 return
-            if self._watch.card.is_exclusive:  # our context would take the card from its one job
+            if reason := kinds.why_no_pools(self._watch.card.traits):
                 if self._verdict is None:
-                    self._engine.feed(inputs.SelfTested(self._gpu, "untested", "the card is exclusive"))
+                    self._engine.feed(inputs.SelfTested(self._gpu, "untested", reason))
                 return
             await self._holder.outlast_dying(_DYING_SECONDS)
             if test_bytes:

@@ -159,16 +159,26 @@ class Metrics:
 def _of_gpus(status: Status) -> Iterator[Metric]:
     for figure, meaning in _GPU_FIGURES.items():
         family = GaugeMetricFamily(f"gpuquota_gpu_{figure}_bytes", meaning, labels=("gpu", "UUID"))
-        for gpu in status.gpus:
+        # A card that has never been read has no known size, and is known to offer nothing.
+        for gpu in [gpu for gpu in status.gpus if gpu.total_bytes or figure == "available"]:
             with contextlib.suppress(TypeError):  # unknown is absent, never zero
                 family.add_metric((str(gpu.index), gpu.uuid), int(getattr(gpu, f"{figure}_bytes")))
         yield family
     readable = GaugeMetricFamily(
-        "gpuquota_gpu_readable", "1 if NVML can read the card", labels=("gpu", "UUID")
+        "gpuquota_gpu_readable", "1 if the card can be read and served", labels=("gpu", "UUID")
     )
     for gpu in status.gpus:
         readable.add_metric((str(gpu.index), gpu.uuid), int(gpu.problem is None))
     yield readable
+    traits = GaugeMetricFamily(
+        "gpuquota_gpu_trait",
+        "1 for each way in which the card is not a plain one",
+        labels=("gpu", "UUID", "trait"),
+    )
+    for gpu in status.gpus:
+        for trait in gpu.traits:
+            traits.add_metric((str(gpu.index), gpu.uuid, trait), 1)
+    yield traits
 
 
 def _of_broker(status: Status, events: Counter[tuple[str, str]]) -> Iterator[Metric]:

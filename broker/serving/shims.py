@@ -56,7 +56,7 @@ class Shims:
         self._members = members
         self._watches = watches
         self._slabs = slabs
-        self._gpus = {_uuid_bytes(gpu): gpu for gpu in watches}
+        self._gpus = {_uuid_bytes(gpu): gpu for gpu, watch in watches.items() if watch.card.has_uuid}
         self._links: dict[str, list[Link]] = {}
         self._greeting: dict[Request, inputs.Process] = {}
         for watch in watches.values():

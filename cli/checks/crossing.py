@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from gpuquota.cli.checks.finding import Finding
 from gpuquota.clients import environment
+from gpuquota.quota import kinds
 from gpuquota.quota.messages import GpuStatus
 from gpuquota.quota.sizes import GIB, MIB, format_bytes
 
@@ -27,6 +28,8 @@ def variables(gpu: GpuStatus, allocator: str = "direct") -> dict[str, str]:
 
 
 def no_room(check: str, gpu: GpuStatus) -> Finding | None:
+    if kinds.refusal(gpu.traits):
+        return Finding(check, "skipped", f"GPU {gpu.index} cannot be used: {gpu.problem}")
     if gpu.problem:
         return Finding(
             check, "failed", f"GPU {gpu.index} cannot be read: {gpu.problem}", "Check nvidia-smi and dmesg."

@@ -10,6 +10,7 @@ from gpuquota.cli.checks.finding import Finding, from_error, probe
 from gpuquota.clients import environment
 from gpuquota.clients.api.client import Client
 from gpuquota.clients.api.rendezvous import Rendezvous
+from gpuquota.quota import kinds
 from gpuquota.quota.errors import Error, NotPermitted
 from gpuquota.quota.messages import GpuStatus, Status
 from gpuquota.quota.sizes import spell_bytes
@@ -37,7 +38,7 @@ class Proof:
         if self.status is None:
             yield from (Finding(check, "skipped", "it needs a broker") for check in ("shim", "limit"))
         else:
-            roomiest = max(self.status.gpus, key=lambda gpu: gpu.available_bytes)
+            roomiest = max(self.status.gpus, key=lambda gpu: (not gpu.problem, gpu.available_bytes))
             yield _shim(roomiest)
             for gpu in self.status.gpus:
                 yield self._limit(gpu, "the python on PATH" if is_own else "gpuquota's own Python")
@@ -119,6 +120,8 @@ def _shim(gpu: GpuStatus) -> Finding:
 
 
 def _self_test(gpu: GpuStatus, fault: Error | None) -> Finding:
+    if reason := "the card is not served" if gpu.problem else kinds.why_no_pools(gpu.traits):
+        return Finding("pool self-test", "skipped", f"GPU {gpu.index}: {reason}")
     if gpu.self_test == "passed" and fault:
         detail = f"GPU {gpu.index}: passed, but a job that asked for pools failed: {fault}"
         return Finding("pool self-test", "warning", detail, "Run this again. If it stays, use `direct`.")

@@ -17,9 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuquota.broker.cards import nvml
+from gpuquota.broker.cards.card import find_cards, read_cards
 from gpuquota.cli.commands import sim
 from gpuquota.cli.output import plain, wants_colour
 from gpuquota.clients.environment import without_job
+from gpuquota.quota import kinds
 from gpuquota.quota.errors import Error
 from gpuquota.quota.sizes import GIB, format_bytes, spell_bytes
 from gpuquota.simulator.machine import Machine
@@ -169,16 +171,15 @@ def _start_again_simulated() -> int:
 
 
 def _idle_card() -> nvml.CardReading:
-    nvml.start()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     # Read without graphics clients: a desktop is no reason to pass a card over.
-    cards = [card.read() for card in nvml.find_cards()]
+    cards = [card.reading_or_problem() for card in find_cards()[1]]
     if visible is not None:
         cards = [card for card in cards if any(_is_named(card, name) for name in visible.split(","))]
         if not cards:
             raise Error("CUDA_VISIBLE_DEVICES names none.")
     for card in cards:
-        if not card.processes and card.free_bytes >= _LEAST_FREE_BYTES:
+        if not (card.processes or kinds.EXCLUSIVE in card.traits) and card.free_bytes >= _LEAST_FREE_BYTES:
             return card
     raise Error(
         f"none is idle with {format_bytes(_LEAST_FREE_BYTES)} free. To use one that is busy, pass --device."
@@ -186,9 +187,11 @@ def _idle_card() -> nvml.CardReading:
 
 
 def _named_card(name: str) -> nvml.CardReading:
-    cards = [card for card in nvml.read_cards() if _is_named(card, name)]
+    cards = [card for card in read_cards() if _is_named(card, name)]
     if len(cards) != 1:
         raise Error(f'"{name}" is not the index or the UUID of one GPU. See: gpuquota status')
+    if cards[0].problem:
+        raise Error(f"GPU {cards[0].index} {kinds.problem_phrase(cards[0].traits)}: {cards[0].problem}")
     if cards[0].free_bytes < _LEAST_FREE_BYTES:
         raise Error(
             f"the demo needs {format_bytes(_LEAST_FREE_BYTES)} free, and GPU {cards[0].index} has "

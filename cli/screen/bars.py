@@ -7,6 +7,7 @@ from rich.text import Text
 
 from gpuquota.cli.output import plain
 from gpuquota.cli.views import unknown
+from gpuquota.quota import kinds
 from gpuquota.quota.messages import GpuStatus, JobStatus, Status
 from gpuquota.quota.sizes import format_bytes
 
@@ -28,13 +29,23 @@ def gpu_lines(
 ) -> Iterator[Text]:
     used = "?" if gpu.used_bytes is None else format_bytes(gpu.used_bytes)
     figures = f"{used} of {format_bytes(gpu.total_bytes)}, {format_bytes(gpu.available_bytes)} available"
-    state = Text(plain(f"cannot be read: {gpu.problem}"), "red") if gpu.problem else Text(figures)
-    title = Text(f"GPU {gpu.index:<2}", "bold")
+    state, title = Text(figures), Text(f"GPU {gpu.index:<2}", "bold")
+    if gpu.problem:
+        line = Text.assemble(title, " ", (plain(f"{kinds.problem_phrase(gpu.traits)}: {gpu.problem}"), "red"))
+        line.truncate(width, overflow="ellipsis")
+        yield line
+        if gpu.total_bytes and not brief:  # jobs may still be on it
+            yield _bar(status, gpu, width)
+        return
     if brief:
         yield Text.assemble(title, " ", _bar(status, gpu, max(10, width - 50)), " ", state)
         return
     levels = "".join(_LEVELS[min(7, 8 * size // gpu.total_bytes)] for size in trend).rjust(TREND_POINTS)
-    name = Text("; ".join([plain(gpu.name), *unknown.fields(gpu)]))
+    name = Text(
+        "; ".join(
+            [plain(gpu.name), *(plain(trait).replace("_", " ") for trait in gpu.traits), *unknown.fields(gpu)]
+        )
+    )
     name.truncate(max(0, width - len(title) - len(state) - TREND_POINTS - 3), overflow="ellipsis", pad=True)
     yield Text.assemble(title, " ", name, " ", state, " ", (levels, _GREY))
     yield _bar(status, gpu, width)

@@ -6,13 +6,15 @@ import sys
 
 import psutil
 
-from gpuquota.broker.cards.nvml import CardReading, read_cards
+from gpuquota.broker.cards.card import read_cards
+from gpuquota.broker.cards.nvml import CardReading
 from gpuquota.broker.core import store
 from gpuquota.broker.daemon import preview
 from gpuquota.broker.daemon.paths import Settings
 from gpuquota.cli.output import plain, print_json, say
-from gpuquota.cli.views.report import process_row, table
+from gpuquota.cli.views.report import card_notes, process_row, size, table
 from gpuquota.cli.views.table import Style
+from gpuquota.quota import kinds
 from gpuquota.quota.errors import ConfigError
 from gpuquota.quota.folder import choose_folder
 from gpuquota.quota.messages import STATUS_SCHEMA, GpuStatus, Status, UnmanagedStatus
@@ -33,11 +35,15 @@ def show_cards(as_json: bool, *, is_own: bool) -> None:
     for card in cards:
         used_bytes = _used_bytes(card)
         print(style.paint(plain(f"GPU {card.index}  {card.name}"), "bold"))
-        bar = style.bar(used_bytes, used_bytes, card.total_bytes)
+        bar = style.bar(
+            used_bytes or 0, card.total_bytes if card.problem else used_bytes or 0, card.total_bytes
+        )
         room = "".join(
             f", {format_bytes(g.available_bytes)} available" for g in foreseen if g.uuid == card.uuid
         )
-        print(f"  {bar}  {format_bytes(used_bytes)} of {format_bytes(card.total_bytes)} used{room}")
+        print(f"  {bar}  {size(used_bytes)} of {size(card.total_bytes or None)} used{room}")
+        for line in card_notes(card.problem, card.traits, kinds.notes(card.traits), style):
+            print(line)
         rows = [process_row(process) for process in _processes(card)]
         for line in table(("PROCESS", "COMMAND", "USER", "USED"), "<<<>", rows, style):
             print(line)
@@ -62,10 +68,14 @@ def _without_self_test(gpu: GpuStatus) -> dict[str, object]:
 
 def _gpu(card: CardReading) -> dict[str, object]:
     known = {"index": card.index, "uuid": card.uuid, "name": card.name, "total_bytes": card.total_bytes}
-    return dict.fromkeys(GpuStatus.__struct_fields__) | known | {"used_bytes": _used_bytes(card)}
+    kind = {"problem": card.problem, "traits": sorted(card.traits), "notes": kinds.notes(card.traits)}
+    room = {"used_bytes": _used_bytes(card), "available_bytes": 0 if card.problem else None}
+    return dict.fromkeys(GpuStatus.__struct_fields__) | known | kind | room
 
 
-def _used_bytes(card: CardReading) -> int:
+def _used_bytes(card: CardReading) -> int | None:
+    if card.problem or kinds.UNMEASURED in card.traits:
+        return None
     return max(0, card.total_bytes - card.reserved_bytes - card.free_bytes)
 
 

@@ -2,12 +2,13 @@
 
 import signal
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuquota.cli.output import plain
 from gpuquota.cli.views import unknown
 from gpuquota.cli.views.table import Style, align
+from gpuquota.quota import kinds
 from gpuquota.quota.messages import (
     BufferStatus,
     GpuStatus,
@@ -76,17 +77,24 @@ def process_row(process: UnmanagedStatus) -> Row:
         command = printable(program.rpartition("/")[2] + space + arguments, _COMMAND_CHARS)
     notes = [*_idle(process.idle_seconds), *filter(None, [process.note]), *unknown.fields(process)]
     return Row(
-        (f"pid {process.pid}", command, process.user or "?", _size(process.used_bytes)), notes, "yellow"
+        (f"pid {process.pid}", command, process.user or "?", size(process.used_bytes)), notes, "yellow"
     )
+
+
+def card_notes(
+    problem: str | None, traits: Iterable[str], notes: Sequence[str], style: Style
+) -> Iterator[str]:
+    if problem:
+        yield from _notes([f"{kinds.problem_phrase(traits)}: {problem}"], "  ", "red", style)
+    yield from _notes(notes, "  ", "yellow", style)
 
 
 def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
     yield style.paint(plain(f"GPU {gpu.index}  {gpu.name}"), "bold")
-    if gpu.problem:
-        yield from _notes([f"cannot be read: {gpu.problem}"], "  ", "red", style)
     bar = style.bar(gpu.used_bytes or 0, gpu.total_bytes - gpu.available_bytes, gpu.total_bytes)
     available = style.paint(f"{format_bytes(gpu.available_bytes)} available", "green")
-    yield f"  {bar}  {_size(gpu.used_bytes)} of {format_bytes(gpu.total_bytes)} used, {available}"
+    yield f"  {bar}  {size(gpu.used_bytes)} of {size(gpu.total_bytes or None)} used, {available}"
+    yield from card_notes(gpu.problem, gpu.traits, gpu.notes, style)
     parts = (
         (gpu.granted_bytes, "granted"),
         (gpu.spilled_bytes, "of it spilled here"),
@@ -97,7 +105,9 @@ def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
     )
     notes = [f"{format_bytes(size_bytes)} {what}" for size_bytes, what in parts if size_bytes]
     notes += unknown.fields(gpu)
-    if gpu.self_test == "failed":
+    if gpu.problem:
+        yield from _notes(notes, "  ", "dim", style)
+    elif gpu.self_test == "failed":
         yield from _notes(notes, "  ", "dim", style)
         failure = f"allocator direct: the pool self-test failed ({gpu.self_test_detail or 'no detail'})"
         yield from _notes([failure], "  ", "yellow", style)
@@ -139,7 +149,7 @@ def _buffer(buffer: BufferStatus) -> Row:
 
 
 def _waiting(job: JobStatus) -> Row:
-    request = _size(job.gpus[0].request_bytes if job.gpus else None)
+    request = size(job.gpus[0].request_bytes if job.gpus else None)
     if len(job.gpus) > 1:
         request = f"{len(job.gpus)} x {request}"
     cells = (job.id, job.name, job.user, request, format_duration(job.age_seconds))
@@ -169,7 +179,7 @@ def _idle(seconds: int | None) -> list[str]:
     return [f"idle for {format_duration(seconds)}"] if seconds and seconds >= _IDLE_SECONDS else []
 
 
-def _size(size_bytes: int | None) -> str:
+def size(size_bytes: int | None) -> str:
     return "?" if size_bytes is None else format_bytes(size_bytes)
 
 

@@ -132,6 +132,7 @@ class Seen:
     command: tuple[str, ...] = ()
     carries_limit: bool = False  # has GPUQUOTA_LIMIT in its environment
     lineage: tuple[Forebear, ...] = ()  # itself, then its ancestors. Only for a process with no shim
+    computes: bool = True  # False for one that only draws, which leaves an exclusive card free
 
     def may_be(self, process: Process) -> bool:
         return self.pid == process.pid and self.started in (None, process.started)
@@ -144,7 +145,6 @@ class Lingering(NamedTuple):
     ended_at: float
     uid: int
     token: str
-    computes: bool = True  # False for one that only draws, which leaves an exclusive card free
 
 
 @dataclass(slots=True)

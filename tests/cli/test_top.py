@@ -75,3 +75,12 @@ def test_top_shows_sorts_filters_resizes_stops_and_outlives_the_broker(box):
 def test_top_in_a_pipe_points_to_status(box):
     done = box.gpuquota("top", check=False)
     assert done.returncode == 1 and "gpuquota status" in done.stderr
+
+
+@pytest.mark.frameworks
+@pytest.mark.machine(gpus=[16 * GiB] * 3, switches={"lost_gpu": 0, "mig": "gpu1", "exclusive": "gpu2"})
+def test_top_shows_cards_that_cannot_be_served_and_why(box):
+    box.serve()
+    Terminal(box).shows(
+        r"GPU 0 +cannot be read: GPU is lost.*GPU 1 +cannot be used: MIG is on.*GPU 2 .*exclusive"
+    )

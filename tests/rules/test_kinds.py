@@ -36,6 +36,7 @@ def test_card_that_has_never_been_read_is_not_waited_for_nor_named_as_a_choice(m
     world.feed(on.SampleFailed(world.uuid(1), "GPU is lost"))
     assert "GPU 1 cannot be read (GPU is lost)" in world.run("1GiB", devices=["1"]).final.message
     first, second = world.run("75%", request="12GiB"), world.run("8GiB")
+    world.advance(1.01)  # for a fresh sample
     assert first.admitted and "waiting for 8.0 GiB on GPU 0:" in second.replies[0].message
     told = released.readable(say.StatusReply(world.rules.status())).status
     assert [gpu.total_bytes for gpu in told.gpus] == [16 * GiB, 1]

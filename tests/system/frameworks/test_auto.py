@@ -96,7 +96,7 @@ def test_pytorch_is_not_pooled_on_two_gpus_in_a_rank_on_a_card_that_suits_no_hol
     for switch in ("mps", "exclusive"):
         box.machine.set(switch, True)
         job = parent.child("fork", context=False, CUDA_VISIBLE_DEVICES="1")  # the others are on card 0
-        assert job.hold(BLOCK) and pooled_bytes(box, job) == 0, switch
+        assert job.hold(BLOCK) and not box.machine.imported_bytes(1), switch
         job.kill()
         box.machine.set(switch, False)
 
