@@ -36,6 +36,7 @@ test-frameworks: .venv/frameworks
 	$(PYTEST) -n 2 -m "frameworks and not slow"
 
 test-slow: .venv/frameworks
+	scripts/test-programs
 	scripts/reference-driver build/reference
 	$(PYTEST) -n 2 -m slow
 
