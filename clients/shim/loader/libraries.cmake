@@ -33,8 +33,13 @@ endfunction()
 file(GLOB audit_sources CONFIGURE_DEPENDS "${GPUQUOTA_LOADER}/audit/*.c")
 add_library(audit SHARED ${audit_sources})
 gpuquota_library(audit "" libgpuquota-audit.so)
-target_compile_options(audit PRIVATE -ffreestanding -fno-stack-protector -fno-sanitize=all)
-target_link_options(audit PRIVATE -nostdlib -fno-sanitize=all "LINKER:--no-undefined")
+target_compile_options(audit PRIVATE -ffreestanding -fno-stack-protector -fno-sanitize=all -fplt)
+# Lazily bound, which is how lazy.c learns where the linker's resolver is.
+target_link_options(audit PRIVATE -nostdlib -fno-sanitize=all "LINKER:--no-undefined,-z,lazy")
+# Small variables apart from the large buffers, so that a process that needs none of those touches few pages.
+target_compile_options(audit PRIVATE -fdata-sections)
+target_link_options(audit PRIVATE "LINKER:--sort-section=alignment")
+install(FILES "${GPUQUOTA_LOADER}/audit/valgrind.supp" DESTINATION gpuquota/lib)
 
 add_library(refusal SHARED "${GPUQUOTA_LOADER}/refusal/refusal.c" ${GPUQUOTA_ATTACH_SOURCES})
 gpuquota_library(refusal refusal libcuda.so.1)

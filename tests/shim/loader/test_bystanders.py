@@ -72,10 +72,13 @@ def test_program_finds_no_driver_where_there_is_none(box):
     assert outcome(box.run(*command, check=False, LD_AUDIT=AUDIT)) == outcome(plain)
 
 
-@pytest.mark.skipif(
+needs_the_tunable = pytest.mark.skipif(
     tuple(map(int, os.confstr("CS_GNU_LIBC_VERSION").split()[1].split("."))) < (2, 32),
     reason="glibc has had the tunable since 2.32",
 )
+
+
+@needs_the_tunable
 @pytest.mark.parametrize("sizes", [[3000], [700, 700, 700], [4000, 900_000]], ids=str)
 def test_program_whose_libraries_need_much_thread_storage_starts(box, sizes):
     """jemalloc needs about 3 KiB, and ThreadSanitizer most of a MiB."""
@@ -102,6 +105,60 @@ def test_program_whose_libraries_need_much_thread_storage_starts(box, sizes):
     assert box.run("./script", "a", LD_AUDIT=AUDIT, **preload).stdout.startswith(
         "./script a glibc.malloc.check=0:"
     )
+
+
+@needs_the_tunable
+def test_restarted_program_keeps_its_name_and_arguments_however_it_was_started(box):
+    library = build(box.folder / "lib0.so", STORAGE % (8192, 0), "-shared", "-fPIC")
+    program = build(box.folder / "program", INTROSPECT, "-pthread")
+    linker = re.search(r"interpreter: (\S+)]", box.run("readelf", "-l", program).stdout)[1]
+    for name, line in [("script", program), ("with-option", f"{program} -x y"), ("nested", "./script")]:
+        (box.folder / name).write_text(f"#!{line}\n")
+        (box.folder / name).chmod(0o755)
+    in_memory = f"""
+        import os
+        os.write(file := os.memfd_create("program"), open("{program}", "rb").read())
+        os.execve(file, ["name", "a"], os.environ)"""
+    commands = [
+        ["./script", "./script", ""],
+        ["./with-option", "a"],
+        ["./nested", "a"],
+        [linker, program, "", "x" * 10_000],
+        [linker, "--library-path", box.folder, program, "a"],
+    ]
+    for command in commands:
+        plain = box.run(*command, check=False, LD_PRELOAD=library)
+        assert plain.returncode == 7
+        assert outcome(box.run(*command, check=False, LD_PRELOAD=library, LD_AUDIT=AUDIT)) == outcome(plain)
+    done = box.python(in_memory, check=False, LD_PRELOAD=library, LD_AUDIT=AUDIT)
+    assert done.returncode == 7 and done.stdout.endswith(" [name] [a]")
+
+
+@needs_the_tunable
+@pytest.mark.parametrize(("use", "is_restarted"), [("*f0()", False), ("*kept", True)])
+def test_only_storage_that_is_reached_by_a_fixed_offset_causes_a_restart(box, use, is_restarted):
+    """A program reaches a library's variable so. NVIDIA's runtime keeps its 4 KiB to itself."""
+    text = "__thread char kept[4096]; char *f0(void) { return kept; }"
+    dialect = "-mtls-dialect=" + {"x86_64": "gnu", "aarch64": "trad"}[os.uname().machine]
+    library = build(box.folder / "lib0.so", text, "-shared", "-fPIC", dialect)
+    source = f"""
+        #include <stdlib.h>
+        extern __thread char kept[]; char *f0(void);
+        int main(void) {{ return {use} + (getenv("GLIBC_TUNABLES") != NULL); }}"""
+    done = box.run(build(box.folder / "program", source, library), check=False, LD_AUDIT=AUDIT)
+    assert outcome(done) == (is_restarted, "", "")
+
+
+def test_ldd_lists_the_drivers_own_file(box):
+    program = box.compile("int cuInit(unsigned); int main(void) { return cuInit(0); }")
+    plain, capped = (re.sub(r"\(0x.*", "", box.run("ldd", program, LD_AUDIT=m).stdout) for m in (None, AUDIT))
+    assert "libcuda.so.1" in plain and capped == plain
+
+
+def test_module_that_cannot_find_its_folder_says_so_and_the_program_runs(box):
+    (box.folder / "other-name.so").symlink_to(AUDIT)
+    done = box.run("echo", "ran", LD_AUDIT=box.folder / "other-name.so")
+    assert done.stdout == "ran\n" and "NOT capped" in done.stderr
 
 
 def test_program_with_little_thread_storage_keeps_its_environment(box):

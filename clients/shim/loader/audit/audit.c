@@ -9,13 +9,17 @@
 #include <link.h>
 
 #include "bare.h"
-#include "exports.h"
+#include "lazy.h"
 #include "library_file.h"
+#include "object.h"
 #include "restart.h"
+#include "storage.h"
+#include "valgrind.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 #define MODULE_NAME "libgpuquota-audit.so"
 #define REFUSAL "/refusal/libcuda.so.1" /* has the driver's name, and is none */
+#define FIRST_VERSION_WITH_FAST_CALLS 2 /* glibc 2.35, and the older builds that were given its mends */
 
 /* With no libc in common, a program talks to the module by asking dlopen for this. */
 #define ASK_TO_STOP "gpuquota-audit-stop"
@@ -37,13 +41,18 @@ static struct library {
 static char real_paths[LIBRARY_COUNT][PATH_MAX];
 static size_t real_bytes[LIBRARY_COUNT];
 static char own_folder[PATH_MAX];
-static bool started, stopped;
+static bool started, stopped, calls_are_watched;
 
 /* An object's cookie is its link_map, whose address leaves the low bits free. Bit i says that the object
  * is the real library i, or was loaded by it. */
 #define PARTS ((uintptr_t)(1 << LIBRARY_COUNT) - 1)
 _Static_assert(PARTS < _Alignof(struct link_map), "a cookie has no room for a bit of each library");
-static uintptr_t next_parts; /* of the object that is being searched for */
+
+/* Of the object that is being searched for. */
+#define UNREAD ((size_t)-1)
+static uintptr_t next_parts;
+static const struct library *next_front; /* if it is one */
+static size_t next_tls_bytes = UNREAD;   /* if it is the file that was just looked at */
 
 static char *own_file(const char *name) {
     static char path[PATH_MAX];
@@ -52,18 +61,33 @@ static char *own_file(const char *name) {
 }
 
 /* The other libraries lie beside this one, wherever the folder is mounted. */
+static void read_modules(const char *list) {
+    while (*list) {
+        const char *end = list, *name = list;
+        for (; *end && *end != ':'; end++)
+            name = *end == '/' ? end + 1 : name;
+        if (after(name, MODULE_NAME) == end)
+            join(own_folder, list, (size_t)(name - list), "");
+        else if (end != list)
+            calls_are_watched = true; /* it may be a tracer */
+        list = *end ? end + 1 : end;
+    }
+}
+
 __attribute__((constructor)) static void begin(int count, char **arguments, char **environment) {
     (void)count;
     restart_prepare(arguments, environment);
+    const char *option = valgrind_missing_option(arguments);
+    if (option)
+        restart_with_option(option);
     for (; *environment; environment++) {
-        const char *entry = after(*environment, "LD_AUDIT=");
-        for (const char *at = entry; at && *at; at++) {
-            const char *rest = after(at, "/" MODULE_NAME);
-            if (*at == ':')
-                entry = at + 1;
-            else if (rest && (*rest == ':' || !*rest))
-                join(own_folder, entry, (size_t)(at + 1 - entry), "");
-        }
+        if (!after(*environment, "LD_"))
+            continue;
+        /* Tools copy the libraries that ldd lists, and ldd runs none of their code. */
+        stopped |= after(*environment, "LD_TRACE_LOADED_OBJECTS=") != NULL;
+        calls_are_watched |= after(*environment, "LD_PROFILE=") != NULL;
+        if (after(*environment, "LD_AUDIT="))
+            read_modules(after(*environment, "LD_AUDIT="));
     }
 }
 
@@ -115,8 +139,10 @@ static const char *front_for(const char *path, const struct link_map *caller) {
         }
         check_installed(library->front);
         check_installed(library->shim);
+        next_front = library;
         return own_file(library->front);
     }
+    next_tls_bytes = file.tls_bytes;
     return NULL;
 }
 
@@ -136,24 +162,77 @@ static const char *answer_to_own_name(const char *name) {
     return NULL;
 }
 
+/* The linker records a front under the path that its search had arrived at. A debugger would read the real
+ * library's symbols from there, and plant their breakpoints in whatever lies beyond the front. */
+static struct renamed {
+    struct link_map *front;
+    struct object_name found; /* so that dlopen by that path still gives the front */
+} renamed[LIBRARY_COUNT];
+
+static void give_own_path(struct link_map *front, const struct library *library) {
+    static char paths[LIBRARY_COUNT][PATH_MAX];
+    struct renamed *slot = &renamed[library - libraries];
+    struct object_record *record = object_record(front);
+    if (slot->front || !record)
+        return;
+    slot->front = front;
+    slot->found = (struct object_name){front->l_name, record->names->next, true};
+    record->names->next = &slot->found;
+    front->l_name = join(paths[library - libraries], own_folder, PATH_MAX, library->front);
+}
+
+static size_t tls_bytes_of(const struct link_map *map) {
+    struct library_file file;
+    if (next_tls_bytes != UNREAD)
+        return next_tls_bytes;
+    bool has_path = base_name(map->l_name) != map->l_name;
+    return has_path && read_library_file(map->l_name, &file) ? file.tls_bytes : 0;
+}
+
 EXPORTED unsigned la_version(unsigned version) {
+    if (!*own_folder) {
+        bare_say("gpuquota: this program is NOT capped: LD_AUDIT must name " MODULE_NAME " by its path\n");
+        stopped = true;
+    }
+    if (version < FIRST_VERSION_WITH_FAST_CALLS && !calls_are_watched)
+        lazy_begin();
+    if (valgrind_is_running())
+        valgrind_suppress(own_file("valgrind.supp"));
     /* Every version has the calls that are used here, so agree to the linker's. */
-    return *own_folder ? version : 0;
+    return version;
 }
 
 EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t namespace, uintptr_t *cookie) {
     (void)namespace;
     *cookie |= next_parts;
     next_parts = 0;
-    struct library_file file;
-    if (!started && base_name(map->l_name) != map->l_name && read_library_file(map->l_name, &file))
-        restart_if_short(file.tls_bytes);
+    if (next_front)
+        give_own_path(map, next_front);
+    next_front = NULL;
+    lazy_bind_as_usual(map);
+    if (!started)
+        restart_if_short(storage_needed(map, tls_bytes_of(map)));
+    next_tls_bytes = UNREAD;
+    return 0;
+}
+
+/* The linker goes on to free the path. */
+EXPORTED unsigned la_objclose(uintptr_t *cookie) {
+    for (struct renamed *slot = renamed; slot < &renamed[LIBRARY_COUNT]; slot++) {
+        if (slot->front && (uintptr_t)slot->front == (*cookie & ~PARTS)) {
+            slot->front->l_name = (char *)slot->found.text;
+            slot->front = NULL;
+        }
+    }
     return 0;
 }
 
 EXPORTED void la_activity(uintptr_t *cookie, unsigned state) {
     (void)cookie;
-    started |= state == LA_ACT_CONSISTENT;
+    if (state == LA_ACT_CONSISTENT) {
+        started = true;
+        lazy_end_batch();
+    }
 }
 
 EXPORTED char *la_objsearch(const char *name, uintptr_t *cookie, unsigned stage) {
@@ -162,6 +241,8 @@ EXPORTED char *la_objsearch(const char *name, uintptr_t *cookie, unsigned stage)
     /* At a later stage the cookie may be that of whoever has the search path. */
     if (stage == LA_SER_ORIG)
         next_parts = *cookie & PARTS;
+    next_front = NULL;
+    next_tls_bytes = UNREAD;
     if (stage == LA_SER_ORIG && base_name(name) == name)
         answer = answer_to_own_name(name); /* any other bare name comes back with each folder tried */
     else if (!stopped)

@@ -43,11 +43,15 @@ static inline char *bare_own_program(char path[PATH_MAX]) {
     return path;
 }
 
-static inline void bare_say(const char *text) {
-    long length = 0;
+static inline size_t length_of(const char *text) {
+    size_t length = 0;
     while (text[length])
         length++;
-    bare_syscall(SYS_write, 2, (long)text, length, 0);
+    return length;
+}
+
+static inline void bare_say(const char *text) {
+    bare_syscall(SYS_write, 2, (long)text, (long)length_of(text), 0);
 }
 
 /* Writes `head_length` bytes of `head`, then `tail`. Returns `path`, or NULL if they do not fit. */

@@ -3,15 +3,18 @@
 #include <elf.h>
 
 #include "bare.h"
+#include "storage.h"
+#include "valgrind.h"
 
 #define VARIABLE "GLIBC_TUNABLES="
 #define TUNABLE "glibc.rtld.optional_static_tls="
 #define DEFAULT_OPTIONAL_BYTES 512
-/* What start-up may take beyond the tunable. The rest stays for dlopen, as it does with no module. */
-#define ALLOWANCE_BYTES 512
+#define LATER_LIBRARIES_BYTES 16384 /* a guess, for advice that should work the first time */
+#define MAX_INTERPRETER_WORDS 10    /* Linux follows five #! lines, each of one or two words */
+#define CANNOT_START 127            /* as the linker ends */
 
 static char **arguments, **environment;
-static size_t variable_count, needed_bytes;
+static size_t variable_count;
 
 void restart_prepare(char **program_arguments, char **program_environment) {
     arguments = program_arguments;
@@ -59,30 +62,89 @@ static char *with_optional_bytes(const char *variable, size_t bytes) {
                                                                          : NULL;
 }
 
-/* The path that it was started by keeps its name in ps. A script's would add the interpreter twice. */
-static const char *program_path(void) {
+static void execute(const char *path, char *const *words, char *const *variables) {
+    bare_syscall(SYS_execve, (long)path, (long)words, (long)variables, 0);
+}
+
+/* The linker itself was the command, and has taken its own words out of `arguments`. */
+static void execute_linker(char *const *variables) {
+    static char path[PATH_MAX];
+    size_t bytes = 0, count = 0;
+    long file = bare_open("/proc/self/cmdline");
+    for (long got; (got = bare_pread(file, path, sizeof path, bytes)) > 0; bytes += (size_t)got)
+        for (long i = 0; i < got; i++)
+            count += !path[i];
+    char line[bytes + 1], *words[count + 1];
+    bool is_whole = count && bare_pread(file, line, bytes, 0) == (long)bytes;
+    bare_close(file);
+    if (!is_whole)
+        return;
+    for (size_t i = 0; i < count; i++)
+        words[i] = i ? words[i - 1] + length_of(words[i - 1]) + 1 : line;
+    words[count] = NULL;
+    execute(bare_own_program(path), words, variables);
+}
+
+/* By the path that it was started by, which gives a process its name in ps. */
+static void execute_program(char *const *variables) {
     static char path[PATH_MAX];
     const char *started = (const char *)auxiliary_value(AT_EXECFN);
     char magic[SELFMAG + 1] = "";
     long file = bare_open(started);
-    if (file >= 0) {
-        bare_pread(file, magic, SELFMAG, 0);
-        bare_close(file);
-    }
-    return same(magic, ELFMAG) ? started : bare_own_program(path);
+    bare_pread(file, magic, SELFMAG, 0);
+    bare_close(file);
+    if (same(magic, ELFMAG))
+        execute(started, arguments, variables);
+    /* The kernel puts a script's interpreter in front of it, and will again. */
+    for (size_t i = 1; after(magic, "#!") && i <= MAX_INTERPRETER_WORDS && arguments[i]; i++)
+        if (same(arguments[i], started))
+            execute(started, &arguments[i], variables);
+    execute(bare_own_program(path), arguments, variables);
+    execute("/proc/self/exe", arguments, variables); /* a file that has no path any more */
 }
 
-void restart_if_short(size_t tls_bytes) {
-    size_t index = find_variable();
-    needed_bytes += tls_bytes;
-    /* With no base, the linker itself was the command, and has used up some of the arguments. */
-    if (needed_bytes <= optional_bytes(environment[index]) + ALLOWANCE_BYTES || !auxiliary_value(AT_BASE))
+/* Valgrind would not follow, and would report no error in a program that it never saw. */
+static void refuse_under_valgrind(const char *setting) {
+    bare_say("gpuquota: under valgrind this program cannot start, as its libraries need more thread-local\n"
+             "          storage than glibc leaves them beside gpuquota. Put this before the command:\n"
+             "          ");
+    bare_say(setting);
+    bare_say("\n");
+    bare_syscall(SYS_exit_group, CANNOT_START, 0, 0, 0);
+}
+
+void restart_if_short(size_t needed_bytes) {
+    if (needed_bytes <= STORAGE_ALLOWANCE_BYTES)
         return;
+    size_t index = find_variable();
+    if (needed_bytes <= optional_bytes(environment[index]) + STORAGE_ALLOWANCE_BYTES)
+        return;
+    bool is_watched = valgrind_is_running();
+    size_t spare_bytes = is_watched ? LATER_LIBRARIES_BYTES : DEFAULT_OPTIONAL_BYTES;
     char *changed[variable_count + 2];
     for (size_t i = 0; i < variable_count + 2; i++)
         changed[i] = i < variable_count ? environment[i] : NULL;
     /* The new program sees that it has enough, so a glibc that ignores the tunable causes no loop. */
-    changed[index] = with_optional_bytes(environment[index], needed_bytes + DEFAULT_OPTIONAL_BYTES);
-    if (changed[index])
-        bare_syscall(SYS_execve, (long)program_path(), (long)arguments, (long)changed, 0);
+    changed[index] = with_optional_bytes(environment[index], needed_bytes + spare_bytes);
+    if (!changed[index])
+        return;
+    if (is_watched)
+        refuse_under_valgrind(changed[index]);
+    else if (auxiliary_value(AT_BASE))
+        execute_program(changed);
+    else
+        execute_linker(changed);
+}
+
+void restart_with_option(const char *option) {
+    static char path[PATH_MAX];
+    size_t count = 0;
+    while (arguments[count])
+        count++;
+    char *words[count + 2];
+    for (size_t i = 0; i <= count; i++)
+        words[i + (i > 0)] = arguments[i];
+    words[1] = (char *)option;
+    if (auxiliary_value(AT_BASE) && !valgrind_is_running())
+        execute(bare_own_program(path), words, environment);
 }

@@ -10,5 +10,8 @@
 
 void restart_prepare(char **arguments, char **environment);
 
-/* Notes a library that the program starts with. Does not return if that calls for a restart. */
-void restart_if_short(size_t tls_bytes);
+/* Does not return if the libraries so far need more than there is. */
+void restart_if_short(size_t needed_bytes);
+
+/* Executes the program again, with `option` as its first. Returns only if it cannot. */
+void restart_with_option(const char *option);
