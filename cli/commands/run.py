@@ -14,6 +14,7 @@ import signal
 import threading
 from collections.abc import Mapping, Sequence
 
+from gpuquota.cli import privileged
 from gpuquota.cli.options import add_command, checked, command_of
 from gpuquota.cli.output import say
 from gpuquota.cli.supervisor import Supervisor, exit_like
@@ -59,6 +60,8 @@ def main(arguments: argparse.Namespace) -> int:
     if not _exists(command[0]):  # a misspelt command should not queue for hours first
         return _explain(command[0], errno.ENOENT)
     environ = _callers_environment()
+    for warning in privileged.warnings(command, environ):
+        say(warning)
     request = terms.reservation_request(command, options)
     request.runs_command = True
     try:
