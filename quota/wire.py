@@ -27,6 +27,7 @@ from gpuquota.quota.tree import IDENTITY
 
 VERSION = 1
 SOCKET_NAME = "shim.sock"
+PLACING_NAME = "placing"  # a file beside the socket, while the config has a default for `gpus`
 MAX_TEXT_BYTES = 8192
 MAX_GPUS = 64
 MAX_ROWS = 4096
@@ -97,6 +98,11 @@ class Kind(enum.IntEnum):
     """The driver has refused a call for lack of memory, so the job's ballast is to leave `size` bytes of
     `gpu` free for this process, until the next `ROOM`. It charges nothing. The answer comes when the ballast
     has moved: OK if some is left, and a silent DENIED if not. Only after `Flag.BALLAST`."""
+    PLACE = 48
+    """Before cuInit, alone on a connection of its own: asks which GPUs the process is to see. It is as a
+    `HELLO`, with the entries of `greeting.Sight` too. It may wait for room, and hanging up leaves the queue.
+    OK's text is empty if nothing is to change, and else two lists with a space between them: all the job's
+    GPUs, and this process's CUDA_VISIBLE_DEVICES. A broker that is older than this refuses it."""
 
     # From the broker.
     OK = 64
@@ -128,6 +134,9 @@ class Flag(enum.IntFlag):
     ABANDONED = 8192  # MAPPED: its creator has freed it unpublished, though a tensor still maps it
     POOL_PYTORCH = 16384  # OK to OPEN: slabs are for PyTorch's caching allocator alone
     BALLAST = 1 << 20  # OK to OPEN: the job has `--hold`
+    SURVEY = 1 << 26  # OK to PLACE: ask again, with what the driver says of the process's cards
+    NUMBERS = 1 << 27  # OK to PLACE: write the UUIDs as numbers
+    TRANSLATED = 1 << 28  # OK to PLACE: the UUIDs stand for numbers that the program may want to read back
 
 
 _FOUND = (  # by the process itself

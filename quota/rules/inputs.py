@@ -215,6 +215,23 @@ class Died:
 
 
 @dataclass(slots=True)
+class Place:
+    """Answer: `Placed` or `Deny`, after any number of `Placing`."""
+
+    ticket: Ticket
+    peer: Peer
+    text: bytes
+
+
+@dataclass(slots=True)
+class Unplace:
+    """The process has hung up before its `Place` was answered."""
+
+    process: Process
+    asked: Ticket
+
+
+@dataclass(slots=True)
 class Hello:
     """Answer: `Welcome` or `Refuse`."""
 
@@ -393,6 +410,7 @@ Input = (
     (CardFound | Restore | Configure | Tick | Sampled | SampleFailed | BrokerUse | SelfTested | Held | Died)
     | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Disconnected)
     | (HostFound | WantSpill | WantRoom | Faulted)
+    | (Place | Unplace)
     | BufferInput
     | Control
 )

@@ -83,6 +83,24 @@ class Welcome:
 
 
 @dataclass(slots=True)
+class Placing:
+    """A message for a process whose `Place` has not been answered yet."""
+
+    ticket: Ticket
+    text: str
+
+
+@dataclass(slots=True)
+class Placed:
+    ticket: Ticket
+    given: tuple[str, ...] = ()  # all the job's GPUs; none if the process is to stay as it is
+    shown: tuple[str, ...] = ()  # those of them that this process sees
+    as_numbers: bool = False
+    needs_survey: bool = False
+    is_translation: bool = False  # of the program's own numbers, one for one
+
+
+@dataclass(slots=True)
 class Opened:
     ticket: Ticket
     pool: bool
@@ -263,6 +281,7 @@ class Report:
 Instruction = (
     (Store | Archive | Grant | ShowShare | Forget | ClosePage)
     | (Welcome | Opened | Allow | Deny | Refuse | Notice | Trim | Pressure | Respond | Publish)
+    | (Placing | Placed)
     | (MakeBuffer | HoldBuffer | DropBuffer | HandOver | Fail)
     | (Watch | Sample | Evict | Ballast | Terminate | Log | Report)
 )

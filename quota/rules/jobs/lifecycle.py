@@ -1,19 +1,19 @@
 """How jobs begin, change hands and end. All changes of phase are here: `state/phases.py` has the table."""
 
 from gpuquota.quota.bounds import MAX_JOBS_PER_USER
-from gpuquota.quota.errors import Error, NotPermitted
+from gpuquota.quota.errors import DeviceFull, Error, NotPermitted, QuotaExceeded
 from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules.inputs import Peer, Process
+from gpuquota.quota.rules.inputs import Peer, Process, Ticket
 from gpuquota.quota.rules.memory import hold
 from gpuquota.quota.rules.state import entries, phases, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Job, Member, Owner, Share, Waiter
+from gpuquota.quota.rules.state.model import Asking, Card, Job, Member, Owner, Share, Waiter
 from gpuquota.quota.rules.state.phases import Change
 from gpuquota.quota.sizes import GIB
 from gpuquota.quota.sizes import format_bytes as fmt
-from gpuquota.quota.text import printable
+from gpuquota.quota.text import message, printable
 
 
 def draft(ledger: Ledger, peer: Peer, token: str, options: Options, command: str) -> Job:
@@ -99,7 +99,20 @@ def turn_away(ledger: Ledger, job: Job, error: Error) -> None:
     """Ends a reservation that could not be served."""
     if job.owner and not job.owner.answered:
         ledger.tell_owner(job, Failure.of(error))
+    ledger.answers += [denial(asking.ticket, error) for asking in take_askings(job)]
     _set_root_and_owner(ledger, job, job.root, None)
+
+
+def take_askings(job: Job) -> list[Asking]:
+    """The caller answers them."""
+    askings = job.askings
+    for member in [member for member in job.members if member.askings]:
+        member.askings = []
+    return askings
+
+
+def denial(ticket: Ticket, error: Error) -> do.Deny:
+    return do.Deny(ticket, message(str(error)), 0, 0, isinstance(error, DeviceFull | QuotaExceeded))
 
 
 def release(ledger: Ledger, job: Job, caller: Process) -> None:
@@ -119,8 +132,11 @@ def bereave(ledger: Ledger, job: Job, dead: Process) -> None:
 def tidy(ledger: Ledger, job: Job) -> None:
     """Gives up the places and GPUs that nothing of the job needs, and ends it if nothing is left."""
     for waiter in list(job.waiters):
-        if not (job.owner if waiter.reserves else job.shares[waiter.cards[0].uuid].active):
+        if not ((job.owner or job.askings) if waiter.reserves else job.shares[waiter.cards[0].uuid].active):
             dequeue(ledger, waiter)
+    if job.reserved_gpus and not (job.reserved or job.kept):  # its next process is placed anew
+        keep(job, [])
+        ledger.unsaved[job] = None
     for uuid, share in job.shares.items():
         if share.admitted and not share.active and not (job.kept and uuid in job.reserved_gpus):
             hold.end(ledger, share)

@@ -219,8 +219,14 @@ class Job(Undoable):
         return [process for process in (self.root, self.owner and self.owner.process) if process]
 
     @property
+    def askings(self) -> list[Asking]:
+        return [asking for member in self.members for asking in member.askings]
+
+    @property
     def kept(self) -> bool:
         """Its reserved GPUs stay its own, used or not."""
+        if self.reserved_gpus and not self.reserved:  # see jobs/placing.py
+            return any(member.role == "cuda" for member in self.members)
         return self.owner is not None or (self.reserved and self.root is not None)
 
 
@@ -291,6 +297,15 @@ class BallastState(Undoable):
     waiting: dict[Ticket, Account] = field(default_factory=dict)  # for a change of `room` to reach the card
 
 
+class Asking(NamedTuple):
+    """A `Place` that has had no answer yet."""
+
+    ticket: Ticket
+    variable: str | None  # the process's CUDA_VISIBLE_DEVICES
+    shown: tuple[Card, ...]  # the cards that it would see
+    device_ids: str
+
+
 @dataclass(slots=True, eq=False)
 class Member(Undoable):
     key: str
@@ -300,6 +315,7 @@ class Member(Undoable):
     allocator: str = "direct"
     wait_seconds: float | None = None
     connected: bool = False
+    askings: list[Asking] = field(default_factory=list)
     uses: dict[int, SharedBuffer] = field(default_factory=dict)
     accounts: dict[str, Account] = field(default_factory=dict)
     spilled: dict[tuple[str, str], int] = field(default_factory=dict)  # by GPU and the place it went to
@@ -384,7 +400,7 @@ class Waiter(Undoable):
     count: int
     since: float
     wait_seconds: float | None
-    reserves: bool  # for a `Reserve`, not for a process's first use of a card
+    reserves: bool  # for a `Reserve` or a `Place`, not for a process's first use of a card
     passes: int = 0  # jobs that filled a gap and may have delayed it
     overtakes: int = 0  # later jobs that went first, for any reason
     obstacle: Card | Quota | None = None

@@ -371,6 +371,7 @@ class World:
 
     def _answer(self, step):
         interim = isinstance(step, do.Respond) and isinstance(step.body, say.Waiting | say.Event)
+        interim |= isinstance(step, do.Placing)
         asker, link = self.tickets[step.ticket]
         if not interim:
             self.rules.require(link is not None, "a request has one final answer")
