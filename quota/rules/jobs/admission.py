@@ -223,12 +223,14 @@ def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
 def announce(ledger: Ledger, waiter: Waiter) -> None:
     job = waiter.job
     waiter.announced_at = ledger.now
-    text = message(f"{wording.named(job)} is {wording.waiting(waiter)}.", f"For more: gpuquota why {job.id}")
+    cause, advice = f"{wording.named(job)} is {wording.waiting(waiter)}.", placement.advice(ledger, waiter)
+    text = message(cause, *advice, f"For more: gpuquota why {job.id}")
     if not waiter.reserves:
         askers = {demand.account.member.key: None for demand in job.shares[waiter.cards[0].uuid].demands}
         ledger.answers += [do.Notice(key, text) for key in list(askers)[:1]]
     else:
         ledger.tell_owner(job, Waiting(text))
+        ledger.answers += [do.Placing(asking.ticket, text) for asking in job.askings[:1]]
 
 
 def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: float) -> None:
@@ -245,7 +247,7 @@ def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: fl
             f"It holds {wording.gpus(holds)}, so it cannot wait for another. "
             f"Ask for all at once with: gpuquota run --gpus {len(holds) + 1}"
         )
-    refuse(ledger, waiter, error, advice)
+    refuse(ledger, waiter, error, *(placement.advice(ledger, waiter) or [advice]))
 
 
 def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) -> None:

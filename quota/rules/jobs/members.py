@@ -23,7 +23,7 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
     job, failed = member.job, card.self_test == "failed"
     if not event.resumed:
         if not (card.uuid in job.shares and job.shares[card.uuid].admitted):
-            placement.possible(job, job.options, [card], 1)
+            placement.require_fit(ledger, job, card)
         if failed and member.allocator == "pool" and member.role == "cuda":
             raise Error(
                 f"the allocator pool cannot work on GPU {card.index}, where the self-test failed "

@@ -8,7 +8,8 @@ from gpuquota.quota.messages import Reserve
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Job
+from gpuquota.quota.rules.state.model import Card, Job, Quota, Waiter
+from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import quoted
 
 
@@ -78,6 +79,42 @@ def possible(job: Job, options: Options, cards: list[Card], count: int) -> list[
     if error := room.over_quota(job, least_bytes):
         raise error
     return fitting
+
+
+def require_fit(ledger: Ledger, job: Job, card: Card) -> None:
+    """For the card that a process has chosen by itself."""
+    try:
+        possible(job, job.options, [card], 1)
+    except DeviceFull as error:
+        raise DeviceFull(". ".join([str(error), *_elsewhere(ledger, job, card, needs_room=False)])) from None
+
+
+def advice(ledger: Ledger, waiter: Waiter) -> list[str]:
+    """Lines for a job that waits for the card that its process has chosen, if that choice is the trouble."""
+    if waiter.reserves or isinstance(waiter.obstacle, Quota):
+        return []
+    return _elsewhere(ledger, waiter.job, waiter.cards[0], needs_room=True)
+
+
+def _elsewhere(ledger: Ledger, job: Job, chosen: Card, needs_room: bool) -> list[str]:
+    if job.reserved_gpus:  # a shim that is older than `placing.py` lets it stray
+        own = wording.gpus([job.shares[uuid].card for uuid in job.reserved_gpus])
+        return [
+            f"It was given {own}. If the program sets CUDA_VISIBLE_DEVICES, that is the cause: let it be."
+        ]
+    others = [
+        card
+        for card in visible(ledger, None)
+        if card is not chosen and not (card.problem or room.misfit(job, job.options, card))
+        if not needs_room or room.on_card(job, card) >= room.least_request_bytes(job.options, card)
+    ]
+    if not others or any(share.admitted for share in job.shares.values()):
+        return []
+    card = max(others, key=lambda card: room.on_card(job, card))
+    return [
+        f"GPU {card.index} has {fmt(max(0, room.on_card(job, card)))} available. To be placed where there is "
+        "room, start the job with GPUQUOTA_GPUS=1, and hide no card with CUDA_VISIBLE_DEVICES."
+    ]
 
 
 def best(job: Job, cards: list[Card], count: int) -> list[Card]:

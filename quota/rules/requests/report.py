@@ -5,7 +5,7 @@ from collections import Counter
 from gpuquota.quota import kinds
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules.inputs import HOST
-from gpuquota.quota.rules.jobs import admission, idle
+from gpuquota.quota.rules.jobs import admission, idle, placement
 from gpuquota.quota.rules.state import phases, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Reservation, Share, SharedBuffer, Unmanaged
@@ -93,6 +93,7 @@ def why(ledger: Ledger, job: Job) -> list[str]:
             f"{order.index(waiter) + 1} of {len(order)} in the queue: users with less recent use go first.",
         ]
         lines += [f"{wording.card_use(card, job)}." for card in waiter.cards if card is not waiter.obstacle]
+        lines += placement.advice(ledger, waiter)
     for share in job.shares.values():
         if share.over_limit:
             lines.append(f"{wording.named(job)} is {wording.over_limit(share, _used_bytes(ledger, share))}.")
