@@ -7,7 +7,7 @@ import sys
 
 from gpuquota.quota.tree import RLIMIT_LOCKS
 
-_OF_A_JOB = ("GPUQUOTA_LIMIT", "GPUQUOTA_ALLOCATOR", "GPUQUOTA_JOB", "LD_AUDIT")
+_OF_A_JOB = ("GPUQUOTA_LIMIT", "GPUQUOTA_ALLOCATOR", "GPUQUOTA_GPUS", "GPUQUOTA_JOB", "LD_AUDIT")
 
 
 def leave_job() -> None:

@@ -33,6 +33,7 @@ from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.ballast import Ballast
 from gpuquota.broker.pools.slabs import Slabs
 from gpuquota.broker.pools.supervisor import Pools
+from gpuquota.broker.serving import placing
 from gpuquota.broker.serving.control import Control
 from gpuquota.broker.serving.shims import Shims
 from gpuquota.broker.stopping import may_signal_everyone, terminate
@@ -250,6 +251,7 @@ class Broker:
 
     async def _guard_folder(self) -> None:
         """Cleaners of /tmp remove files that are in use."""
+        await in_thread(lambda: placing.advertise(self._folder.path, self._engine.rules.config))
         missing = await in_thread(self._folder.missing)
         if not missing or self._ending.done():
             return
@@ -291,6 +293,7 @@ class Broker:
             _log.info("reloaded %s", printable(self._settings.config_path))
 
     async def _configured(self) -> None:
+        placing.advertise(self._folder.path, self._engine.rules.config)
         for warning in self._engine.rules.config.warnings:
             _log.warning("%s", warning)
         await self._driver_limits.configured()

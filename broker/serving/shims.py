@@ -13,6 +13,7 @@ from gpuquota.broker.host import faults, peers, processes
 from gpuquota.broker.host.background import spawn
 from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.slabs import Slabs
+from gpuquota.broker.serving.placing import Placing
 from gpuquota.quota import wire
 from gpuquota.quota.bounds import MAX_DEMANDS_PER_MEMBER
 from gpuquota.quota.rules import inputs, instructions
@@ -59,6 +60,7 @@ class Shims:
         self._gpus = {_uuid_bytes(gpu): gpu for gpu, watch in watches.items() if watch.card.has_uuid}
         self._links: dict[str, list[Link]] = {}
         self._greeting: dict[Request, inputs.Process] = {}
+        self._placing = Placing(engine, self._identify)
         for watch in watches.values():
             watch.on_replaced = self._replaced
         engine.on(instructions.Watch, lambda step: self.watcher.watch(step.process))
@@ -98,6 +100,9 @@ class Shims:
         if frame.kind == Kind.HELLO and not link.greeted:
             link.greeted = True
             spawn(self._greet(request), request.refuse)
+        elif frame.kind == Kind.PLACE and not link.greeted:
+            link.greeted = True
+            self._placing.receive(request)
         elif link.member is None:
             request.refuse("the broker was sent a request before it had answered HELLO")
         elif len(link.unanswered) >= MAX_DEMANDS_PER_MEMBER:
@@ -158,17 +163,22 @@ class Shims:
             case _:
                 request.refuse(f"the broker knows no request of kind {frame.kind}")
 
-    async def _greet(self, request: Request) -> None:
+    async def _identify(self, request: Request) -> tuple[inputs.Peer, bytes] | None:
         link = request.link
         refusal = self.listener.connections.refusal(link.credentials.uid)
         link.credentials = link.credentials.or_claimed(request.frame.count)
         if refusal or not link.credentials.pid:
             request.refuse(refusal or peers.NOT_VISIBLE)
-            return link.close()
+            link.close()
+            return None
         peer = await peers.identify(link.credentials, fully=True)
         self.watcher.catch_up()
-        if not link.is_open:
+        return (peer, _with_our_pids(request.text, peer)) if link.is_open else None
+
+    async def _greet(self, request: Request) -> None:
+        if not (sender := await self._identify(request)):
             return
+        link, (peer, text) = request.link, sender
         link.is_observer, buffers = _has(request, Flag.OBSERVER), _has(request, Flag.BUFFERS)
         link.holds_buffers = buffers
         if not (link.is_observer or buffers or _entry(request.text, b"resume")):
@@ -178,9 +188,7 @@ class Shims:
                     self._replaced(member)
         self._greeting[request] = peer.process
         try:
-            self._engine.feed(
-                inputs.Hello(request, peer, _with_our_pids(request.text, peer), link.is_observer, buffers)
-            )
+            self._engine.feed(inputs.Hello(request, peer, text, link.is_observer, buffers))
         finally:
             del self._greeting[request]
 
@@ -269,7 +277,7 @@ class Shims:
 
     def _closed(self, link: Link) -> None:
         if (member := link.member) is None:
-            return
+            return self._placing.closed(link)
         self._links[member.key].remove(link)
         member.connections -= 1
         if not member.connections:

@@ -15,7 +15,7 @@ from gpuquota.quota.messages import BrokerStatus, Failure, Status
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import samples, settling
-from gpuquota.quota.rules.jobs import joining, members
+from gpuquota.quota.rules.jobs import joining, members, placing
 from gpuquota.quota.rules.memory import buffers, credit, hold, spill
 from gpuquota.quota.rules.records import restoring, saving
 from gpuquota.quota.rules.requests import dispatch, report
@@ -145,6 +145,10 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             spill.want(ledger, event)
         case on.Hello():
             joining.hello(ledger, event)
+        case on.Place():
+            placing.place(ledger, event)
+        case on.Unplace():
+            placing.withdraw(ledger, event)
         case on.Open():
             members.open_row(ledger, event)
         case on.Trimmed():

@@ -3,13 +3,14 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/resource.h>
 
 #include "core/chore.h"
 #include "core/demand.h"
 #include "core/keeper.h"
 #include "link/log.h"
+#include "link/placing.h"
+#include "link/python_view.h"
 #include "link/settings.h"
 #include "loader/driver.h"
 #include "loader/proof.h"
@@ -18,6 +19,7 @@ DRIVER_FUNCTION(cuDeviceGetCount);
 
 static pthread_mutex_t joining = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool joined;
+static _Atomic bool has_started_driver; /* here, or in the parent that this was forked from */
 
 /* A driver's cuInit may look itself up and call the answer, and a loader may call it from any function. */
 #define MOST_NESTED_INITS 16
@@ -105,9 +107,14 @@ struct gpu *gpu_unless_refused(CUdevice device) {
     return gpu;
 }
 
-static bool gpus_are_hidden_on_purpose(void) {
-    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-    return visible && (!*visible || strcmp(visible, "-1") == 0);
+/* The driver reads CUDA_VISIBLE_DEVICES as it starts, and never again. */
+static CUresult place(void) {
+    enum placement outcome = has_started_driver ? LEFT_AS_IT_WAS : placing_settle();
+    if (outcome == PLACED)
+        python_view_update_soon();
+    return outcome == NO_ROOM         ? CUDA_ERROR_OUT_OF_MEMORY
+           : outcome == NOT_PLACEABLE ? CUDA_ERROR_NOT_PERMITTED
+                                      : CUDA_SUCCESS;
 }
 
 static CUresult start_driver(unsigned flags);
@@ -117,7 +124,12 @@ HOOK_OUTER(cuInit, unsigned flags) {
         return start_driver(flags);
     if (!joined && !proof_of_symbols())
         return CUDA_ERROR_NO_DEVICE;
-    CUresult result = start_driver(flags);
+    CUresult result = place();
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = start_driver(flags);
+    if (result == CUDA_SUCCESS)
+        has_started_driver = true;
     /* With no GPU there is nothing to protect, but this lets the proof be tested on NVIDIA's driver. */
     if (result == CUDA_ERROR_NO_DEVICE && proof_of_every_way() && !gpus_are_hidden_on_purpose())
         log_once("the driver finds no GPU that this job could have a share of. See why with: nvidia-smi");

@@ -348,21 +348,10 @@ struct wire_page *link_page(void) {
     return page;
 }
 
-/* A new job fails where there is no broker, but a running job's new worker waits for the next one. */
-static uint64_t patience_at_joining(void) {
-    char *const *settings = settings_environment();
-    const char *root = settings_find(settings, "JOB_PID");
-    char self[24];
-    snprintf(self, sizeof self, "%ld", (long)getpid());
-    bool is_worker = root && strcmp(root, self) != 0 && folder_has_served(&membership.folder) &&
-                     !(folder_is_own(&membership.folder) && membership.folder.python);
-    return is_worker ? settings_wait_ms(settings_find(settings, "WAIT")) : 0;
-}
-
 static bool open_first_session(struct session *session) {
     char problem[PROBLEM_BYTES];
     enum reach reach = session_open(session, &membership, true, problem);
-    uint64_t wait_ms = reach == NO_BROKER ? patience_at_joining() : 0, start_ms = clock_ms();
+    uint64_t wait_ms = reach == NO_BROKER ? membership_patience_ms(&membership) : 0, start_ms = clock_ms();
     struct interrupt_watch watch = {0};
     say_waiting(problem, wait_ms);
     while (reach == NO_BROKER && clock_ms() - start_ms < wait_ms && !interrupt_came(&watch)) {

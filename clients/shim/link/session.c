@@ -1,6 +1,7 @@
 #include "link/session.h"
 
 #include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -17,6 +18,16 @@ void membership_start(struct membership *membership, uint32_t flags) {
     hello_start(&membership->hello, settings);
     membership->settings_length = 0;
     membership->flags = flags;
+}
+
+uint64_t membership_patience_ms(const struct membership *membership) {
+    char *const *settings = settings_environment();
+    const char *root = settings_find(settings, "JOB_PID");
+    char self[24];
+    snprintf(self, sizeof self, "%ld", (long)getpid());
+    bool is_worker = root && strcmp(root, self) != 0 && folder_has_served(&membership->folder) &&
+                     !(folder_is_own(&membership->folder) && membership->folder.python);
+    return is_worker ? settings_wait_ms(settings_find(settings, "WAIT")) : 0;
 }
 
 bool session_is_intact(const struct session *session) {
@@ -103,7 +114,7 @@ static enum reach try_open(struct session *session, struct membership *membershi
         session->device = found.st_dev;
         session->inode = found.st_ino;
     }
-    if ((reach = greet(session, membership, problem)) != REACHED)
+    if (!membership->only_connects && (reach = greet(session, membership, problem)) != REACHED)
         session_close(session);
     return reach;
 }

@@ -12,6 +12,7 @@ struct membership {
     struct hello hello;
     size_t settings_length; /* of `hello`, without the job's key */
     uint32_t flags;
+    bool only_connects; /* the caller says what comes first, in place of HELLO */
 };
 
 struct session {
@@ -24,6 +25,9 @@ struct session {
 
 /* Reads the environment. The caller may add to `hello` before the first session. */
 void membership_start(struct membership *membership, uint32_t flags);
+
+/* How long to wait for a broker that is not there. A new job fails, but a running job's new worker waits. */
+uint64_t membership_patience_ms(const struct membership *membership);
 
 /* Joins the job. With `may_start`, starts the user's own broker if none is there. */
 enum reach session_open(struct session *session, struct membership *membership, bool may_start,

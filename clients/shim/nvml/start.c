@@ -1,4 +1,5 @@
 /* Starting NVML. */
+#include "link/python_view.h"
 #include "loader/driver.h"
 
 /* A loader may open its inner library here. */
@@ -8,6 +9,7 @@ static nvmlReturn_t started(nvmlReturn_t result) {
 }
 
 HOOK_OUTER(nvmlInit, void) {
+    python_view_before_nvml();
     return started(REAL(nvmlInit)());
 }
 

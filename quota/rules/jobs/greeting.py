@@ -19,14 +19,25 @@ class Greeting:
     job_limit: Size | None
     job_name: str | None
     job_pid: int | None
-    alone: bool  # it sees one GPU, and is no rank of a distributed launch
+    is_rank: bool  # of a distributed launch
+    alone: bool  # it sees one GPU, and is no rank
     resume: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sight:
+    """What a PLACE says of the process's cards, with the entries' keys."""
+
+    variable: str | None  # visible: CUDA_VISIBLE_DEVICES
+    given: tuple[str, ...]  # given: what gpuquota wrote there for its job, or for a job above it
+    is_surveyed: bool  # surveyed: its driver was asked for the next two
+    cards: tuple[str, ...] | None  # cards: those that it can open
+    shown: str | None  # shown: the variable with UUIDs for its numbers
 
 
 def parse_greeting(text: bytes) -> Greeting:
     """Raises InvalidValue."""
-    entries = (entry.partition("=") for entry in text.decode(errors="surrogateescape").split("\0"))
-    values = {key: value for key, _, value in entries}
+    values = _entries(text)
     if values.get("too_long"):
         raise InvalidValue("the job's GPUQUOTA_ variables are too long together. Check what they are set to")
     environ = {
@@ -42,9 +53,26 @@ def parse_greeting(text: bytes) -> Greeting:
         job_limit=_size_or_none(values.get("job_limit", "")),
         job_name=printable(values.get("job_name", "").strip(), MAX_NAME_CHARS) or None,
         job_pid=int(pid) if pid.isascii() and pid.isdigit() and len(pid) <= 10 else None,
+        is_rank=values.get("ranked") == "1",
         alone=values.get("gpus", "1") == "1" and values.get("ranked") != "1",
         resume=values.get("resume", ""),
     )
+
+
+def parse_sight(text: bytes) -> Sight:
+    values = {key: printable(value, len(value)) for key, value in _entries(text).items()}
+    return Sight(
+        variable=values.get("visible"),
+        given=tuple(values.get("given", "").replace(",", " ").split()),
+        is_surveyed="surveyed" in values,
+        cards=tuple(values["cards"].split(",")) if "cards" in values else None,
+        shown=values.get("shown", values.get("visible")),
+    )
+
+
+def _entries(text: bytes) -> dict[str, str]:
+    entries = (entry.partition("=") for entry in text.decode(errors="surrogateescape").split("\0"))
+    return {key: value for key, _, value in entries}
 
 
 def _token(text: str) -> str:

@@ -21,7 +21,7 @@ from gpuquota.quota.sizes import Size
 from gpuquota.quota.text import message
 from gpuquota.quota.values import NO_SPILL
 
-_NO_LIMIT = message(
+NO_LIMIT = message(
     "no limit is set, and the config has no default, so this job may borrow the whole GPU.",
     "Set one with, for example: GPUQUOTA_LIMIT=4GiB",
 )
@@ -34,14 +34,13 @@ _SPILL_IS_THE_JOBS = message(
 def hello(ledger: Ledger, event: Hello) -> None:
     peer, greeting = event.peer, parse_greeting(event.text)
     role: Role = "observer" if event.observer else "buffers" if event.buffers else "cuda"
-    job = _find(ledger, peer, greeting, role)
-    key = _member_key(job, peer.process, role) if job else None
-    user = entries.user_of(ledger, peer.uid, peer.user)
-    if key not in ledger.members and user.member_count >= MAX_MEMBERS_PER_USER:
-        raise NotPermitted(f"{user.name} has {MAX_MEMBERS_PER_USER} processes in jobs, the most allowed")
-    options = ledger.config.defaults_of(peer.user) | Options(limit=greeting.job_limit) | greeting.options
+    job = find(ledger, peer, greeting, role)
+    require_room(ledger, peer, job, role)
+    options = options_of(ledger, peer, greeting)
     unlimited = not (job or "limit" in options)
-    job = job or _create(ledger, peer, greeting, options)
+    if job is None:
+        job = draft(ledger, peer, greeting, options)
+        enter(ledger, job, peer, greeting)
 
     member = member_of(ledger, job, peer.process, role)
     member.connected, member.wait_seconds = True, options.wait
@@ -50,9 +49,20 @@ def hello(ledger: Ledger, event: Hello) -> None:
         do.Welcome(event.ticket, member.key, job.key, job.key, member.wait_seconds, member.allocator)
     )
     if unlimited and role == "cuda":
-        ledger.answers.append(do.Notice(member.key, _NO_LIMIT))
+        ledger.answers.append(do.Notice(member.key, NO_LIMIT))
     if role == "cuda" and greeting.options.spill not in (NO_SPILL, job.options.spill):
         ledger.answers.append(do.Notice(member.key, _SPILL_IS_THE_JOBS))
+
+
+def require_room(ledger: Ledger, peer: Peer, job: Job | None, role: Role) -> None:
+    key = _member_key(job, peer.process, role) if job else None
+    user = entries.user_of(ledger, peer.uid, peer.user)
+    if key not in ledger.members and user.member_count >= MAX_MEMBERS_PER_USER:
+        raise NotPermitted(f"{user.name} has {MAX_MEMBERS_PER_USER} processes in jobs, the most allowed")
+
+
+def options_of(ledger: Ledger, peer: Peer, greeting: Greeting) -> Options:
+    return ledger.config.defaults_of(peer.user) | Options(limit=greeting.job_limit) | greeting.options
 
 
 def member_of(ledger: Ledger, job: Job, process: Process, role: Role) -> Member:
@@ -74,7 +84,7 @@ def _branch(greeting: Greeting, root: Process) -> str:
     return f"{root.pid}.{root.started} {greeting.options.texts().get('limit')}"
 
 
-def _find(ledger: Ledger, peer: Peer, greeting: Greeting, role: Role) -> Job | None:
+def find(ledger: Ledger, peer: Peer, greeting: Greeting, role: Role) -> Job | None:
     resumed = ledger.jobs.get(greeting.resume)
     if (
         resumed
@@ -100,15 +110,17 @@ def _find(ledger: Ledger, peer: Peer, greeting: Greeting, role: Role) -> Job | N
     return None
 
 
-def _create(ledger: Ledger, peer: Peer, greeting: Greeting, options: Options) -> Job:
+def draft(ledger: Ledger, peer: Peer, greeting: Greeting, options: Options) -> Job:
     options = Options(name=greeting.job_name or tree.process_name(peer.command)) | options
     if "limit" not in options:
         options = Options(request=Size(SMALLEST_MAX_REQUEST_BYTES)) | options
-    job = lifecycle.draft(ledger, peer, greeting.token, options, " ".join(peer.command))
+    return lifecycle.draft(ledger, peer, greeting.token, options, " ".join(peer.command))
+
+
+def enter(ledger: Ledger, job: Job, peer: Peer, greeting: Greeting) -> None:
     root: Process | None
     if greeting.place != tree.SHARED:
         root, job.branch = peer.process, _branch(greeting, peer.process)
     else:
         root = next((p for p in (peer.process, *peer.ancestors) if p.pid == greeting.job_pid), None)
     lifecycle.enter(ledger, job, root)
-    return job

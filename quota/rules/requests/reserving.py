@@ -7,7 +7,7 @@ from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob, NotPermitted
 from gpuquota.quota.options import Options
 from gpuquota.quota.reserve import options_of
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
-from gpuquota.quota.rules.jobs import admission, lifecycle, placement
+from gpuquota.quota.rules.jobs import admission, lifecycle, placement, placing
 from gpuquota.quota.rules.memory import hold, spill
 from gpuquota.quota.rules.requests import report
 from gpuquota.quota.rules.state import wording
@@ -56,7 +56,7 @@ def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -
         ledger, job, Owner(None if body.detached else peer.process, body.runs_command), peer.process
     )
     lifecycle.keep(job, [share.card for share in job.shares.values() if share.admitted])
-    if not job.reserved_gpus:
+    if not (job.reserved_gpus or job.askings):
         lifecycle.enqueue(ledger, Waiter(job, cards, count, ledger.now, options.wait, reserves=True))
     for uuid in job.reserved_gpus:
         if job.options.hold and not job.shares[uuid].ballast:
@@ -77,6 +77,7 @@ def confirm(ledger: Ledger) -> None:
     """Answers admitted jobs, once their ballast is on the card."""
     for job in list(ledger.reserving):
         ledger.turn.serving = job.key
+        placing.answer(ledger, job)
         owner, shares = job.owner, [job.shares[uuid] for uuid in job.reserved_gpus]
         if owner is None or owner.ticket is None:
             del ledger.reserving[job]
