@@ -13,14 +13,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
-from gpuquota.broker.core.database import AT_RISK, MAX_UNSAVED_JOBS, Database, may_hold_jobs
+from gpuquota.broker.core.database import AT_RISK, MAX_UNSAVED_JOBS, Database
 from gpuquota.broker.core.troubles import Troubles
 from gpuquota.broker.host import faults
 from gpuquota.broker.host.background import finishes, in_thread
 from gpuquota.quota.messages import Failure, GetHistory, History, JobRecord
 from gpuquota.quota.rules import instructions
-
-__all__ = ["Store", "may_hold_jobs"]
 
 T = TypeVar("T")
 
@@ -92,7 +90,7 @@ class Store:
             self._stall()
 
     @property
-    def is_stalled(self) -> bool:
+    def _is_stalled(self) -> bool:
         return self._beats_left <= 0
 
     def save(self, changes: Sequence[instructions.Store | instructions.Archive]) -> None:
@@ -106,12 +104,12 @@ class Store:
                 self.records.pop(change.key, None)
             else:
                 self.records[change.key] = change.value
-        if self.is_stalled:
+        if self._is_stalled:
             return
         writing = self._hand_over(self._database.write)
         waited = writing.wait(self._beats_left)
         self._beats_left = self._beats_left - waited if waited else _PATIENCE_BEATS
-        if self.is_stalled:
+        if self._is_stalled:
             self._stall()
         else:
             writing.result()
@@ -132,8 +130,8 @@ class Store:
                 self._stall()
             return
         last, self._missed_chores = self._chore, 0
-        self._chore = self._hand_over(partial(self._database.tend, probe=self.is_stalled))
-        if self.is_stalled and not self._chore.wait(1):
+        self._chore = self._hand_over(partial(self._database.tend, probe=self._is_stalled))
+        if self._is_stalled and not self._chore.wait(1):
             self._beats_left = _PATIENCE_BEATS
             self._troubles.clear("stall")
         try:

@@ -69,8 +69,12 @@ class Log(logging.Handler):
         with contextlib.suppress(FileNotFoundError):
             if os.path.getsize(self.path) + len(data) > _MAX_FILE_BYTES:
                 os.replace(self.path, self.path + ".1")
-        with open(self.path, "ab", buffering=0) as file:
+        with open(self.path, "ab", buffering=0, opener=_open_no_link) as file:
             file.write(data)
+
+
+def _open_no_link(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
 
 
 @contextlib.contextmanager

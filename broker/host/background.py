@@ -60,7 +60,7 @@ async def finishes(future: asyncio.Future[T], seconds: float) -> bool:
 
 
 def within(seconds: float, call: Callable[[], T]) -> T | None:
-    """For a starting broker, which has nobody to serve yet. None if the call has not returned by then."""
+    """Blocks, so it is only for a rare call on files. None if the call has not returned by then."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def work() -> None:

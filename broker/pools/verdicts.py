@@ -2,10 +2,14 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 
 import msgspec
 
+from gpuquota.broker.host.background import within
 from gpuquota.broker.pools.orders import Verdict
+
+_PATIENCE_SECONDS = 1.0
 
 
 class _Entry(msgspec.Struct):
@@ -14,26 +18,39 @@ class _Entry(msgspec.Struct):
 
 
 class Verdicts:
-    """A cache: whatever goes wrong with its files only costs another test."""
+    """A cache: whatever goes wrong with its files, a stall included, only costs another test."""
 
     def __init__(self, folder: str, driver: str) -> None:
         self._folder = folder
         self._driver = driver
+        self._has_stalled = False  # then it is not waited for again
 
     def load(self, gpu: str) -> Verdict | None:
         try:
-            with open(self._path(gpu), "rb") as file:
-                entry = msgspec.json.decode(file.read(1 << 16), type=_Entry)
+            entry = msgspec.json.decode(self._ask(lambda: self._read(gpu)), type=_Entry)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
         return entry.verdict if entry.driver == self._driver else None
 
     def save(self, gpu: str, verdict: Verdict) -> None:
-        draft = self._path(gpu) + ".new"
         with contextlib.suppress(OSError):
-            with open(draft, "wb") as file:
-                file.write(msgspec.json.encode(_Entry(self._driver, verdict)))
-            os.replace(draft, self._path(gpu))
+            self._ask(lambda: self._write(gpu, msgspec.json.encode(_Entry(self._driver, verdict))))
+
+    def _ask(self, call: Callable[[], bytes]) -> bytes:
+        data = within(0 if self._has_stalled else _PATIENCE_SECONDS, call)
+        self._has_stalled |= data is None
+        return data or b""
+
+    def _read(self, gpu: str) -> bytes:
+        with open(self._path(gpu), "rb") as file:
+            return file.read(1 << 16)
+
+    def _write(self, gpu: str, data: bytes) -> bytes:
+        draft = self._path(gpu) + ".new"
+        with open(draft, "wb") as file:
+            file.write(data)
+        os.replace(draft, self._path(gpu))
+        return data
 
     def _path(self, gpu: str) -> str:
         return os.path.join(self._folder, f"self-test-{gpu}.json")

@@ -8,7 +8,7 @@ import psutil
 
 from gpuquota.broker.cards.card import read_cards
 from gpuquota.broker.cards.nvml import CardReading
-from gpuquota.broker.core import store
+from gpuquota.broker.core.database import may_hold_jobs
 from gpuquota.broker.daemon import preview
 from gpuquota.broker.daemon.paths import Settings
 from gpuquota.cli.output import plain, print_json, say
@@ -55,7 +55,7 @@ def _foreseen(cards: list[CardReading]) -> list[GpuStatus]:
     settings = Settings(choose_folder(os.environ, os.geteuid(), os.path.exists), None)
     try:
         return (
-            [] if store.may_hold_jobs(settings.state_folder) else preview.gpus(settings.read_config(), cards)
+            [] if may_hold_jobs(settings.state_folder) else preview.gpus(settings.read_config(), cards)
         )
     except ConfigError as error:
         say(f"warning: no broker can start: {error}")
