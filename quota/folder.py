@@ -11,6 +11,7 @@ SYSTEM_STATE = "/var/lib/gpuquota"
 OWN_FOLDER_PREFIX = "/tmp/gpuquota-"
 CONTROL_SOCKET_NAME = "control.sock"
 LOCK_NAME = "broker.lock"
+SUCCESSOR_NAME = "successor"  # a link to the pid of the job that a broker stepped aside for
 
 
 class Folder:

@@ -311,6 +311,7 @@ class Reserved(_Body):
     limit: str  # as asked, or the default: for GPUQUOTA_LIMIT and GPUQUOTA_JOB_LIMIT
     peers: list[str] = []  # UUIDs to show after the job's own, for it to spill to
     device_ids: str | None = None  # as asked, or the default
+    warnings: list[str] = []  # about the broker itself, for the job's stderr
 
 
 class Released(_Body):

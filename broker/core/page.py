@@ -4,6 +4,7 @@ The job can write anything there. So the broker keeps its own record of every in
 reads one back.
 """
 
+import errno
 import fcntl
 import heapq
 import mmap
@@ -39,8 +40,10 @@ class Page:
             fcntl.fcntl(self.fd, linux.F_ADD_SEALS, seals)
             # The mapping lasts as long as any row refers to it.
             self._page = wire.Page.from_buffer(mmap.mmap(self.fd, sizeof(wire.Page)))
-        except OSError:
+        except OSError as error:
             os.close(self.fd)
+            if error.errno == errno.EFBIG:
+                error.strerror = f"its ulimit -f is below the {sizeof(wire.Page) // 1024 + 1} that it needs"
             raise
         self._shares: dict[str, int] = {}
         self._row_count = 0

@@ -12,6 +12,8 @@ F_ADD_SEALS = 1033
 F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW = 1, 2, 4
 MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # by number: glibc names them only from 2.36 on
+_SYS_IOPRIO_SET = {"x86_64": 251, "aarch64": 30}
+_IOPRIO_WHO_PROCESS = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -26,6 +28,11 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
     _syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def reset_io_priority() -> None:
+    if number := _SYS_IOPRIO_SET.get(os.uname().machine):
+        _syscall(number, _IOPRIO_WHO_PROCESS, 0, 0)
 
 
 def _syscall(*words: int) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, cast
 
+import msgspec
 import zmq
 
 from gpuquota.broker.core.engine import Engine
@@ -43,6 +44,8 @@ class _Caller(NamedTuple):
 
 class Control:
     def __init__(self, engine: Engine, catch_up: Callable[[], None]) -> None:
+        self.gives_way: Callable[[Credentials], bool] = lambda caller: False  # to another broker
+        self.warnings_for: Callable[[str], list[str]] = lambda job_id: []
         self._engine = engine
         self._catch_up = catch_up
         self._loop = asyncio.get_running_loop()
@@ -140,6 +143,8 @@ class Control:
         _host, uid, _gid, pid = str(frame.get("Peer-Address")).split(":")
         credentials = Credentials(int(pid), int(uid)).or_claimed(request.pid)
         size_bytes = max(len(frame), _LEAST_REQUEST_BYTES)
+        if isinstance(request.body, messages.Reserve) and self.gives_way(credentials):
+            return
         if refusal := self._refusal(credentials, request.body, size_bytes):
             self._send(caller, messages.Failure("NotPermitted", refusal))
         elif isinstance(request.body, messages.Subscribe):
@@ -179,6 +184,8 @@ class Control:
 
     def _send(self, caller: _Caller, body: messages.ReplyBody) -> int:
         """Returns 0, or EAGAIN if the caller does not read, or EHOSTUNREACH if it has gone."""
+        if isinstance(body, messages.Reserved) and caller.reads_unknown:  # else the job's shim is told
+            body = msgspec.structs.replace(body, warnings=self.warnings_for(body.job.id))
         told = body if caller.reads_unknown else released.readable(body)
         if told is None:
             return 0

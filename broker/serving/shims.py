@@ -11,6 +11,7 @@ from gpuquota.broker.core.page import PageFull
 from gpuquota.broker.core.rows import Member, Members, Row
 from gpuquota.broker.host import faults, peers, processes
 from gpuquota.broker.host.background import spawn
+from gpuquota.broker.host.credentials import Credentials
 from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.slabs import Slabs
 from gpuquota.broker.serving.placing import Placing
@@ -52,6 +53,7 @@ class Shims:
     ) -> None:
         self.listener = Listener(self._receive, self._closed)
         self.on_welcome: list[Callable[[Member], None]] = []
+        self.gives_way: Callable[[Credentials], bool] = lambda caller: False  # to another broker
         self.watcher = processes.Watcher(self._died)
         self._engine = engine
         self._members = members
@@ -167,6 +169,8 @@ class Shims:
         link = request.link
         refusal = self.listener.connections.refusal(link.credentials.uid)
         link.credentials = link.credentials.or_claimed(request.frame.count)
+        if not _has(request, Flag.OBSERVER) and self.gives_way(link.credentials):
+            return
         if refusal or not link.credentials.pid:
             request.refuse(refusal or peers.NOT_VISIBLE)
             link.close()

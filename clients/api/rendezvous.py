@@ -9,7 +9,7 @@ import time
 
 from gpuquota import sockets, ulimits
 from gpuquota.quota.errors import BrokerUnavailable, Error, NotPermitted
-from gpuquota.quota.folder import choose_folder
+from gpuquota.quota.folder import SUCCESSOR_NAME, choose_folder
 from gpuquota.quota.text import printable
 
 _SHIM_SOCKET_NAME = "shim.sock"  # as in `wire`, which would cost `status` the import of ctypes
@@ -36,6 +36,11 @@ def tell_user(message: str) -> None:
         sys.stderr.flush()
 
 
+def warn(texts: list[str]) -> None:
+    for text in texts:
+        tell_user(f"gpuquota: warning: {printable(text)}")
+
+
 class Rendezvous:
     """The folder that the environment named when this was made, or `path`."""
 
@@ -53,7 +58,7 @@ class Rendezvous:
             try:
                 return self._connect(timeout)
             except BrokerLost:
-                if not (start and self.is_own()) or time.monotonic() >= deadline:
+                if not ((start or self._is_left_to_us()) and self.is_own()) or time.monotonic() >= deadline:
                     raise
             self._start_broker()
         return self._connect(timeout)
@@ -100,6 +105,12 @@ class Rendezvous:
         if isinstance(error, FileNotFoundError | ConnectionRefusedError):
             return BrokerLost(f"no broker is running in {shown}. {self._cure()}")
         return BrokerLost(f"the broker in {shown} cannot be reached: {error.strerror or error}")
+
+    def _is_left_to_us(self) -> bool:
+        """Whether the last broker stepped aside for this process to start the next."""
+        with contextlib.suppress(OSError):
+            return os.readlink(os.path.join(self.path, SUCCESSOR_NAME)) == str(os.getpid())
+        return False
 
     def _cure(self) -> str:
         who = "Start one" if self.is_own() else "Ask the folder's owner to start one"

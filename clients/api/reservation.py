@@ -11,7 +11,7 @@ import msgspec
 
 from gpuquota.clients.api import numbering
 from gpuquota.clients.api.channel import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
-from gpuquota.clients.api.rendezvous import BrokerLost, tell_user
+from gpuquota.clients.api.rendezvous import BrokerLost, tell_user, warn
 from gpuquota.clients.environment import job_environment
 from gpuquota.quota import messages, reserve
 from gpuquota.quota.errors import Error
@@ -60,6 +60,7 @@ class Reservation:
         except BaseException:
             self.release()  # leaves the queue
             raise
+        warn(granted.warnings)
         self.token = request.token
         self.job = granted.job
         self.limit = granted.limit
@@ -187,6 +188,7 @@ class Reservation:
             reply = channel.receive(self._request_id, math.inf, self._released)
             if isinstance(reply, messages.Reserved):
                 self.job = reply.job
+                warn(reply.warnings)
             elif isinstance(reply, messages.Event) and reply.kind == "pressure" and on_pressure:
                 on_pressure(reply)
             elif isinstance(reply, messages.Event) and reply.kind == "uncapped":

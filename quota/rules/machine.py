@@ -63,6 +63,9 @@ class Rules:
         """As of the last samples, and with nobody's arguments."""
         return report.status(self.ledger, uid=-1, is_admin=False)
 
+    def job_id(self, key: str) -> str | None:
+        return getattr(self.ledger.jobs.get(key), "id", None)
+
     def spare_bytes(self, gpu: str) -> int:
         """What the broker may take: promised to nobody, headroom included, and not waited for."""
         card = self.ledger.cards.get(gpu)

@@ -245,3 +245,8 @@ def test_broker_that_may_not_signal_leaves_that_to_the_owner_and_tells_nobody_el
     (order,) = map(json.loads, world.ask(say.Stop("1")).orders)
     assert (order["processes"], order["token"]) == ([list(job.identity)], job.variables["job"])
     assert not world.terminations
+
+
+def test_jobs_id_is_known_by_its_key(world):
+    job = world.job("4GiB")
+    assert [world.rules.job_id(key) for key in (job.job, "none")] == ["1", None]

@@ -16,6 +16,7 @@
 #define SYSTEM_CONFIG "/etc/gpuquota/config.toml"
 #define OWN_FOLDER_PREFIX "/tmp/gpuquota-"
 #define LOCK_NAME "broker.lock"
+#define SUCCESSOR_NAME "successor"
 
 /* A blocked read looks up this often, to notice that the program has closed the descriptor. */
 enum { SOCKET_TIMEOUT_SECONDS = 5 };
@@ -75,6 +76,12 @@ bool folder_has_served(const struct folder *folder) {
     char path[sizeof folder->path + sizeof LOCK_NAME];
     snprintf(path, sizeof path, "%s/" LOCK_NAME, folder->path);
     return access(path, F_OK) == 0;
+}
+
+bool folder_is_left_to_us(const struct folder *folder) {
+    char path[sizeof folder->path + sizeof SUCCESSOR_NAME], pid[24] = {0};
+    snprintf(path, sizeof path, "%s/" SUCCESSOR_NAME, folder->path);
+    return readlink(path, pid, sizeof pid - 1) > 0 && atoi(pid) == getpid();
 }
 
 /* A program that has closed stdout would otherwise print into the socket. */

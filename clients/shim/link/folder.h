@@ -32,5 +32,8 @@ bool folder_is_own(const struct folder *folder);
 /* Whether any broker has ever served there. */
 bool folder_has_served(const struct folder *folder);
 
+/* Whether the last broker stepped aside for this process to start the next. */
+bool folder_is_left_to_us(const struct folder *folder);
+
 /* Starts the user's own broker, and returns when it listens. */
 bool folder_start_broker(const struct folder *folder, char problem[PROBLEM_BYTES]);

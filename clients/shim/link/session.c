@@ -123,6 +123,7 @@ enum reach session_open(struct session *session, struct membership *membership, 
                         char problem[PROBLEM_BYTES]) {
     uint64_t end_ms = clock_ms() + REPLY_PATIENCE_MS;
     enum reach reach = try_open(session, membership, problem);
+    may_start |= reach == NO_BROKER && folder_is_left_to_us(&membership->folder);
     /* More than once, since a broker may be leaving, or be replaced, just as it is found. */
     for (int starts = 0; reach == NO_BROKER && may_start && starts < MAX_STARTS; starts++) {
         if (clock_ms() >= end_ms || !folder_is_own(&membership->folder) ||
