@@ -1,14 +1,15 @@
 """`python -m gpuquota.broker --detach`: how a job starts its user's own broker.
 
 Exits 0 once a broker listens, be it this one or one that won the race; else prints why not and exits 1.
-The broker keeps nothing of the job: no descriptor, session, signal state, working folder or limit.
+The broker keeps no descriptor, session or working folder of the job, and sheds what else it may.
 """
 
 import contextlib
 import os
-import signal
 import sys
 
+from gpuquota import ulimits
+from gpuquota.broker.daemon import inheritance
 from gpuquota.broker.daemon.environment import leave_job
 from gpuquota.broker.daemon.starting import serve_unless_served
 from gpuquota.quota.errors import Error
@@ -29,10 +30,6 @@ def _cut_loose(report_fd: int) -> None:
         if int(name) > 2 and int(name) != report_fd:
             with contextlib.suppress(OSError):
                 os.close(int(name))
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for name in ("CUDA_VISIBLE_DEVICES", "NOTIFY_SOCKET"):
-        os.environ.pop(name, None)
     for name in ("GPUQUOTA_DIR", "GPUQUOTA_STATE_DIR", "GPUQUOTA_CONFIG"):
         if os.environ.get(name):
             os.environ[name] = os.path.abspath(os.environ[name])
@@ -42,7 +39,7 @@ def _cut_loose(report_fd: int) -> None:
     os.chdir("/")
 
 
-def _become_broker(report_fd: int) -> None:
+def _become_broker(report_fd: int, job_pid: int) -> None:
     pending = [report_fd]
 
     def report(text: bytes) -> None:
@@ -52,19 +49,21 @@ def _become_broker(report_fd: int) -> None:
 
     try:
         _cut_loose(report_fd)
-        serve_unless_served(lambda: report(_READY))
+        ulimits.prepare()
+        serve_unless_served(lambda: report(_READY), job_pid)
     except Error as error:
         report(str(error).encode(errors="replace"))
     except Exception as error:
-        report(printable(f"the broker could not start: {error!r}").encode())
+        report(printable(f"the broker could not start: {ulimits.behind(error) or repr(error)}").encode())
 
 
 def _start() -> bytes:
     """What the broker reported, which is nothing if it was killed first."""
     reader, writer = os.pipe()
+    job_pid = os.getppid()
     if os.fork() == 0:
         try:
-            _become_broker(writer)
+            _become_broker(writer, job_pid)
         finally:
             os._exit(0)
     os.close(writer)
@@ -81,12 +80,16 @@ def main() -> int:
             "usage: python -m gpuquota.broker --detach (in the foreground: gpuquota serve)", file=sys.stderr
         )
         return 2
+    inheritance.shed()
     leave_job()
     while (reader := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # the job had closed a standard descriptor, and the pipe must not take its place
     os.close(reader)
     # A broker may be killed at any moment, and this one is no reason to fail the job that asked.
-    outcome = next(filter(None, (_start() for _ in range(_MAX_STARTS))), b"")
+    try:
+        outcome = next(filter(None, (_start() for _ in range(_MAX_STARTS))), b"")
+    except OSError as error:
+        outcome = f"the broker could not start: {ulimits.behind(error) or error.strerror}".encode()
     if outcome == _READY:
         return 0
     lines = outcome.decode(errors="replace").splitlines() or ["the broker died while it was starting"]

@@ -20,7 +20,7 @@ from gpuquota import sockets
 from gpuquota.broker.host.credentials import credentials_of, kernel_names_peers
 from gpuquota.quota import wire
 from gpuquota.quota.errors import Error, InvalidValue, NotPermitted
-from gpuquota.quota.folder import CONTROL_SOCKET_NAME, LOCK_NAME, Folder, choose_folder
+from gpuquota.quota.folder import CONTROL_SOCKET_NAME, LOCK_NAME, SUCCESSOR_NAME, Folder, choose_folder
 from gpuquota.quota.text import printable, quoted
 
 START_LOCK_NAME = "start.lock"
@@ -56,6 +56,7 @@ class SocketFolder:
         self.path = os.path.abspath(chosen.path)
         self.choice = Folder(self.path, chosen.kind)
         self.gid = gid
+        self.left_to: int | None = None  # the process that the broker before this one stepped aside for
         self._lock_fd: int | None = None
         self._made: dict[str, tuple[int, int]] = {}  # our files, by device and inode
 
@@ -122,12 +123,25 @@ class SocketFolder:
         with contextlib.suppress(OSError):  # the lock holds on a full disk too
             os.pwrite(fd, pid, 0)
             os.ftruncate(fd, len(pid))
-        with contextlib.suppress(OSError):
-            os.unlink(self._in(SELF_STARTED_NAME))
+        self.left_to = self.successor()
+        for name in (SELF_STARTED_NAME, SUCCESSOR_NAME):
+            with contextlib.suppress(OSError):
+                os.unlink(self._in(name))
         if self_started:
             with contextlib.suppress(OSError), open(self._open(SELF_STARTED_NAME), "wb") as marker:
                 marker.write(pid)
         return True
+
+    def leave_to(self, pid: int) -> None:
+        """Names the process that is to start the next broker. A link can be made under any `ulimit -f`."""
+        with contextlib.suppress(OSError):
+            os.symlink(str(pid), self._in(SUCCESSOR_NAME))
+
+    def successor(self) -> int | None:
+        with contextlib.suppress(OSError, ValueError):
+            pid = int(os.readlink(self._in(SUCCESSOR_NAME)))
+            return pid if os.path.exists(f"/proc/{pid}") else None
+        return None
 
     def read_pid(self, name: str) -> int | None:
         with contextlib.suppress(OSError, ValueError), open(self._in(name), "rb") as file:

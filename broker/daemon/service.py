@@ -22,17 +22,18 @@ from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.core.rows import Member, Members
 from gpuquota.broker.core.store import Store
 from gpuquota.broker.core.troubles import Troubles
-from gpuquota.broker.daemon import rivals, systemd
+from gpuquota.broker.daemon import systemd
 from gpuquota.broker.daemon.folder import SocketFolder
 from gpuquota.broker.daemon.log import Log, logging_to
 from gpuquota.broker.daemon.paths import Settings
-from gpuquota.broker.daemon.verdicts import PromptVerdicts
-from gpuquota.broker.host import peers
+from gpuquota.broker.daemon.rivals import Rivals
+from gpuquota.broker.daemon.succession import Succession
 from gpuquota.broker.host.background import finishes, in_thread, spawn
 from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.ballast import Ballast
 from gpuquota.broker.pools.slabs import Slabs
 from gpuquota.broker.pools.supervisor import Pools
+from gpuquota.broker.pools.verdicts import Verdicts
 from gpuquota.broker.serving import placing
 from gpuquota.broker.serving.control import Control
 from gpuquota.broker.serving.shims import Shims
@@ -54,12 +55,19 @@ LOG_NAME = "broker.log"
 IDLE_SECONDS = 60.0
 _CHORE_SECONDS = 1.0
 _STALL_SECONDS = 2.0
-_RIVAL_SECONDS = 60.0
 _NVML_START_SECONDS = 30.0
 _LEAST_DESCRIPTORS, _LEAST_THREADS = 32, 10  # for itself and one job on one card
 _MAX_DESCRIPTORS = 1 << 20
 
 _log = logging.getLogger(__name__)
+
+
+def claim_resources() -> None:
+    """Call first. Raises if a ulimit leaves too little for a broker."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _MAX_DESCRIPTORS), most))
+    ulimits.require(_LEAST_DESCRIPTORS, _LEAST_THREADS)
 
 
 def run(
@@ -75,10 +83,6 @@ def run(
 
     With no `config` it serves by the defaults until the file can be read.
     """
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _MAX_DESCRIPTORS), most))
-    ulimits.require(_LEAST_DESCRIPTORS, _LEAST_THREADS)
     sys.setswitchinterval(0.001)  # a thread that parses NVML's list must not hold up a grant for long
     with logging_to(os.path.join(folder.path, LOG_NAME) if self_started else None) as log:
         try:
@@ -136,11 +140,11 @@ class Broker:
         self._cards = {card.uuid: card for card in cards}
         self._idle_seconds = _idle_seconds() if self_started else None
         self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._troubles = Troubles()
+        self._troubles = Troubles(has_reader=not self_started)
         self._store = Store(settings.state_folder, self._troubles)
         cleanup.callback(self._store.close)
 
-        members = Members()
+        members = self._members = Members()
         status = BrokerStatus(os.getpid(), gpuquota.__version__, self._troubles.texts)
         epoch = time.time() - time.monotonic()
         rules = Rules(config, members, broker=status, epoch=epoch, salt=os.urandom(6).hex())
@@ -149,12 +153,10 @@ class Broker:
         engine.feed(inputs.HostFound(host_bytes, None if may_signal_everyone() else os.geteuid()))
         for card in cards:
             engine.feed(card.found())
-            if card.has_uuid:
-                cleanup.enter_context(rivals.announce(card.uuid))
+        self._rivals = Rivals({card.uuid: card.index for card in cards if card.has_uuid}, self._troubles)
+        cleanup.callback(self._rivals.close)
 
-        verdicts = PromptVerdicts(
-            settings.state_folder, driver, () if self._store.is_stalled else self._cards
-        )
+        verdicts = Verdicts(settings.state_folder, driver)
         watches = self._watches = {card.uuid: CardWatch(card, engine, members) for card in cards}
         pools = {gpu: Pools(engine, watch, verdicts) for gpu, watch in watches.items()}
         slabs = {gpu: Slabs(pools[gpu], watch, members.rows_on[gpu]) for gpu, watch in watches.items()}
@@ -165,8 +167,11 @@ class Broker:
         self._control = Control(engine, self._shims.watcher.catch_up)
         self._driver_limits = DriverLimits(engine, self._cards, self._troubles)
         self._shims.on_welcome.append(self._driver_limits.enclose)
+        self._shims.on_welcome.append(lambda member: self._warn(member, self._troubles.take_for_new))
+        self._control.warnings_for = self._troubles.take_for_new
         if self_started:
-            self._shims.on_welcome.append(self._pass_on_troubles)
+            self._succession = Succession(folder, self._troubles, self._end)
+            self._shims.gives_way = self._control.gives_way = self._succession.gives_way
         engine.on(instructions.Sample, lambda step: watches[step.gpu].look_soon())
         engine.on(instructions.Evict, lambda step: pools[step.gpu].end_holder())
         engine.on(instructions.Ballast, lambda step: ballasts[step.gpu].set(step.job, step.size_bytes))
@@ -192,7 +197,7 @@ class Broker:
         self._engine.feed(inputs.Restore(dict(self._store.records)))
         await asyncio.gather(*(watch.start() for watch in self._watches.values()))
         await self._configured()
-        await self._look_for_rivals()
+        await self._rivals.look_if_due()
         if self._folder.is_open_to_tampering():
             text = f"anyone may write to {self._folder.path}, and so could replace the broker's sockets"
             self._troubles.report("folder", text)
@@ -209,7 +214,8 @@ class Broker:
 
     async def serve(self, log: Log) -> None:
         guard = spawn(self._guard_folder())
-        busy_at = rivals_at = time.monotonic()
+        lookout = spawn(self._look_for_rivals())
+        busy_at = time.monotonic()
         while not await finishes(self._ending, _CHORE_SECONDS):
             now = time.monotonic()
             self._engine.rules.epoch = time.time() - now
@@ -227,9 +233,8 @@ class Broker:
             else:
                 self._troubles.clear("log")
             self._store.tend()
-            if now - rivals_at >= _RIVAL_SECONDS:
-                rivals_at = now
-                spawn(self._look_for_rivals())
+            if lookout.done():
+                lookout = spawn(self._look_for_rivals())
         systemd.notify("STOPPING=1")
         _log.info("leaving %s. Jobs run on, and the next broker picks them up", self._ending.result())
 
@@ -299,20 +304,12 @@ class Broker:
         await self._driver_limits.configured()
 
     async def _look_for_rivals(self) -> None:
-        found = await in_thread(
-            lambda: [(gpu, peers.user_name(uid)) for gpu, uid in rivals.find(self._cards)]
-        )
-        if not found:
-            return self._troubles.clear("rivals")
-        users = ", ".join(sorted({user for _, user in found}))
-        indexes = ", ".join(map(str, sorted({self._cards[gpu].index for gpu, _ in found})))
-        self._troubles.report(
-            "rivals",
-            f"another user's broker ({users}) also serves GPU {indexes}. Limits hold, but each broker may "
-            "promise the same memory. Share one with: gpuquota serve --group GROUP",
-        )
+        await self._rivals.look_if_due()
+        if self._troubles.concern_every_job:
+            for member in self._members.by_key.values():
+                self._warn(member, self._troubles.take_for_running)
 
-    def _pass_on_troubles(self, member: Member) -> None:
-        if member.has_shim:
-            for text in self._troubles.take_untold():
-                asyncio.get_running_loop().call_soon(self._shims.warn, member, text)  # after the welcome
+    def _warn(self, member: Member, take: Callable[[str], list[str]]) -> None:
+        if member.has_shim and member.connections and (job := self._engine.rules.job_id(member.job)):
+            for text in take(job):
+                asyncio.get_running_loop().call_soon(self._shims.warn, member, text)  # after its welcome

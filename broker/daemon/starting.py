@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import time
 from collections.abc import Callable
 
 from gpuquota.broker.daemon.folder import SELF_STARTED_NAME, SocketFolder
@@ -9,6 +10,7 @@ from gpuquota.quota.errors import Error
 from gpuquota.quota.text import printable
 
 _LEAVING_SECONDS = 15.0
+_SUCCESSOR_SECONDS = 5.0  # for the job that the last broker stepped aside for
 _CONFIG_SECONDS = 8.0  # a home may have to be mounted first, and its users looked up
 
 
@@ -22,6 +24,7 @@ def serve(config_path: str | None, gid: int | None, metrics_address: str | None 
         from gpuquota.broker.daemon.paths import Settings
         from gpuquota.broker.host import processes
 
+        service.claim_resources()
         settings = Settings(folder.choice, config_path)
         config = settings.read_config_within(_CONFIG_SECONDS)  # before a working broker is ended for its sake
         if config is None:
@@ -46,10 +49,13 @@ def serve(config_path: str | None, gid: int | None, metrics_address: str | None 
         service.run(folder, settings, config, turn.close, self_started=False, metrics=metrics)
 
 
-def serve_unless_served(ready: Callable[[], object]) -> None:
+def serve_unless_served(ready: Callable[[], object], job_pid: int) -> None:
     """For a job that found no broker. Calls `ready` once any broker listens."""
     folder = SocketFolder()
     folder.prepare()
+    deadline = time.monotonic() + _SUCCESSOR_SECONDS
+    while folder.successor() not in (None, job_pid) and time.monotonic() < deadline:
+        time.sleep(0.02)
     with contextlib.ExitStack() as turn:
         turn.enter_context(folder.turn_to_start())
         for _ in range(int(_LEAVING_SECONDS * 10)):  # the last one may be leaving, or remaking its socket
@@ -67,6 +73,7 @@ def serve_unless_served(ready: Callable[[], object]) -> None:
             turn.close()
             ready()
 
+        service.claim_resources()
         settings = Settings(folder.choice, None)
         config = settings.read_config_within(_CONFIG_SECONDS)
         service.run(folder, settings, config, listening, self_started=True)
