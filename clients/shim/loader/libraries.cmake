@@ -36,9 +36,10 @@ gpuquota_library(audit "" libgpuquota-audit.so)
 target_compile_options(audit PRIVATE -ffreestanding -fno-stack-protector -fno-sanitize=all -fplt)
 # Lazily bound, which is how lazy.c learns where the linker's resolver is.
 target_link_options(audit PRIVATE -nostdlib -fno-sanitize=all "LINKER:--no-undefined,-z,lazy")
-# Small variables apart from the large buffers, so that a process that needs none of those touches few pages.
+# Every process pays for each mapping and each page. So there are two segments, and the small variables lie
+# together, apart from the large buffers.
 target_compile_options(audit PRIVATE -fdata-sections)
-target_link_options(audit PRIVATE "LINKER:--sort-section=alignment")
+target_link_options(audit PRIVATE "LINKER:--sort-section=alignment,-z,noseparate-code,-z,norelro")
 install(FILES "${GPUQUOTA_LOADER}/audit/valgrind.supp" DESTINATION gpuquota/lib)
 
 add_library(refusal SHARED "${GPUQUOTA_LOADER}/refusal/refusal.c" ${GPUQUOTA_ATTACH_SOURCES})

@@ -25,6 +25,10 @@
 #define ASK_TO_STOP "gpuquota-audit-stop"
 #define ALWAYS_LOADED "libc.so.6"
 
+/* Every process has these two, so they are not read. */
+#define LIBC_TLS_BYTES 160
+#define LINKER_STEM "ld-linux"
+
 static struct library {
     const char *soname;
     const char *stem; /* for a library that has no SONAME */
@@ -124,7 +128,7 @@ static bool is_inner(size_t index, const struct library_file *file, const struct
 
 static const char *front_for(const char *path, const struct link_map *caller) {
     struct library_file file;
-    if (ends_with(path, REFUSAL) || !read_library_file(path, &file))
+    if (same(base_name(path), ALWAYS_LOADED) || ends_with(path, REFUSAL) || !read_library_file(path, &file))
         return NULL;
     for (size_t i = 0; i < LIBRARY_COUNT; i++) {
         const struct library *library = &libraries[i];
@@ -185,8 +189,11 @@ static size_t tls_bytes_of(const struct link_map *map) {
     struct library_file file;
     if (next_tls_bytes != UNREAD)
         return next_tls_bytes;
-    bool has_path = base_name(map->l_name) != map->l_name;
-    return has_path && read_library_file(map->l_name, &file) ? file.tls_bytes : 0;
+    const char *name = base_name(map->l_name);
+    if (same(name, ALWAYS_LOADED))
+        return LIBC_TLS_BYTES;
+    bool may_have_some = name != map->l_name && !after(name, LINKER_STEM);
+    return may_have_some && read_library_file(map->l_name, &file) ? file.tls_bytes : 0;
 }
 
 EXPORTED unsigned la_version(unsigned version) {
