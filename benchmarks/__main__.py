@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import calls, card, plot, scale, slabs, startup, waits
+from benchmarks import calls, card, login, plot, scale, slabs, startup, waits
 from benchmarks.figures import HEADER
 from benchmarks.rig import Options
 
@@ -19,6 +19,7 @@ GROUPS = {
     "traces": slabs.traces,
     "waits": waits.under_auto,
     "start": startup.starts,
+    "login": login.cost,
     "handover": startup.handover,
     "broker": scale.broker,
 }
