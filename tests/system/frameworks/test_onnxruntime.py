@@ -18,7 +18,7 @@ def test_arena_grows_to_the_limit_and_every_value_reads_back_equal(box, allocato
 
     assert (report["devices"], report["equal"]) == (["cuda"], [True] * 7)
     assert "Failed to allocate memory" in report["refusal"]
-    assert 'job "onnxruntime_job" was refused' in process.stderr_text
+    assert process.stderr_text.count('job "onnxruntime_job" was refused') == 1 < box.job()["denials"]
     holder_bytes = box.context_bytes if allocator == "pool" else 0
     assert limit - BLOCK < box.used_bytes() - holder_bytes <= limit
     assert bool(box.machine.imported_bytes().get(process.pid)) == (allocator == "pool")
