@@ -7,6 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+MARK = "GPUQUOTA_LOGIN_LIMIT"  # the limit that the script set, or empty
 TOKEN_PREFIX = "login-"  # of a job that the start-up hook made under the default
 SYSTEM_SCRIPT = "/etc/profile.d/gpuquota.sh"
 USER_SCRIPT = ".config/gpuquota/gpuquota.sh"  # in the home folder
@@ -23,9 +24,9 @@ def is_default(environ: "Mapping[str, str]") -> bool:
         return False
     if limit is None:
         return True
-    if "GPUQUOTA_LOGIN_LIMIT" in environ:
-        return limit == environ["GPUQUOTA_LOGIN_LIMIT"]
-    # The first release's script leaves no mark.
+    if environ.get(MARK):
+        return limit == environ[MARK]
+    # The first release's script leaves no mark, and a user's newer one may have been read after it.
     return _sets(SYSTEM_SCRIPT, limit) or _sets(f"{environ.get('HOME', '')}/{USER_SCRIPT}", limit)
 
 

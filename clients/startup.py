@@ -84,7 +84,7 @@ def _start() -> None:
     try:
         environment.cap_children(os.environ)
         # Under a login script every Python comes this way, and most never use a GPU.
-        if not (is_default and _is_audited()):
+        if not ((is_default or login.MARK in os.environ) and _is_audited()):
             from gpuquota.clients.loading import load_shims
 
             load_shims()

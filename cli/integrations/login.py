@@ -14,6 +14,7 @@ if [ -r {module} ]; then
         *) LD_AUDIT="${{LD_AUDIT:+$LD_AUDIT:}}"{module} ;;
     esac
     export LD_AUDIT GPUQUOTA_PYTHON={python}
+    export GPUQUOTA_LOGIN_LIMIT="${{GPUQUOTA_LOGIN_LIMIT-}}"
 {limit}else
     printf 'gpuquota: programs started here are NOT capped: cannot read %s\\n' {module} >&2
 fi
@@ -21,7 +22,7 @@ fi
 
 # `clients/login.py` and the NVML shim tell this default from a limit that the user has chosen.
 _LIMIT = """\
-    [ -n "${{GPUQUOTA_LIMIT-}}" ] || export GPUQUOTA_LOGIN_LIMIT={size}
+    [ -n "${{GPUQUOTA_LIMIT-}}" ] || GPUQUOTA_LOGIN_LIMIT={size}
     export GPUQUOTA_LIMIT="${{GPUQUOTA_LIMIT:-{size}}}"
 """
 

@@ -35,7 +35,7 @@ static bool is_login_default(void) {
         return false;
     if (!limit)
         return true;
-    if (mark)
+    if (mark && *mark)
         return strcmp(limit, mark) == 0;
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/" USER_SCRIPT, home ? home : "");

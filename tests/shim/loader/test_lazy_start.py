@@ -1,4 +1,4 @@
-"""Under a login default the start-up hook loads nothing, and leaves the driver to the audit module."""
+"""Under the login script the start-up hook loads nothing, and leaves the driver to the audit module."""
 
 import sys
 
@@ -28,10 +28,10 @@ print(total.value)
 """
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_python_that_never_uses_cuda_loads_no_library(box, script):
+@pytest.mark.parametrize(("script", "own"), [*((s, {}) for s in SCRIPTS), ("config", {"limit": "2GiB"})])
+def test_python_that_never_uses_cuda_loads_no_library(box, script, own):
     plain = box.python(f"import gpuquota; {LOADED}").stdout  # an editable install has imports of its own
-    loaded = box.python(LOADED, **log_in(box, script)).stdout
+    loaded = box.python(LOADED, **log_in(box, script), **own).stdout
     added = set(loaded.partition("\n")[0].split()) - set(plain.partition("\n")[0].split())
     assert {name.partition(".")[0] for name in added} - {"__future__"} == {"gpuquota"}
     assert "libcuda.so" not in loaded and "libnvidia-ml" not in loaded

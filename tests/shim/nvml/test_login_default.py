@@ -78,6 +78,13 @@ def test_limit_from_before_the_login_is_the_users_own(box):
     assert total_gib(box, *WITHOUT_HOOK, **chosen) == 2
 
 
+def test_todays_script_after_the_first_releases_changes_nothing(box):
+    first = log_in(box, "first release's flag")
+    (box.folder / "today.sh").write_text(box.gpuquota("integrate", "login", "--file", "gpuquota.sh").stdout)
+    both = variables_after(box, ". ./today.sh", **first)
+    assert [total_gib(box, *command, **both) for command in (WITH_HOOK, WITHOUT_HOOK)] == [16, 16]
+
+
 @pytest.mark.parametrize("script", ["config", "first release's flag"])
 def test_gpustat_shows_every_user_and_root_the_card(box, script):
     root = box.own_system()

@@ -1,9 +1,13 @@
 """Inside a job, NVML's processes are the job's own, and add up to what it says is used."""
 
+import os
+import sys
+
 import pytest
 
-from support import GiB, MiB, wait_for_value
+from support import ROOT, GiB, MiB, wait_for_value
 from support.login import watching
+from support.puppet import PuppetError
 
 pytestmark = pytest.mark.simulated
 
@@ -89,3 +93,22 @@ def test_lists_outlive_the_broker(box):
     box.serve()
     job.alloc(GiB)
     wait_for_value(job.nvml_processes, {job.pid: 2 * GiB + CONTEXT})
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a pid namespace")
+@pytest.mark.machine(switches={"nvml_pids": "host"})
+def test_container_sees_its_own_pids(box):
+    box.serve()
+    source = "import puppet_main, nvml_view; puppet_main.open_context(); print(*nvml_view.nvml_processes())"
+    command = ("unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c", source)
+    assert box.run(*command, limit="4GiB", PYTHONPATH=ROOT / "tests/support").stdout == "1\n"
+
+
+@pytest.mark.machine(switches={"integrated": "on"})
+def test_job_has_figures_where_the_card_has_none(box):
+    job = watching(box.puppet(limit="4GiB", allocator="direct"))
+    job.alloc(GiB)
+    total, reserved, used, free = job.nvml_memory()
+    assert (reserved, (free, total), job.nvml_processes()) == (0, job.mem_info(), {job.pid: used})
+    with pytest.raises(PuppetError, match="NotSupported"):
+        watching(box.puppet(context=False)).nvml_memory()
