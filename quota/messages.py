@@ -96,6 +96,7 @@ class ShareStatus(Report):
     held_bytes: int = 0  # kept on the card for the job by `--hold`
     estimated: bool = False  # NVML gives no figure, so `overhead_bytes` is an estimate
     host_spilled_bytes: int = 0  # of spilled, which is not part of used. The rest is on other GPUs
+    allowance_bytes: int = 0  # the context that the Python API made: the job's, but in no figure above
 
 
 JobState = Literal["waiting", "running", "orphaned"]

@@ -205,6 +205,7 @@ class Row(ctypes.Structure):
         ("stranded", c_uint64),  # of `pooled`: unused bytes in slabs that are partly used
         ("idle", c_uint64),  # of `used`: empty slabs, which count as free
         ("unseen", c_uint64),  # of `used`: what NVML leaves out of the process's figure (managed memory)
+        # In a row of buffers, what the process made itself and its shim takes for an import. In any other:
         ("imported", c_uint64),  # others' memory mapped here, which NVML may add to that figure
         ("cached", c_uint64),  # of `used`: the program's pools and graph memory; a TRIM may shrink it
         ("spare", c_uint64 * 3),

@@ -4,6 +4,8 @@ It is part of a look, and runs in its thread.
 """
 
 import dataclasses
+import itertools
+import os
 import time
 from collections.abc import Collection, Sequence
 
@@ -42,6 +44,10 @@ class Kin:
 
 
 def _read(process: Process, now: float) -> tuple[tuple[Forebear, ...], float]:
-    lineage = (process, *processes.ancestors(process.pid))
+    # A job may have started this broker, whose children are none of that job's.
+    chain = itertools.takewhile(lambda each: each.pid != os.getpid(), processes.ancestors(process.pid))
+    lineage = [Forebear(each, processes.token_marks(each.pid)) for each in (process, *chain)]
+    # Last, as it is inherited through any job in between. It is all that an orphan has left.
+    lineage.append(Forebear(process, processes.fork_marks(process.pid)))
     since = now + _REJOIN_SECONDS if processes.has_shim(process.pid) else now
-    return tuple(Forebear(each, processes.marks_of(each.pid)) for each in lineage), since
+    return tuple(lineage), since

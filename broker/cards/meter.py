@@ -96,7 +96,7 @@ class Meter:
     def _paid_slab_bytes(self, row: Row, reading: CardReading) -> int:
         """The same for slabs that are not in the row: those that it pins, and those of its buffers."""
         usages = [self._usage(other, reading) for other in self._buffer_rows(row)]
-        charging, paid_bytes = self._own.charging, 0
+        charging, paid_bytes = self._own.charging, sum(usage.imported_bytes for usage in usages)
         if charging.while_exporter_lives or not self._own.holder_pid:
             paid_bytes += row.pinned_bytes + sum(usage.slab_bytes for usage in usages)
         if charging.after_exporter_died is not False:
@@ -107,7 +107,9 @@ class Meter:
         """Buffers that are on their way to or from the process, or that a new broker has yet to hear of."""
         rules, process, rows = self._engine.rules, row.member.process, self._buffer_rows(row)
         handed_bytes = sum(rules.mapped_buffers(process, row.gpu).values())
-        handed_bytes += sum(max(other.slab_bytes, other.usage().pooled_bytes) for other in rows)
+        handed_bytes += sum(
+            max(other.slab_bytes, other.cells.pooled) + other.cells.imported for other in rows
+        )
         unheard_bytes = rules.silent_buffer_bytes(process, row.gpu)
         unheard_bytes += sum(other.used_bytes for other in rows if not other.cells.changes)
         return max(0, handed_bytes - row.cells.imported) + min(unheard_bytes, row.cells.imported)

@@ -249,7 +249,13 @@ class CardWatch:
         """An exporter measures when it lets go. What an importer pins is charged before it is answered."""
         for row in steady:
             known_bytes = row.gauge.overhead_bytes
-            if row.cells.imported and known_bytes and not row.gauge.opening and not row.member.gone:
+            if (
+                row.member.has_shim
+                and row.cells.imported
+                and known_bytes
+                and not row.gauge.opening
+                and not row.member.gone
+            ):
                 overhead_bytes = self._meter.overhead(row, reading)
                 if overhead_bytes is not None and overhead_bytes > known_bytes:
                     row.gauge.accept(overhead_bytes)

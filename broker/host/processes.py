@@ -132,15 +132,21 @@ def variable_of(pid: int, name: str) -> str | None:
     return next((value for key, _, value in entries if key == name), None)
 
 
-def marks_of(pid: int) -> tuple[int, ...]:
-    """`mark_of` each job's token that it carries: from its last fork, and from its environment."""
-    marks = []
+def fork_marks(pid: int) -> tuple[int, ...]:
+    """`mark_of` the job of the last forebear that forked under a shim, if there is one."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/limits", "rb") as limits:
         softs = (line.split()[3] for line in limits if line.startswith(b"Max file locks"))
-        marks += [int(soft) for soft in softs if soft.isdigit()]
-    if token := variable_of(pid, "GPUQUOTA_JOB"):
-        marks.append(mark_of(token))
-    return tuple(marks)
+        return tuple(int(soft) for soft in softs if soft.isdigit())
+    return ()
+
+
+def token_marks(pid: int) -> tuple[int, ...]:
+    token = variable_of(pid, "GPUQUOTA_JOB")
+    return (mark_of(token),) if token else ()
+
+
+def _carries(pid: int, token: str) -> bool:
+    return mark_of(token) in fork_marks(pid) or variable_of(pid, "GPUQUOTA_JOB") == token
 
 
 def has_shim(pid: int) -> bool:
@@ -166,7 +172,7 @@ def find_heir(dead: Lingering, but: Collection[int]) -> Process | None:
             # A fork of a process with no shim has no mark, but it has been given a stranger for a parent.
             parent = stats.get(stat.parent)
             is_orphan = stat.is_fork and (parent is None or parent.name != stat.name)
-            if is_orphan or mark_of(dead.token) in marks_of(pid):
+            if is_orphan or _carries(pid, dead.token):
                 return Process(pid, stat.started)
     return None
 
@@ -179,7 +185,7 @@ def tree(roots: Iterable[Process], uid: int, token: str | None) -> set[Process]:
         children.setdefault(stat.parent, []).append(pid)
     pending = [root.pid for root in roots if root.pid in stats and stats[root.pid].started == root.started]
     if token:
-        pending += [p for p in stats if uid_of(p) == uid and mark_of(token) in marks_of(p)]
+        pending += [p for p in stats if uid_of(p) == uid and _carries(p, token)]
     seen = {os.getpid()}
     found = set()
     while pending:

@@ -37,6 +37,7 @@ _GPU_FIGURES = {
     "broker": "In use by the broker's holder",
 }
 _JOB_FIGURES = {
+    "allowance": "Contexts that the Python API made, beside the limit",
     "limit": "The job's limit",
     "request": "The guaranteed part of the limit",
     "used": "What counts against the limit",

@@ -21,7 +21,14 @@ EXAMPLES = """\
   gpuquota events --json | jq 'select(.kind == "denied")'
 """
 
-_COLOURS = {"admitted": "green", "waiting": "yellow", "denied": "red", "over_limit": "red", "idle": "yellow"}
+_COLOURS = {
+    "admitted": "green",
+    "waiting": "yellow",
+    "denied": "red",
+    "over_limit": "red",
+    "idle": "yellow",
+    "uncapped": "red",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

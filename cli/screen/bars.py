@@ -57,7 +57,8 @@ def _bar(status: Status, gpu: GpuStatus, width: int) -> Text:
         for share in job.gpus:
             if share.uuid == gpu.uuid and job.state != "waiting":
                 unused_bytes = max(0, share.request_bytes - share.used_bytes)
-                parts += [(share.used_bytes, USED, colour(job)), (unused_bytes, PROMISED, colour(job))]
+                used_bytes = share.used_bytes + share.allowance_bytes
+                parts += [(used_bytes, USED, colour(job)), (unused_bytes, PROMISED, colour(job))]
     parts.append((gpu.shared_bytes, USED, _GREY))
     parts += [(gpu.reserved_bytes, PROMISED, _GREY), (gpu.unmanaged_bytes, UNMANAGED, _GREY)]
     bar, total_bytes = Text(), 0

@@ -126,6 +126,7 @@ def _job(job: JobStatus, share: ShareStatus) -> Row:
         warnings.append(job.reason)
     parts = (
         (min(share.used_bytes, share.limit_bytes) - share.request_bytes, "borrowed"),
+        (share.allowance_bytes, "context beside its limit"),
         (share.pooled_bytes, "pooled"),
         (share.stranded_bytes, "stranded in slabs"),
         (share.held_bytes, "held"),

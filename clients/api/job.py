@@ -29,7 +29,8 @@ class Job:
     """A share of one or more GPUs, kept until `close` or the end of the process. Made by `Client.reserve`.
 
     Its limit covers the buffers from `allocate` and every process that is started with `env`. It does not
-    cover this process's own context, nor what the process allocates in other ways: `gpuquota.limit` does.
+    cover what this process allocates in other ways: `gpuquota.limit` does. If the process has no context,
+    the first buffer makes one. That is the job's: beside the limit if there is room, and else within it.
     """
 
     def __init__(self, control: Control, reservation: Reservation) -> None:

@@ -39,7 +39,8 @@ class Account:
     One thread at a time charges. Refunds also come from the thread that reads the broker's answers.
     """
 
-    def __init__(self, uuid_bytes: bytes) -> None:
+    def __init__(self, uuid_bytes: bytes, creates_past_shim: bool) -> None:
+        self._creates_past_shim = creates_past_shim
         self._gpu = uuid_bytes
         self._session: Session | None = None
         self._row = wire.Row()
@@ -214,6 +215,7 @@ class Account:
             self._pooled_bytes += pooled_bytes
             self._row.changes += 1
             self._row.used, self._row.pooled = self._used_bytes, self._pooled_bytes
+            self._row.imported = (self._used_bytes - self._pooled_bytes) * self._creates_past_shim
 
 
 def _denial(answer: Answer, block_bytes: int) -> Error:

@@ -11,6 +11,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from gpuquota import pins
+from gpuquota.clients import loading
 from gpuquota.clients.buffers import contexts
 from gpuquota.quota.errors import Error, InvalidValue
 
@@ -125,6 +126,7 @@ class Device:
                 break
         else:
             raise DriverError(f"the job is on {uuid}, which CUDA_VISIBLE_DEVICES hides from this process")
+        self._create_past_shim = _shims_creator()
         self._primary: int | None = None
         self._retaining = threading.RLock()
         self._access = cuda.CUmemAccessDesc()
@@ -141,6 +143,10 @@ class Device:
                 self._primary = None
                 _lets_go(cuda.cuDevicePrimaryCtxRelease, self._device)
                 contexts.let_go(self.uuid_bytes, self)
+
+    @property
+    def creates_past_shim(self) -> bool:
+        return self._create_past_shim is not None
 
     @property
     def pays_for_context(self) -> bool:
@@ -218,6 +224,8 @@ class Device:
 
     def create_virtual(self, size_bytes: int) -> tuple[int, Release]:
         """The same for new memory. Unlike that of cuMemAlloc, it does not end with the current context."""
+        if create := self._create_past_shim:
+            return self._map(_call(create, size_bytes, self._properties), size_bytes)
         return self._map(_call(cuda.cuMemCreate, size_bytes, self._properties, 0), size_bytes)
 
     @staticmethod
@@ -280,6 +288,23 @@ class Device:
 def _is_primary_active(device: Any) -> bool:
     status, _, is_active = cuda.cuDevicePrimaryCtxGetState(device)
     return bool(not status and is_active)
+
+
+def _shims_creator() -> Callable[[int, Any], tuple[Any, Any]] | None:
+    """A cuMemCreate that the process's own job does not pay for. The first release's shim has none."""
+    try:
+        create = ctypes.CDLL("libgpuquota-cuda.so", os.RTLD_NOLOAD).gpuquota_create_for_buffers
+    except (OSError, AttributeError):
+        return None
+
+    def cuMemCreate(size_bytes: int, properties: Any) -> tuple[Any, Any]:
+        handle = ctypes.c_uint64()
+        status = create(
+            ctypes.byref(handle), ctypes.c_size_t(size_bytes), ctypes.c_void_p(properties.getPtr())
+        )
+        return cuda.CUresult(status), cuda.CUmemGenericAllocationHandle(handle.value)
+
+    return cuMemCreate if loading.has_shim() else None
 
 
 def _by_descriptor() -> Any:

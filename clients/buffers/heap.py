@@ -166,7 +166,7 @@ class Heap:
         """With a context for `stream`."""
         if uuid not in self._arenas:
             device = Device(uuid)
-            self._arenas[uuid] = _Arena(device, Account(device.uuid_bytes))
+            self._arenas[uuid] = _Arena(device, Account(device.uuid_bytes, device.creates_past_shim))
         arena = self._arenas[uuid]
         if arena.device.lacks_context(stream):
             self._link.persist(partial(self._make_context, arena, asked_bytes), self._patience_seconds)

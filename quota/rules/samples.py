@@ -4,7 +4,7 @@ from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules.jobs import idle, lifecycle, members, outsiders
 from gpuquota.quota.rules.memory import allowance, buffers, credit
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Account, Card, Job
+from gpuquota.quota.rules.state.model import Account, Card, Job, Remains
 from gpuquota.quota.rules.state.tuning import (
     BUSY_SAMPLES,
     DOUBT_SECONDS,
@@ -30,8 +30,10 @@ def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
     outsiders.without_imports(card, found, unexplained_bytes, event.quiet)
     exact_bytes = min(sum(each.least_bytes for each in found if each.is_exact), card.used_bytes)
     certain_bytes = max(exact_bytes, min(sum(each.least_bytes for each in found), unexplained_bytes))
-    outside_bytes = max(certain_bytes, min(unexplained_bytes, certain_bytes + card.unlisted_bytes))
-    relieved = _release_remains(ledger, card, listed, unexplained_bytes - outside_bytes, event.heirless)
+    dead = _listed_remains(card, listed, event.heirless)
+    open_bytes = unexplained_bytes - sum(dead.values())
+    outside_bytes = max(certain_bytes, min(open_bytes, certain_bytes + card.unlisted_bytes))
+    relieved = _release_remains(ledger, card, dead, unexplained_bytes - outside_bytes, event.heirless)
     outside_bytes = max(outside_bytes, unexplained_bytes - _remains_bytes(card))
     uncapped_bytes = sum(each.own_bytes or 0 for each in found if each.job)
     card.unmanaged_bytes = max(0, outside_bytes - uncapped_bytes)
@@ -154,22 +156,27 @@ def _remains_bytes(card: Card) -> int:
     return sum(remains.size_bytes for remains in card.remains)
 
 
+def _listed_remains(
+    card: Card, listed: dict[int, on.Seen], heirless: frozenset[on.Process]
+) -> dict[Remains, int]:
+    """With how much of each NVML shows. A process that has become another program has that one's figure."""
+    return {
+        remains: min(remains.size_bytes, seen.used_bytes or 0)
+        for remains in card.remains
+        if (seen := listed.get(remains.process.pid))
+        and seen.may_be(remains.process)
+        and not (seen.started is not None and remains.process in heirless)
+    }
+
+
 def _release_remains(
-    ledger: Ledger, card: Card, listed: dict[int, on.Seen], left_bytes: int, heirless: frozenset[on.Process]
+    ledger: Ledger, card: Card, figures: dict[Remains, int], left_bytes: int, heirless: frozenset[on.Process]
 ) -> list[Job]:
     """Puts `left_bytes` down to the dead: first to those that NVML still lists, then to the oldest.
 
     It may as well be a neighbour's growth, so none of it goes to one whose memory nobody could be keeping.
     """
     relieved: dict[Job, None] = {}
-    figures = {
-        remains: seen.used_bytes or 0
-        for remains in card.remains
-        if (seen := listed.get(remains.process.pid))
-        and seen.may_be(remains.process)
-        # One that has become another program lives on, and the figure is that one's.
-        and not (seen.started is not None and remains.process in heirless)
-    }
     for remains in sorted(card.remains, key=lambda remains: remains not in figures):
         if remains.since > card.sampled_at:
             continue

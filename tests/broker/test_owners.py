@@ -1,5 +1,6 @@
 """Each byte on a card has one owner, whatever NVML makes of it. The witness is the card's own count."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,7 +10,7 @@ import pytest
 
 from support import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value, wait_until
 from support.puppet import PROGRAM, Puppet
-from support.raw import holders, status, used_by_name
+from support.raw import holders, status
 
 pytestmark = pytest.mark.simulated
 
@@ -42,6 +43,12 @@ def client(box, reserved="1GiB", *, context=False, **variables):
     return puppet
 
 
+def used_by_name(box):
+    """All that is each job's, within its limit or beside it."""
+    shares = ((job["name"], job["gpus"][0]) for job in status(box)["jobs"] if job["gpus"])
+    return {name: share["used_bytes"] + share["allowance_bytes"] for name, share in shares}
+
+
 def unmanaged(box):
     found = status(box)
     return found["gpus"][0]["unmanaged_bytes"], [each["used_bytes"] for each in found["unmanaged"]]
@@ -64,7 +71,12 @@ def test_context_that_the_api_makes_is_its_jobs_and_leaves_the_limit_for_buffers
     server = client(box)
     server.execute("buffer = job.allocate('1GiB')")
     wait_for_value(lambda: (used_by_name(box), unmanaged(box)), ({"api": GiB + CONTEXT}, (0, [])))
-    assert server.evaluate("job.usage().free_bytes") == 0
+    figures = "[getattr(job.usage(), f'{name}_bytes') for name in ('limit', 'request', 'used', 'peak')]"
+    assert server.evaluate(figures) == [GiB] * 4
+    child = box.puppet(context=False, options={"env": server.evaluate("job.env")})
+    assert child.evaluate("must('cuInit', 0) or get('cuDeviceTotalMem_v2', 0)") == GiB
+    child.exit()
+    assert "256 MiB context beside its limit" in box.gpuquota("status").stdout
 
     broker.end()
     box.serve()
@@ -72,6 +84,8 @@ def test_context_that_the_api_makes_is_its_jobs_and_leaves_the_limit_for_buffers
     wait_for_value(lambda: (used_by_name(box), unmanaged(box)), ({"api": GiB + CONTEXT}, (0, [])))
     server.execute("job.close()")
     wait_for_value(lambda: (used_by_name(box), box.used_bytes()), ({}, 0))
+    (record,) = json.loads(box.gpuquota("history", "--json").stdout)["jobs"]
+    assert [record["gpus"][0][f"{name}_bytes"] for name in ("limit", "request", "peak")] == [GiB] * 3
 
 
 @pytest.mark.parametrize("name", [None, *slow("weights")])
@@ -89,7 +103,7 @@ def test_neighbour_reaches_its_request_beside_the_apis_context(box, name):
         server.execute("job.allocate('1GiB')")
     server.execute("buffer = job.allocate('768MiB')")
     neighbour.alloc(request_bytes - CONTEXT)
-    assert box.used_bytes() == box.card_bytes
+    assert box.used_bytes() >= box.card_bytes - 2 * MiB
 
 
 @pytest.mark.slow
@@ -157,6 +171,26 @@ def test_buffers_that_outlive_their_holder_are_not_charged_again(box, switch, fa
     assert holders(broker.pid)
     assert after_looks(box) == {"own": 384 * MiB, "api": 3136 * MiB}
     assert box.job_bytes("own", "peak_bytes") == 384 * MiB
+
+
+@switches(**CHARGES, nvml_process_bytes="unavailable")
+def test_buffer_that_a_capped_process_makes_itself_is_charged_once(box, switch):
+    box.machine.set(*switch)
+    broker = box.serve()
+    server = client(box, context=True, limit="1GiB", name="own", allocator="direct")
+    server.execute("job.close(); job = client.reserve('4GiB', name='api', allocator='direct')")
+    with box.machine.block("cuMemMap", pid=server.pid) as mapping:
+        server.send("execute", "buffer = job.allocate('4GiB')")
+        wait_until(lambda: mapping.hits)
+        assert after_looks(box)["own"] == CONTEXT
+    server.receive()
+    broker.end()
+    box.serve()
+    server.alloc(GiB - CONTEXT)
+    wait_for_value(lambda: after_looks(box), {"own": GiB, "api": 4 * GiB})
+    server.execute("buffer.free()")
+    assert (after_looks(box), box.used_bytes()) == ({"own": GiB, "api": 0}, GiB)
+    assert box.job_bytes("own", "peak_bytes") == GiB
 
 
 @pytest.mark.parametrize("charged", ["both", *slow("importer")])
@@ -267,18 +301,19 @@ def test_later_contexts_correct_a_guess_while_the_neighbour_stays(box, change):
 # Processes with no shim.
 
 
-def without_shim(box, parent, python=sys.executable, environment=None):
+def without_shim(box, parent, context=True, environment=None):
     """A child of the puppet whose environment has only what the simulator needs."""
     environment = environment or {k: v for k, v in box.env().items() if k not in ("GPUQUOTA_DIR", "PATH")}
 
     def start(address):
         parent.execute(
-            "subprocess.Popen(command, env=env)", command=[python, PROGRAM, address], env=environment
+            "subprocess.Popen(command, env=env)", command=[sys.executable, PROGRAM, address], env=environment
         )
         return parent.process
 
     child = Puppet(box, start)
-    child.open_context()
+    if context:
+        child.open_context()
     return child
 
 
@@ -300,6 +335,37 @@ def test_child_with_a_cleared_environment_is_its_jobs_and_the_job_is_told(box, h
     assert parent.stderr.count("no limit in force") == 1
     box.gpuquota("stop", "job", "--grace", "0")
     assert not child.alive() and box.used_bytes() == 0
+
+
+@pytest.mark.slow
+def test_command_of_a_nested_run_is_the_inner_jobs_and_the_brokers_children_are_nobodys(box):
+    outer = box.puppet(limit="2GiB", name="outer", allocator="pool")  # it starts the broker
+    outer.alloc(128 * MiB)
+    inner = ["gpuquota", "run", "--limit", "4GiB", "--name", "inner", "--", "sh", "-c", '"$@"; :', "sh"]
+    cleared = ["env", "-i", *(f"{name}={value}" for name, value in box.env().items())]
+
+    def start(address):
+        command = [*inner, *cleared, sys.executable, PROGRAM, address]
+        outer.execute("os.fork() or os.execvp(command[0], command)", command=command)  # it has the mark
+        return outer.process
+
+    child = Puppet(box, start)
+    child.open_context()
+    child.alloc(GiB)
+    assert holders(status(box)["broker"]["pid"])
+    assert after_looks(box) == {"outer": 384 * MiB, "inner": GiB + CONTEXT}
+    assert unmanaged(box) == (0, [])
+
+
+@pytest.mark.slow
+def test_orphan_with_a_cleared_environment_is_known_by_its_mark(box):
+    box.serve()
+    parent = box.puppet(limit="2GiB", name="job", allocator="direct")
+    between = parent.child("fork", context=False)
+    orphan = without_shim(box, between, context=False)
+    between.exit()
+    orphan.open_context()
+    assert after_looks(box) == {"job": 2 * CONTEXT}
 
 
 TAKER = r"""

@@ -22,7 +22,7 @@ def client_of(world, limit="1GiB", **fields):
 
 def sizes(world, name):
     (share,) = world.only_job(name).gpus
-    return share.used_bytes // MiB, share.request_bytes // MiB, share.limit_bytes // MiB
+    return share.used_bytes // MiB, share.limit_bytes // MiB, share.allowance_bytes // MiB
 
 
 def amend(world, process=None, /, **fields):
@@ -55,7 +55,9 @@ def shimless(world, size, *forebears, marks=(), user="user0", index=0):
 def test_share_grows_by_the_apis_context_for_as_long_as_that_lasts(world):
     client = client_of(world)
     assert client.context() and client.alloc(GiB) and client.alloc(1) is False
-    assert sizes(world, "api") == (1280, 1280, 1280)
+    assert sizes(world, "api") == (1024, 1024, 256)
+    assert (client.denial.used_bytes, client.denial.limit_bytes) == (GiB, GiB)
+    assert "uses 1.0 GiB of its 1.0 GiB limit (blocks 1.0 GiB)" in client.denial.text
     assert (world.available(), world.status().unmanaged) == (16 * GiB - 1280 * MiB, [])
 
     world.restart()
@@ -63,9 +65,9 @@ def test_share_grows_by_the_apis_context_for_as_long_as_that_lasts(world):
     world.reconnect()
     assert world.rules.silent_buffer_bytes(client.identity, world.uuid(0)) == 0
     world.ask(say.Resize("api", "2GiB"))
-    assert sizes(world, "api") == (1280, 2304, 2304)
+    assert sizes(world, "api") == (1024, 2048, 256)
     assert world.ask(say.Resize("api", "16GiB")).error == "DeviceFull"
-    assert client.end_context() and sizes(world, "api") == (0, 2048, 2048)
+    assert client.end_context() and sizes(world, "api") == (0, 2048, 0)
 
 
 @pytest.mark.parametrize("config", ["", '[defaults]\nquota = "1GiB"'])
@@ -75,27 +77,28 @@ def test_with_no_room_beside_it_the_apis_context_comes_out_of_the_limit(make_wor
     neighbour = world.job("1GiB" if config else "15GiB", user="user1")
     assert client.context() and client.alloc(GiB) is False
     assert "no room beside the limit" in client.denial.text
-    assert client.alloc(GiB - CONTEXT) and sizes(world, "api") == (1024, 1024, 1024)
+    assert client.alloc(GiB - CONTEXT) and sizes(world, "api") == (1024, 1024, 0)
     if not config:
         assert neighbour.alloc(15 * GiB - CONTEXT)
         neighbour.kill()
-        assert client.alloc(CONTEXT) and sizes(world, "api") == (1280, 1280, 1280)
+        assert client.alloc(CONTEXT) and sizes(world, "api") == (1024, 1024, 256)
 
 
 def test_dead_clients_context_keeps_its_room_until_the_card_has_it_back(world):
     client = client_of(world)
     assert client.context() and client.alloc(GiB)
     client.kill(pinned=True)
-    assert sizes(world, "api") == (1280, 1280, 1280)
+    assert sizes(world, "api") == (1024, 1024, 256)
     client.kill()
-    assert sizes(world, "api") == (0, 1024, 1024) and "over_limit" not in world.kinds()
+    assert sizes(world, "api") == (0, 1024, 0) and "over_limit" not in world.kinds()
+    assert world.only_job().gpus[0].peak_bytes == GiB
 
 
 def test_apis_context_is_estimated_where_nvml_has_no_figure(world):
     world.figures = False
     client = client_of(world, "2MiB")
     assert client.context() and client.alloc(2 * MiB)
-    assert sizes(world, "api") == (578, 578, 578) and world.status().unmanaged == []
+    assert sizes(world, "api") == (2, 2, 576) and world.status().unmanaged == []
 
 
 @pytest.mark.parametrize("included", [True, False])
@@ -142,6 +145,15 @@ def test_dead_process_that_nvml_lists_stays_charged_and_a_new_program_under_its_
     listed.kill(pinned="listed")
     world.feed(on.Disconnected(replaced.member, replaced=True))
     assert [job.name for job in world.status().jobs] == ["listed"]
+
+
+def test_dead_process_that_nvml_lists_is_not_unmanaged_too(world):
+    dead, gpu = world.job("4GiB", GiB), world.uuid(0)
+    world.nvml_hangs = True
+    world.feed(on.Sampled(gpu, world.now, 14 * GiB, []))  # something that NVML did not list, and has gone
+    dead.kill(pinned="listed")
+    world.nvml_hangs = False
+    assert (sizes(world, "train")[0], world.status().gpus[0].unmanaged_bytes) == (1280, 0)
 
 
 # Processes with no shim.

@@ -156,6 +156,16 @@ static CUresult create(struct gpu *gpu, CUmemGenericAllocationHandle *handle, si
     return result;
 }
 
+/* For the Python API, which charges such memory to the job of its buffers. Here it counts as an import. */
+EXPORTED CUresult gpuquota_create_for_buffers(CUmemGenericAllocationHandle *handle, size_t bytes,
+                                              const CUmemAllocationProp *props) {
+    struct gpu *gpu;
+    CUresult result = gpu_of_device(device_of_location(&props->location), &gpu);
+    if (result == CUDA_SUCCESS && (result = REAL(cuMemCreate)(handle, bytes, props, 0)) == CUDA_SUCCESS)
+        record(*handle, (struct memory){.gpu = gpu, .imported = true});
+    return result;
+}
+
 static bool spill(struct gpu *gpu, CUmemGenericAllocationHandle *handle, size_t bytes,
                   const CUmemAllocationProp *props) {
     struct piece piece;

@@ -189,7 +189,9 @@ def record(ledger: Ledger, job: Job) -> JobRecord:
         exit_status=job.exit_status,
         gib_hours=ledger.byte_seconds(job) / GIB / 3600,
         gpus=[
-            ShareRecord(uuid, share.card.index, share.limit_bytes, share.request_bytes, share.peak_bytes)
+            ShareRecord(
+                uuid, share.card.index, share.stated_limit_bytes, share.stated_request_bytes, share.peak_bytes
+            )
             for uuid, share in (used or job.shares).items()
         ],
         stopped_by=job.stopped_by,

@@ -212,7 +212,7 @@ def _refuse_context(ledger: Ledger, account: Account, ticket: on.Ticket, cost_by
     lines = wording.denial(account, f"a context of {fmt(cost_bytes)}", used_bytes, _firm_bytes(share), cause)
     account.overhead_bytes += cost_bytes
     demands.note_denial(ledger, share, lines, cost_bytes)
-    ledger.answers.append(do.Deny(ticket, message(*lines), share.limit_bytes, used_bytes, not over))
+    ledger.answers.append(do.Deny(ticket, message(*lines), share.stated_limit_bytes, used_bytes, not over))
 
 
 def leave_if_empty(ledger: Ledger, account: Account) -> None:

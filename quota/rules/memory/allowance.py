@@ -2,6 +2,7 @@
 
 A program that reserves 1 GiB expects to allocate 1 GiB. So its share grows by the context, limit and request
 alike, as far as the card and its quotas have room that nobody was promised. The rest comes out of the limit.
+Users are shown the limit, request and use without it, and the allowance apart.
 """
 
 from gpuquota.quota.rules.state import room
@@ -24,6 +25,7 @@ def fit(ledger: Ledger, share: Share) -> bool:
     share.request_bytes += change_bytes
     share.promised_bytes = max(0, share.promised_bytes + change_bytes)
     ledger.recount(share)
+    ledger.unwritten |= share.active
     ledger.unsaved[share.job] = None
     ledger.unsettled = True
     return True

@@ -81,5 +81,6 @@ def page_figures(share: Share) -> tuple[int, int, int, int]:
     in_rows_bytes = share.in_rows_bytes
     if len(share.active) == 1 and (only := next(iter(share.active))).has_row:
         in_rows_bytes = only.counted_bytes  # even if frozen, its row shows what it frees at once
-    fixed_bytes = share.charged_bytes - in_rows_bytes
-    return share.limit_bytes, room.reach_bytes(share), fixed_bytes, share.request_bytes
+    fixed_bytes = share.charged_bytes - in_rows_bytes - share.allowed_bytes
+    reach_bytes = max(0, room.reach_bytes(share) - share.allowance_bytes)
+    return share.stated_limit_bytes, reach_bytes, fixed_bytes, share.stated_request_bytes

@@ -89,7 +89,7 @@ def serve(ledger: Ledger, demand: Demand) -> None:
         demand.account.spill_obstacles.clear()
         card_full = over_bytes <= 0 and room.in_quotas(share.job) >= _growth_bytes(demand)
         text = "" if retries.is_retry(ledger, demand) else message(*lines)
-        remove(ledger, demand, do.Deny(demand.ticket, text, share.limit_bytes, used_bytes, card_full))
+        remove(ledger, demand, do.Deny(demand.ticket, text, share.stated_limit_bytes, used_bytes, card_full))
 
 
 def note_denial(ledger: Ledger, share: Share, lines: tuple[str, ...], size_bytes: int) -> None:

@@ -100,9 +100,9 @@ def why(ledger: Ledger, job: Job) -> list[str]:
         elif share.claim_bytes:
             used_bytes, detail = _used_bytes(ledger, share), wording.holdings(share)
             lines.append(
-                f"{wording.named(job)} uses {fmt(used_bytes)} of its {fmt(share.limit_bytes)} limit on GPU "
-                f"{share.card.index}{f' ({detail})' if detail else ''}; "
-                f"{fmt(share.promised_bytes)} is guaranteed."
+                f"{wording.named(job)} uses {fmt(used_bytes)} of its {fmt(share.stated_limit_bytes)} limit "
+                f"on GPU {share.card.index}{f' ({detail})' if detail else ''}; "
+                f"{fmt(max(0, share.promised_bytes - share.allowance_bytes))} is guaranteed."
             )
     if job.last_denial:
         lines += [f"Denials: {job.denials}. The latest:", *job.last_denial.split("\n")]
@@ -164,18 +164,22 @@ def _share(ledger: Ledger, share: Share) -> say.ShareStatus:
     used_bytes, peak_bytes = share.use(readings)
     return say.ShareStatus(
         uuid=share.card.uuid,
-        limit_bytes=share.limit_bytes,
-        request_bytes=share.request_bytes,
+        limit_bytes=share.stated_limit_bytes,
+        request_bytes=share.stated_request_bytes,
         used_bytes=used_bytes,
         pooled_bytes=sum(reading.pooled for reading in readings),
         spilled_bytes=spilled.total(),
         host_spilled_bytes=spilled[HOST],
         peak_bytes=peak_bytes,
         index=share.card.index,
-        overhead_bytes=sum(account.overhead_bytes for account in share.active),
+        overhead_bytes=sum(account.stated_overhead_bytes for account in share.active),
+        allowance_bytes=share.allowed_bytes,
         stranded_bytes=sum(reading.stranded for reading in readings),
         held_bytes=share.ballast.size_bytes if share.ballast else 0,
-        estimated=any(account.estimated and account.contexts for account in share.active),
+        estimated=any(
+            account.estimated and account.contexts and account.stated_overhead_bytes
+            for account in share.active
+        ),
     )
 
 

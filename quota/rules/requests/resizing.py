@@ -41,7 +41,7 @@ def resize(ledger: Ledger, job: Job, body: Resize) -> None:
     ledger.unsettled = True
     request = f" and a request of {options.request}" if options.request else ""
     text = f"{wording.named(job)} now has a limit of {options.limit}{request}"
-    size_bytes = next((share.limit_bytes for share in job.shares.values()), None)
+    size_bytes = next((share.stated_limit_bytes for share in job.shares.values()), None)
     ledger.publish("resized", job, text, size_bytes=size_bytes)
 
 

@@ -234,7 +234,7 @@ class Ledger(Undoable):
 
     def note_peak(self, account: Account) -> None:
         """The row keeps its process's peak, but not the overhead that went with it."""
-        self._raise_peak(account.share, self.read(account).peak + account.overhead_bytes)
+        self._raise_peak(account.share, self.read(account).peak + account.stated_overhead_bytes)
 
     def used_bytes(self, share: Share) -> int:
         """What counts against the limit now. Reads every row of the share, and notes the peak."""

@@ -273,15 +273,35 @@ class Share(Undoable):
     def borrowed_bytes(self) -> int:
         return self.claim_bytes - self.promised_bytes
 
+    @property
+    def stated_limit_bytes(self) -> int:
+        """Users are told of the allowance apart from every other figure."""
+        return self.limit_bytes - self.allowance_bytes
+
+    @property
+    def stated_request_bytes(self) -> int:
+        return self.request_bytes - self.allowance_bytes
+
+    @property
+    def allowed_bytes(self) -> int:
+        """How much of the allowance is in use."""
+        if not self.allowance_bytes:
+            return 0
+        live_bytes = sum(
+            account.overhead_bytes for account in self.active if account.member.role == "buffers"
+        )
+        return min(self.allowance_bytes, live_bytes + sum(remains.size_bytes for remains in self.remains))
+
     def use(self, readings: list[Reading]) -> tuple[int, int]:
         """What counts against the limit, and the peak so far, given a reading for each active account."""
-        used_bytes, heard_bytes, peak_bytes = 0, 0, self.peak_bytes
+        used_bytes = heard_bytes = -self.allowed_bytes
+        peak_bytes = self.peak_bytes
         for account, reading in zip(self.active, readings, strict=True):
             used_bytes += reading.used + account.overhead_bytes
             if not account.is_silent:  # its grant is no peak
                 # `used` may include a block that is about to be refused. The row's peak never does.
                 heard_bytes += min(reading.used, reading.peak) + account.overhead_bytes
-                peak_bytes = max(peak_bytes, heard_bytes, reading.peak + account.overhead_bytes)
+                peak_bytes = max(peak_bytes, heard_bytes, reading.peak + account.stated_overhead_bytes)
         return used_bytes + sum(remains.size_bytes for remains in self.remains), peak_bytes
 
 
@@ -358,13 +378,22 @@ class Account(Undoable):
         return not self.has_row and self.member.role != "uncapped"
 
     @property
+    def stated_overhead_bytes(self) -> int:
+        is_api = self.member.role == "buffers"
+        return max(0, self.overhead_bytes - self.share.allowance_bytes) if is_api else self.overhead_bytes
+
+    @property
+    def stated_fixed_bytes(self) -> int:
+        return self.stated_overhead_bytes + sum(self.expected)
+
+    @property
     def fixed_bytes(self) -> int:
         return self.overhead_bytes + sum(self.expected)
 
     @property
     def row_figures(self) -> tuple[int, int, int]:
         """Those of a `Grant`."""
-        return self.granted_bytes, self.counted_bytes, self.fixed_bytes
+        return self.granted_bytes, self.counted_bytes, self.stated_fixed_bytes
 
 
 @dataclass(slots=True, eq=False)

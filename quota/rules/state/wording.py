@@ -33,10 +33,10 @@ def holdings(share: Share, asker: Account | None = None) -> str:
     own, others = ([account for account in each if account not in uncapped] for each in (own, others))
     context = "context (estimated)" if any(account.estimated for account in own) else "context"
     parts = {
-        context: sum(account.fixed_bytes for account in own),
+        context: sum(account.stated_fixed_bytes for account in own),
         "blocks": sum(account.reading.used - account.reading.stranded for account in own),
         "unused parts of slabs": sum(account.reading.stranded for account in own),
-        "its other processes": sum(account.reading.used + account.fixed_bytes for account in others),
+        "its other processes": sum(account.reading.used + account.stated_fixed_bytes for account in others),
         "uncapped processes": sum(account.overhead_bytes for account in uncapped),
         "ended processes": sum(remains.size_bytes for remains in share.remains),
     }
@@ -52,8 +52,9 @@ def denial(
     detail = holdings(share, account)
     first = (
         f"{named(job)} was refused {what} on GPU {card.index}: it uses {fmt(used_bytes)} of its "
-        f"{fmt(share.limit_bytes)} limit{f' ({detail})' if detail else ''}."
+        f"{fmt(share.stated_limit_bytes)} limit{f' ({detail})' if detail else ''}."
     )
+    wanted_bytes -= share.allowance_bytes
     enough_bytes = -(-wanted_bytes // GIB) * GIB
     tightest = min(job.quotas, key=lambda quota: quota.size_bytes, default=None)
     quota_bytes = tightest.size_bytes if tightest else enough_bytes
@@ -64,9 +65,10 @@ def denial(
         ]
         lines.append("Use less, or ask an admin for more.")
     elif cause:
-        enough = spell_bytes(min(enough_bytes, share.limit_bytes))
+        enough = spell_bytes(min(enough_bytes, share.stated_limit_bytes))
+        promised_bytes = max(0, share.promised_bytes - share.allowance_bytes)
         lines = [
-            f"Only {fmt(share.promised_bytes)} is guaranteed, and it cannot borrow more: {cause}.",
+            f"Only {fmt(promised_bytes)} is guaranteed, and it cannot borrow more: {cause}.",
             f"Guarantee more with: gpuquota resize {handle(job)} --request {enough}",
         ]
     elif wanted_bytes > card.capacity_bytes:
@@ -80,7 +82,7 @@ def denial(
             lines = [f"The context counts against the limit. Start the job with {enough} or more."]
     if obstacles := [text for text in dict.fromkeys(account.spill_obstacles.values()) if text]:
         lines.insert(0, f"Nor can it spill: {'; '.join(obstacles)}.")
-    if account.member.role == "buffers" and account.overhead_bytes > share.allowance_bytes:
+    if account.member.role == "buffers" and account.stated_overhead_bytes:
         lines.append("The GPU or the quota has no room beside the limit for the context that buffers need.")
     if any(other.reading.stranded for other in share.active):
         lines.append("A partly used slab counts in full. GPUQUOTA_ALLOCATOR=direct uses no slabs.")
@@ -150,6 +152,6 @@ def waiting(waiter: Waiter) -> str:
 
 def over_limit(share: Share, used_bytes: int) -> str:
     return (
-        f"over its limit on GPU {share.card.index}: it uses {fmt(used_bytes)} of {fmt(share.limit_bytes)} "
-        f"({holdings(share)}), and gets no more until it is back under"
+        f"over its limit on GPU {share.card.index}: it uses {fmt(used_bytes)} of "
+        f"{fmt(share.stated_limit_bytes)} ({holdings(share)}), and gets no more until it is back under"
     )

@@ -407,7 +407,8 @@ class World:
             used_bytes = sum(
                 p.rows[gpu].used - p.rows[gpu].asked + min(p.measured[gpu], p.overhead[gpu]) for p in kin
             )
-            within = used_bytes <= self.shown[process.job, gpu].limit_bytes
+            contexts_bytes = sum(p.measured[gpu] for p in kin if p.role == "buffers")  # may be beside it
+            within = used_bytes - contexts_bytes <= self.shown[process.job, gpu].limit_bytes
             self.rules.require(within, "no allocation takes a job past its limit")
 
     def _check_beyond_request(self, process, gpu):

@@ -2,12 +2,14 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
-from support import GiB, version1, wait_for_value
+from support import GiB, version1, wait_for_value, wait_until
 from support.box import GPUQUOTA
+from support.puppet import PROGRAM, Puppet
 from system.releases import scenes
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated, pytest.mark.timeout(600)]
@@ -32,6 +34,32 @@ def test_its_jobs_and_views_work_under_a_later_broker(box, release, later_broker
     assert "dozing" in box.run(release / "gpuquota", "status").stdout
     scenes.top(box, release, ["2 running", "sleeper"])
     assert "Removed" in box.run(release / "gpuquota", "remove", "weights").stdout
+
+
+def test_its_run_and_events_outlast_an_uncapped_process(box, release):
+    box.serve()
+    events = scenes.follow(box, release)
+    cleared = ["env", "-i", *(f"{name}={value}" for name, value in box.env().items())]
+    run = [release / "gpuquota", "run", "--limit", "1GiB", "--", *cleared, sys.executable, PROGRAM]
+    job = Puppet(box, lambda address: box.start(*run, address))
+    job.open_context()
+    job.alloc(2 * GiB)
+    wait_for_value(box.job_bytes, 2 * GiB + box.context_bytes)
+    job.exit()
+    assert (job.process.wait(), job.stderr) == (0, "")
+    wait_until(lambda: " ended " in events.stdout_text)
+    assert " over_limit " in events.stdout_text
+
+
+def test_todays_buffers_work_under_its_broker(box, first_broker):
+    """One process has no context, and the other a limit of its own."""
+    for variables in ({}, {"limit": "4GiB"}):
+        program = box.puppet(context=False, **variables)
+        program.execute("import gpuquota; job = gpuquota.Client().reserve('1GiB', allocator='direct')")
+        program.execute("buffer = job.allocate('1GiB')")
+        assert program.evaluate("job.usage().used_bytes") == GiB
+        program.execute("job.close()")
+        wait_for_value(lambda: len(box.status()["jobs"]), len(variables))
 
 
 def test_todays_commands_work_under_its_broker(box, first_broker):
