@@ -118,10 +118,10 @@ class Saboteur(invariants.CheckedRules):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_event_that_is_cut_short_anywhere_leaves_the_ledger_as_it_was(monkeypatch, seed):
-    sound = chaos.play(seed, acts=700)
+    sound = chaos.play(seed, acts=700, audits=False)
     monkeypatch.setattr(model, "CheckedRules", Saboteur)
     Saboteur.chance, Saboteur.faults = random.Random(seed), 0
-    sabotaged = chaos.play(seed, acts=700)
+    sabotaged = chaos.play(seed, acts=700, audits=False)
     assert Saboteur.faults > 50
     assert (sabotaged.events, sabotaged.history, sabotaged.store) == (
         sound.events,

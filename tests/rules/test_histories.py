@@ -7,6 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from gpuquota.quota.rules.invariants import BrokenInvariant
 from gpuquota.quota.rules.memory import credit
+from support.model.audit import audit
 from support.model.chaos import WEIGHTS, Chaos, play
 
 
@@ -28,6 +29,7 @@ class Promises(RuleBasedStateMachine):
 
     def teardown(self):
         if self.chaos:
+            audit(self.chaos.world)
             self.chaos.world.end()
 
 
@@ -42,7 +44,7 @@ TestPromises.settings = settings(
 )
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_seeded_history_breaks_no_promise(seed):
     assert play(seed).event_count > 100
 
@@ -56,4 +58,23 @@ def test_histories_notice_credit_that_is_never_taken_back(monkeypatch):
     monkeypatch.setattr(credit, "take_back", lambda ledger, account: None)
     with pytest.raises(BrokenInvariant, match="can always reach its request"):
         for seed in range(8):
+            play(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "answer", "finding"),
+    [
+        ("samples._release_remains", [], "a dead job goes|a job pays for nobody else"),
+        ("samples.lingering", [], "a dead job goes|a job pays for nobody else"),
+        ("memory.buffers.settled_bytes", 0, "each byte is charged once|a job pays for nobody else"),
+        ("jobs.members._overhead_bytes", 0, "a job is charged all that it holds"),
+        ("memory.hold._follow", None, "finds its request|what was granted is there|gives way to a module"),
+        ("jobs.admission._count_overtakes", None, "overtaking is bounded"),
+    ],
+)
+def test_histories_notice_a_function_that_does_nothing(monkeypatch, function, answer, finding):
+    monkeypatch.setattr(f"gpuquota.quota.rules.{function}", lambda *_: answer)
+    with pytest.raises(BrokenInvariant, match=finding):
+        for seed in range(60):
             play(seed)

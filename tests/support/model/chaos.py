@@ -1,20 +1,28 @@
-"""Seeded histories with crashes, lost stores, and late and lost messages.
+"""Seeded histories of every kind of job, with busy neighbours, crashes, and late and lost messages.
 
 PYTHONPATH=tests python -m support.model.chaos --events 1000000     many histories
 PYTHONPATH=tests python -m support.model.chaos --seed 17            one, again
 """
 
 import argparse
-import itertools
+import multiprocessing
+import os
 import random
 
+from gpuquota.quota import kinds
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules import inputs as on
 from support import GiB, MiB
+from support.model.audit import audit
+from support.model.census import Census
+from support.model.nvml import Nvml
+from support.model.overtaking import Overtaking
 from support.model.process import Runner
+from support.model.server import Heap, Neighbour, Server
 from support.model.sharer import Sharer
 from support.model.world import World
 
+COMMAND = "PYTHONPATH=tests python -m support.model.chaos"
 USERS = ["user0", "user1", "user2", "user3"]
 LIMITS = ["200MiB", "1GiB", "2GiB", "4GiB", "6GiB", "12GiB", "25%", "50%", "100%", "max"]
 REQUESTS = [None, None, None, "512MiB", "1GiB", "10%", "max"]
@@ -28,7 +36,13 @@ CONFIGS = [
     '[reservations.chat]\nuser = "user1"\ndevice = 0\nrequest = "4GiB"',
     '[idle]\nafter = "20s"\naction = "stop"\nunmanaged = true',
 ]
+CHARGES = ["owner", "importer", "both", "nobody"]
+FIGURES = [("exact", "caller")] * 4 + [("exact", "foreign")]
+FIGURES += [("unavailable", "caller"), ("zero", "caller"), ("unlisted", "caller"), ("unavailable", "foreign")]
+KINDS = [()] * 4 + [(kinds.EXCLUSIVE,), (kinds.MIG,), (kinds.INTEGRATED,)]  # of the second card
 MAX_PROCESSES = 14
+MAX_BATCH_JOBS = 6
+ACTS_PER_AUDIT = 250
 
 
 class Chaos:
@@ -37,8 +51,14 @@ class Chaos:
     def __init__(self, choose, prompt):
         self.choose = choose
         cards = choose([[16 * GiB], [16 * GiB] * 2, [16 * GiB, 8 * GiB, 24 * GiB]])
-        self.world = World(cards, choose(CONFIGS), choose([256 * MiB, 414 * MiB]), prompt=prompt)
+        nvml, context_bytes = Nvml(choose(CHARGES), *choose(FIGURES)), choose([256 * MiB, 414 * MiB])
+        traits = {1: choose(KINDS)}
+        self.world = World(cards, choose(CONFIGS), context_bytes, prompt=prompt, nvml=nvml, traits=traits)
+        self.world.witnesses += [Overtaking(self.world), Census(self.world)]
+        self.world.guess_bytes = choose([context_bytes] * 3 + [None])
         self.wild = choose([False, True])  # with things that no guarantee can bind
+        self.forgetful = self.wild and choose([False, True])
+        self.batch_jobs = []
 
     def _some(self, fits):
         found = [process for process in self.world.processes if fits(process)]
@@ -51,23 +71,31 @@ class Chaos:
 
     def _index(self, process):
         used = [self.world.index(gpu) for gpu, count in process.contexts.items() if count]
-        return self.choose(used * 4 + list(range(len(self.world.sizes))))
+        return self.choose(used * 4 + [self.world.index(gpu) for gpu in process.placed or self.world.sizes])
 
     def _job_id(self):
         return self.choose([job.id for job in self.world.rules.ledger.jobs.values()] or ["1"])
 
+    def _is_crowded(self):
+        world = self.world
+        world.processes = [p for p in world.processes if p.alive or p.pinned]
+        return len({p.identity for p in world.processes if p not in self.batch_jobs}) >= MAX_PROCESSES
+
     def start(self):
         world, choose = self.world, self.choose
-        world.processes = [p for p in world.processes if p.alive or p.pinned]
-        if len(world.processes) >= MAX_PROCESSES:
+        if self._is_crowded():
             return self.kill()
         common = {"user": choose(USERS), "name": choose(["train", "chat"]), "request": choose(REQUESTS)}
         common["spill"] = choose(SPILLS)
-        how = choose(["variable", "variable", "run", "command", "command", "child", "child"])
+        how = choose(["variable", "variable", "placed", "run", "command", "command", "child", "child"])
         if how == "variable":
             variables = {"wait": choose([None, None, "0", "5s"]), "scope": choose([None, None, "process"])}
             process = world.process(choose(LIMITS), **common, **variables)
             process.context(self._index(process))
+        elif how == "placed":
+            world.process(
+                choose(LIMITS), asked_gpus=choose([1, 1, 2]), wait=choose([None, None, "5s"]), **common
+            ).place()
         elif how == "run":
             fields = {"gpus": choose([1, 1, 2]), "hold": choose([False, False, True])}
             world.run(choose(LIMITS), wait_seconds=choose([None, None, 0, 5]), **common, **fields)
@@ -75,7 +103,11 @@ class Chaos:
             if runner := self._some(lambda p: isinstance(p, Runner) and p.alive and p.admitted):
                 runner.start().context(choose(runner.indexes))
         elif parent := self._ready():
-            parent.child(**choose([{}, {}, {}, {"limit": "3GiB"}])).context(self._index(parent))
+            child = parent.child(**choose([{}, {}, {}, {"limit": "3GiB"}]))
+            if child.asked_gpus:
+                child.place()
+            else:
+                child.context(self._index(parent))
 
     def allocate(self):
         if process := self._ready():
@@ -112,7 +144,7 @@ class Chaos:
         sharer = self._some(lambda p: isinstance(p, Sharer) and p.alive and not (p.calls or p.stopped))
         name = choose(["weights", "index"])
         if sharer is None:
-            if sum(p.alive for p in self.world.processes) < MAX_PROCESSES:
+            if not self._is_crowded():
                 Sharer(self.world, choose(USERS[1:3])).connect()
         elif sharer.uses and choose([False, True, True]):
             choose([sharer.publish, sharer.publish, sharer.let_go])(choose(list(sharer.uses)))
@@ -121,7 +153,74 @@ class Chaos:
         else:
             size, attach = choose([(0, True), (GiB, True), (GiB, True), (choose(BLOCKS), False)])
             options = {"keep": choose([False, False, True]), "wait_seconds": choose([None, 0, 5])}
-            sharer.want(name, size, attach, choose(range(len(self.world.sizes))), **options)
+            has_job = isinstance(sharer, Heap) and sharer.server.admitted
+            indexes = sharer.server.indexes if has_job else range(len(self.world.sizes))
+            sharer.want(name, size, attach, choose(indexes), **options)
+
+    def serve(self):
+        """A step of a program that uses the Python API. `share` and `neighbour` have its other steps."""
+        world, choose = self.world, self.choose
+        server = self._some(lambda p: isinstance(p, Server) and p.alive)
+        if server is None or choose([False] * 15 + [True]):
+            if not self._is_crowded():
+                fields = {"limit": choose(LIMITS[:5]), "request": choose(REQUESTS[:5]), "name": "server"}
+                hold, own_limit = choose([False, False, True]), choose([None, None, "1GiB"])
+                Server(world, choose(USERS[1:3]), own_limit, hold=hold, **fields).reconnect()
+                world.flush()
+        elif server.admitted and not (server.heap and server.heap.calls):
+            self._use_buffers(server, choose(server.indexes))
+
+    def _use_buffers(self, server, index):
+        gpu, program, heap = self.world.uuid(index), server.program, server.open_heap()
+        if not (program.contexts[gpu] or heap.contexts[gpu]):
+            if isinstance(program, Neighbour):
+                heap.context(index)
+            elif not program.calls:
+                program.context(index)
+        elif heap.contexts[gpu] and not program.held(gpu) and self.choose([False] * 9 + [True]):
+            heap.end_context(index)
+        elif heap.blocks[gpu] and self.choose([False, True]):
+            heap.free(self.choose(heap.blocks[gpu]), index)
+        else:
+            heap.alloc(self.choose(BLOCKS), index)
+
+    def neighbour(self):
+        world, choose = self.world, self.choose
+        neighbour = self._some(lambda p: isinstance(p, Neighbour) and p.alive)
+        if neighbour is None or choose([False] * 15 + [True]):
+            parent = self.wild and choose([False, True]) and self._ready()
+            user = parent.peer.user if parent else "user5"
+            neighbour = None if self._is_crowded() else Neighbour(world, user, parent)
+        if neighbour:
+            gpu = world.uuid(self._index(neighbour))
+            if neighbour.blocks[gpu] and choose([False, True]):
+                neighbour.blocks[gpu].remove(choose(neighbour.blocks[gpu]))
+            else:
+                self._grab(neighbour, choose(BLOCKS), gpu)
+
+    def _grab(self, neighbour, size, gpu):
+        """A guarantee holds against a neighbour that takes what is spare and is seen in time."""
+        world = self.world
+        if self.wild:
+            world.tame &= not neighbour.grab(size, gpu)
+        elif kinds.EXCLUSIVE in world.traits[gpu]:
+            return
+        elif size + world.context_bytes <= world.rules.spare_bytes(gpu) and neighbour.grab(size, gpu):
+            world.feed(world.look(gpu)[0])
+            world.flush()
+
+    def batch(self):
+        """Short jobs that come and go, and so overtake those that wait."""
+        choose = self.choose
+        jobs = self.batch_jobs = [job for job in self.batch_jobs if job.alive]
+        if len(jobs) < MAX_BATCH_JOBS:
+            limit = choose(["512MiB", "1GiB", "2GiB", "4GiB"])
+            jobs.append(self.world.run(limit, choose(["user2", "user3", "user4"]), name="batch"))
+        else:
+            job = choose([job for job in jobs if job.final] or jobs)
+            job.release()
+            job.kill()
+        self.deliver()
 
     def kill(self):
         if process := self._some(lambda p: p.alive or p.pinned):
@@ -147,20 +246,23 @@ class Chaos:
         self.world.advance(self.choose([0.01, 0.01, 0.3, 1.0, 3.0, 30.0]))
 
     def crash(self):
-        self.world.restart(lose_store=self.wild and self.choose([False, False, True]))
+        self.world.restart(lose_store=self.forgetful and self.choose([False, False, True]))
 
     def surprise(self):
         world, choose = self.world, self.choose
         index = choose(range(len(world.sizes)))
         gpu = world.uuid(index)
         what = choose(["holder", "nvml"] + ["stranger", "config", "lost", "busy"] * self.wild)
-        if what == "holder" and world.rules.spare_bytes(gpu) >= world.context_bytes <= world.card_free_bytes(
-            gpu
+        room_bytes = min(world.rules.spare_bytes(gpu), world.card_free_bytes(gpu))
+        if (
+            what == "holder"
+            and room_bytes >= world.context_bytes
+            and not kinds.why_no_pools(world.traits[gpu])
         ):
             world.start_holder(world.context_bytes, index)
         elif what == "nvml":
             world.nvml_hangs = not world.nvml_hangs
-        elif what == "stranger":
+        elif what == "stranger" and not world.traits[gpu]:
             world.stranger(choose(BLOCKS), index)
         elif what == "config":
             world.configure(choose(CONFIGS))
@@ -179,33 +281,45 @@ class Chaos:
 
 WEIGHTS = {"start": 10, "allocate": 30, "free": 12, "change_context": 5, "kill": 5, "disturb": 2}
 WEIGHTS |= {"reconnect": 8, "command": 5, "wait": 6, "crash": 1, "surprise": 3, "deliver": 60, "spill": 12}
-WEIGHTS |= {"share": 12}
+WEIGHTS |= {"share": 12, "serve": 20, "neighbour": 8, "batch": 1}
+# One mix of acts seldom keeps a job waiting until 16 have overtaken it, or a server alive for long.
+MIXES = [{}, {"batch": 150, "kill": 1, "reconnect": 20}, {"serve": 60, "neighbour": 30, "start": 5}]
 
 
-def play(seed, acts=1500):
+def play(seed, acts=1500, audits=True):
     """Plays one history to its end, and returns its world."""
-    chance = random.Random(seed)
+    chance, weights = random.Random(seed), WEIGHTS | MIXES[seed % len(MIXES)]
     chaos = Chaos(chance.choice, prompt=seed % 4 == 0)
     try:
-        for name in chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=acts):
+        for count, name in enumerate(chance.choices(list(weights), list(weights.values()), k=acts), 1):
             getattr(chaos, name)()
+            if audits and count % ACTS_PER_AUDIT == 0:
+                audit(chaos.world)
         chaos.world.end()
     except Exception as error:
-        error.add_note(f"Replay with: PYTHONPATH=tests python -m support.model.chaos --seed {seed}")
+        error.add_note(f"{chaos.world.nvml}. Replay with: {COMMAND} --seed {seed}")
         raise
     return chaos.world
+
+
+def _count_events(seed):
+    return play(seed).event_count
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=0, help="the first history")
     parser.add_argument("--events", type=int, default=1, help="go on until the rules have handled so many")
+    parser.add_argument(
+        "--processes", type=int, default=len(os.sched_getaffinity(0)), help="so many at a time"
+    )
     arguments = parser.parse_args()
-    events = 0
-    for seed in itertools.count(arguments.seed):
-        events += play(seed).event_count
-        if events >= arguments.events:
-            return print(f"{events} events in seeds {arguments.seed} to {seed}: no invariant broken")
+    seeds, events = range(arguments.seed, arguments.seed + arguments.events), 0
+    with multiprocessing.Pool(min(len(seeds), arguments.processes)) as pool:
+        for seed, count in zip(seeds, pool.imap(_count_events, seeds), strict=False):
+            events += count
+            if events >= arguments.events:
+                return print(f"{events} events in seeds {arguments.seed} to {seed}: nothing found")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ when, and whether, a message arrives. What a process holds is kept apart from wh
 """
 
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 
 WAITING = "waiting"
+FIRST_ROOM_BYTES = 16 << 20
 
 
 @dataclass
@@ -26,21 +27,25 @@ class Row:
 
 
 class Process:
-    def __init__(self, world, user, parent=None, role="cuda", **variables):
+    def __init__(self, world, user, parent=None, role="cuda", beside=None, **variables):
+        """`beside` is another part of the same process: see server.py."""
         self.world, self.role, self.variables = world, role, variables
-        self.identity = world.new_identity()
+        self.identity = beside.identity if beside else world.new_identity()
         ancestors = (parent.identity, *parent.peer.ancestors) if parent else ()
         command = ("/usr/bin/python", "train.py", "--token=secret")
         self.peer = on.Peer(self.identity, *world.account(user), command, ancestors)
         self.alive, self.stopped, self.pinned, self.busy = True, False, False, None
         self.blocks = defaultdict(list)
+        self.slabs = defaultdict(list)  # of blocks: those that the holder made
         self.spilled = Counter()  # by GPU and place
         self.room_bytes = None  # of the latest place that denied a spill
         self.contexts, self.overhead = Counter(), Counter()
         self.measured = Counter()  # of overhead: what the rules have accepted
         self.rows = {}
+        self.has_ballast = set()  # by GPU
         self.uses = {}  # of shared buffers: see sharer.py
         self.member = self.job = None
+        self.placed = None  # the GPUs that it was told to see
         self.link = 0  # moves with each connection, so that answers on an old one are lost
         self.connected = False
         self.outbox, self.inbox = deque(), deque()
@@ -51,6 +56,14 @@ class Process:
         self.denial = None
         world.processes.append(self)
 
+    @property
+    def job_id(self):
+        return self.job and self.job.rpartition("-")[2]
+
+    @property
+    def asked_gpus(self):
+        return self.variables.get("asked_gpus")
+
     def held(self, gpu):
         guest_bytes = sum(size for (_, place), size in self.spilled.items() if place == gpu)
         return sum(self.blocks[gpu]) + self.overhead[gpu] + guest_bytes
@@ -59,6 +72,10 @@ class Process:
 
     def context(self, index=0):
         return self._call(self._context(self.world.uuid(index)))
+
+    def place(self):
+        """As a program with GPUQUOTA_GPUS begins: with a context on the first card that it is shown."""
+        return self._call(self._place())
 
     def end_context(self, index=0):
         return self._call(self._end_context(self.world.uuid(index)))
@@ -105,29 +122,47 @@ class Process:
         return Process(self.world, self.peer.user, self, **self.variables | variables)
 
     def kill(self, pinned=False):
-        self.alive, self.pinned = False, pinned
-        self.calls.clear()
-        self.outbox.clear()
+        for part in {self, *(p for p in self.world.processes if p.identity == self.identity)}:
+            # Only the last user's death is followed up. What an earlier one's child pins may end unmanaged.
+            self.world.tame &= not (pinned and part.uses)
+            part.alive, part.pinned = False, pinned
+            part.calls.clear()
+            part.outbox.clear()
         self.world.bury(self)
 
     def hang_up(self):
         """Closes its descriptors, and comes back with its next request."""
         if self.connected:
             self.world.feed(on.Disconnected(self.member))
+        elif self._is_placing:
+            self.world.feed(on.Unplace(self.identity, self.calls.pop()[1].ticket))
         self.cut_off()
 
     # The protocol.
+
+    @property
+    def _is_placing(self):
+        return bool(self.calls) and isinstance(self.calls[-1][1], on.Place)
+
+    def is_answer_to_call(self, step):
+        return bool(self.calls) and step.ticket == self.calls[0][1].ticket
 
     def cut_off(self):
         self.link += 1
         self.connected = False
         self.outbox.clear()
         self.inbox.clear()
+        if self._is_placing:
+            self.calls[-1][1] = replace(self.calls[-1][1], ticket=None)
+            return
         self.calls = [call for call in self.calls if self.member and call is not self._resuming]
         self._resuming = None
 
     def reconnect(self):
-        if self.alive and self.member and not (self.connected or self._resuming):
+        if self._is_placing and (request := self.calls[-1][1]).ticket is None:
+            request.ticket = self.world.ticket(self)
+            self.outbox.append(request)
+        elif self.alive and self.member and not (self.connected or self._resuming):
             self._resuming = [self._resume(), None]
             self.calls.append(self._resuming)
             self._step(None)
@@ -161,7 +196,7 @@ class Process:
 
     def receive(self, message):
         match message:
-            case do.Notice():
+            case do.Notice() | do.Placing():
                 self.heard.append(message.text)
             case do.Pressure() | do.Trim():
                 if isinstance(message, do.Pressure):
@@ -176,9 +211,19 @@ class Process:
                     self.denial = message
                 self._step(message)
 
+    def _text(self, **entries):
+        values = self.variables | entries
+        return "".join(f"{key}={value}\0" for key, value in values.items() if value is not None).encode()
+
+    def _place(self):
+        answer = yield on.Place(None, self.peer, self._text(surveyed=1))
+        if not isinstance(answer, do.Placed):
+            return False
+        self.placed = answer.shown
+        return (yield from self._context((answer.shown or list(self.world.sizes))[0]))
+
     def _hello(self):
-        values = self.variables | ({"resume": self.job} if self.job else {})
-        text = "".join(f"{key}={value}\0" for key, value in values.items() if value is not None).encode()
+        text = self._text(resume=self.job) if self.job else self._text()
         answer = yield on.Hello(None, self.peer, text, self.role == "observer", self.role == "buffers")
         if isinstance(answer, do.Welcome):
             self.member, self.job, self.connected = answer.member, answer.job, True
@@ -216,11 +261,13 @@ class Process:
             if isinstance(answer, do.Refuse):
                 return False
             self.rows[gpu], self.pool = self.world.rows[self.member, gpu], answer.pool
+            self.has_ballast |= {gpu} if answer.has_ballast else set()
         return True
 
     def _measure(self, gpu, created=False):
-        figure = self.overhead[gpu] if self.world.figures else None
-        answer = yield on.Measured(self.member, gpu, figure, None, self.contexts[gpu], created)
+        event = self.world.measure(self, gpu, self.overhead[gpu])
+        event.contexts, event.created = self.contexts[gpu], created
+        answer = yield event
         return isinstance(answer, do.Allow)
 
     def _context(self, gpu):
@@ -228,10 +275,15 @@ class Process:
             return False
         if not isinstance((yield on.WantContext(None, self.member, gpu)), do.Allow):
             return False
-        made = self.world.take(gpu, self.world.context_bytes)
+        made, room_bytes = False, 0
+        if rivals := self.world.rivals(self, gpu):
+            self.world.check_alone(self, rivals)
+        else:
+            made, room_bytes = yield from self._take_with_no_size(gpu, self.world.context_bytes)
         self.contexts[gpu] += made
-        self.overhead[gpu] += made * self.world.context_bytes
-        if (yield from self._measure(gpu, created=made)):
+        is_allowed = yield from self._measure(gpu, created=made)
+        yield from self._give_up_room(gpu, room_bytes)
+        if is_allowed:
             return made
         self.contexts[gpu] -= made
         self.overhead[gpu] -= made * self.world.context_bytes
@@ -247,8 +299,23 @@ class Process:
         return (yield from self._measure(gpu))
 
     def _load_module(self, gpu, size):
-        self.overhead[gpu] += size * self.world.take(gpu, size)
-        return (yield from self._measure(gpu))
+        _, room_bytes = yield from self._take_with_no_size(gpu, size)
+        is_allowed = yield from self._measure(gpu)
+        yield from self._give_up_room(gpu, room_bytes)
+        return is_allowed
+
+    def _take_with_no_size(self, gpu, size):
+        """Returns whether the card had it, and the room that the job's ballast was asked for."""
+        room_bytes, has_more = 0, gpu in self.has_ballast
+        while not (made := self.world.take(gpu, size)) and has_more:
+            room_bytes = 2 * room_bytes or FIRST_ROOM_BYTES
+            has_more = isinstance((yield on.WantRoom(None, self.member, gpu, room_bytes)), do.Allow)
+        self.overhead[gpu] += made * size
+        return made, room_bytes
+
+    def _give_up_room(self, gpu, room_bytes):
+        if room_bytes:
+            yield on.WantRoom(None, self.member, gpu, 0)
 
     def _alloc(self, gpu, size, quiet):
         if not (yield from self._open(gpu)):
@@ -297,6 +364,10 @@ class Runner(Process):
     def indexes(self):
         return [gpu.index for gpu in self.final.job.gpus]
 
+    def keeps(self, gpu):
+        is_kept = self.alive and self.admitted and not self.released
+        return is_kept and self.world.index(gpu) in self.indexes
+
     def reconnect(self):
         if self.alive and not (self.connected or self.released or isinstance(self.final, say.Failure)):
             self.connected = True
@@ -308,16 +379,15 @@ class Runner(Process):
     def receive(self, message):
         self.replies.append(message.body)
 
+    def environment(self):
+        asked, limit = self.request, self.final.limit
+        names = {"job": asked.token, "job_name": asked.name, "job_pid": self.identity.pid}
+        return names | {"limit": limit, "job_limit": limit, "request": asked.request, "spill": asked.spill}
+
     def start(self, **variables):
-        limit, token = self.final.limit, self.request.token
-        inherited = {"job": token, "limit": limit, "job_limit": limit, "job_pid": self.identity.pid}
-        inherited |= {
-            "request": self.request.request,
-            "job_name": self.request.name,
-            "spill": self.request.spill,
-        }
-        command = Process(self.world, self.peer.user, self, **inherited | variables)
-        self.world.ask(say.Started(token, command.identity.pid), self, child=command.identity)
+        command = Process(self.world, self.peer.user, self, **self.environment() | variables)
+        if self.request.runs_command:
+            self.world.ask(say.Started(self.request.token, command.identity.pid), self, command.identity)
         return command
 
     def release(self, exit_status=0):

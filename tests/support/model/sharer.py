@@ -10,8 +10,8 @@ from support.model.process import Process
 class Sharer(Process):
     """`want` gives the number of its use, or the `Failure`."""
 
-    def __init__(self, world, user="user0", name="server"):
-        super().__init__(world, user, role="buffers", limit="1GiB", job_limit="1GiB", job_name=name)
+    def __init__(self, world, user="user0", name="server", beside=None):
+        super().__init__(world, user, None, "buffers", beside, limit="1GiB", job_limit="1GiB", job_name=name)
         self.variables["job"] = f"tree{self.identity.pid}"
 
     def connect(self):
@@ -38,11 +38,6 @@ class Sharer(Process):
     def let_go(self, number):
         self.world.changes += 1
         return self._call(self._send(on.LeaveBuffer(None, None, self.uses.pop(number).gpu, number)))
-
-    def kill(self, pinned=False):
-        # Only the last user's death is followed up. What an earlier one's child pins may end as unmanaged.
-        self.world.tame &= not (pinned and self.uses)
-        super().kill(pinned)
 
     def _send(self, request):
         answer = yield request

@@ -2,8 +2,9 @@
 
 import itertools
 import textwrap
-from collections import deque
+from collections import Counter, deque
 
+from gpuquota.quota import kinds
 from gpuquota.quota import messages as say
 from gpuquota.quota.config import parse_config
 from gpuquota.quota.rules import inputs as on
@@ -11,6 +12,7 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.invariants import CheckedRules
 from gpuquota.quota.rules.recovery import Recovery
 from support import GiB, MiB
+from support.model.nvml import Nvml
 from support.model.process import Process, Row, Runner
 
 EPOCH = 1_700_000_000.0
@@ -32,7 +34,12 @@ class World:
         self.prompt, self.rules_class = options.get("prompt", True), options.get("rules", CheckedRules)
         self.recovers = options.get("recovers", False)  # as a broker does. Otherwise a fault fails the test
         self.reports = []  # of faults: the error, and the lines for the log
-        self.figures = True  # NVML gives a figure for each process
+        self.nvml = options.get("nvml") or Nvml()
+        self.guess_bytes = None  # what the broker has found a context to cost, where NVML has no figure
+        traits = options.get("traits", {})  # by a card's index
+        self.traits = {gpu: frozenset(traits.get(self.index(gpu), ())) for gpu in self.sizes}
+        self.witnesses = []  # each is called with every event, its sender and its instructions
+        self.seen = Counter()  # what has happened, to show that histories reach it
         self.nvml_hangs = self.holder_hangs = self.ignores_signals = False
         self.tame = True  # nothing has happened that a guarantee cannot bind
         self.amnesia = False  # the store was lost
@@ -42,6 +49,14 @@ class World:
         self.events, self.history, self.terminations, self.logs = [], [], [], []
         self._numbers = itertools.count(1000)
         self.restart()
+
+    @property
+    def figures(self):
+        return self.nvml.has_figures
+
+    @figures.setter
+    def figures(self, given):
+        self.nvml.process_bytes = "exact" if given else "unavailable"
 
     @staticmethod
     def uuid(index):
@@ -153,11 +168,14 @@ class World:
         salt = f"salt{next(self._numbers)}"
         self.rules = self.rules_class(self.config, self, say.BrokerStatus(1, "0"), EPOCH, salt)
         self.recovery = Recovery(self.rules)
+        self.is_restoring = True
         self.feed(on.HostFound(64 * GiB))
         for gpu, size in self.sizes.items():
-            self.feed(on.CardFound(gpu, self.index(gpu), "Model", size, self.reserved_bytes))
+            facts = self.index(gpu), "Model", size, self.reserved_bytes
+            self.feed(on.CardFound(gpu, *facts, traits=self.traits[gpu]))
+        self.is_restoring = False
         self.feed(on.Restore(dict(self.store)))
-        for gpu in self.sizes:
+        for gpu in self.served:
             self.feed(self.look(gpu)[0])
         self.flush()
 
@@ -168,13 +186,23 @@ class World:
 
     # The cards.
 
+    @property
+    def served(self):
+        """The broker sends no sample of any other card."""
+        return [gpu for gpu in self.sizes if not kinds.refusal(self.traits[gpu])]
+
+    def rivals(self, process, gpu):
+        """Those whose contexts keep it off an exclusive card."""
+        present = (p for p in self.processes if (p.alive or p.pinned) and p.identity != process.identity)
+        return [p for p in present if p.contexts[gpu]] if kinds.EXCLUSIVE in self.traits[gpu] else []
+
     def used_bytes(self, gpu):
         present = [p for p in self.processes if p.alive or p.pinned]
         buffers = self.held_buffers | {use.buffer for p in present for use in p.uses.values()}
         shared_bytes = sum(size for at, size in map(self.buffers.get, buffers) if at == gpu)
-        return sum(p.held(gpu) for p in present) + shared_bytes + self._broker_bytes(gpu)
+        return sum(p.held(gpu) for p in present) + shared_bytes + self.broker_bytes(gpu)
 
-    def _broker_bytes(self, gpu):
+    def broker_bytes(self, gpu):
         return self.holders.get(gpu, 0) + sum(size for (_, at), size in self.ballast.items() if at == gpu)
 
     def card_free_bytes(self, gpu):
@@ -191,19 +219,17 @@ class World:
         return lack_bytes <= 0
 
     def look(self, gpu):
-        seen = [
-            on.Seen(
-                p.identity.pid,
-                p.held(gpu) if self.figures else None,
-                p.busy,
-                *((p.identity.started, p.peer.uid, p.peer.user, p.peer.command) if p.alive else ()),
-            )
-            for p in self.processes
-            if p.held(gpu) and (p.alive or p.pinned == "listed")
-        ]
-        return on.Sampled(
-            gpu, self.now, self.card_free_bytes(gpu), seen, self._broker_bytes(gpu)
-        ), self.changes
+        seen, free_bytes = self.nvml.processes(self, gpu), self.card_free_bytes(gpu)
+        pinned = {process.identity for process in self.processes if process.pinned}
+        heirless = frozenset(dead.process for dead in self.rules.lingering(gpu, self.now)) - pinned
+        sample = on.Sampled(gpu, self.now, free_bytes, seen, self.broker_bytes(gpu), heirless=heirless)
+        return sample, self.changes
+
+    def measure(self, process, gpu, overhead_bytes):
+        if self.figures:
+            return on.Measured(process.member, gpu, overhead_bytes)
+        guess_bytes = self.guess_bytes and self.guess_bytes * process.contexts[gpu]
+        return on.Measured(process.member, gpu, guess_bytes, estimated=bool(guess_bytes))
 
     def bury(self, process):
         self.changes += 1
@@ -247,7 +273,8 @@ class World:
 
     def _begin_sample(self, gpu):
         del self.wanted_samples[gpu]
-        self.chores.append(self.look(gpu))
+        if gpu in self.served:
+            self.chores.append(self.look(gpu))
 
     def _do_chore(self, _):
         chore = self.chores.popleft()
@@ -266,8 +293,7 @@ class World:
             self.rows[event.member, event.gpu] = process.rows.get(event.gpu) or Row()
         self.feed(event, process)
         if isinstance(event, on.Open) and event.resumed:
-            figure = process.measured[event.gpu] if self.figures else None
-            self.feed(on.Measured(event.member, event.gpu, figure))
+            self.feed(self.measure(process, event.gpu, process.measured[event.gpu]))
 
     def feed(self, event, sender=None):
         self.event_count += 1
@@ -287,7 +313,9 @@ class World:
             and isinstance(event, on.Measured)
             and not any(isinstance(i, do.Deny) for i in instructions)
         ):
-            sender.measured[event.gpu] = sender.overhead[event.gpu]
+            sender.measured[event.gpu] = event.overhead_bytes or 0
+        for witness in self.witnesses:
+            witness(event, sender, instructions)
         for instruction in instructions:
             self._carry_out(instruction)
 
@@ -339,7 +367,8 @@ class World:
     def _move_ballast(self, step):
         if not self.holder_hangs:
             before = self.ballast.pop((step.job, step.gpu), 0)
-            size = self.ballast[step.job, step.gpu] = min(step.size_bytes, self.card_free_bytes(step.gpu))
+            room_bytes = 0 if kinds.EXCLUSIVE in self.traits[step.gpu] else self.card_free_bytes(step.gpu)
+            size = self.ballast[step.job, step.gpu] = min(step.size_bytes, room_bytes)
             self.changes += size != before
             problem = "out of memory" if size < step.size_bytes else None
             self.chores.append(on.Held(step.job, step.gpu, size, problem))
@@ -352,6 +381,8 @@ class World:
             self.chores += [on.BufferDropped(step.buffer)] * step.report
         elif isinstance(step, do.HoldBuffer):
             self.held_buffers.add(number)
+        elif kinds.EXCLUSIVE in self.traits[step.gpu]:
+            self.chores.append(on.BufferMade(step.buffer, "the card is exclusive"))
         elif self.holder_hangs or not self.take(step.gpu, step.size_bytes, granted=True):
             self.chores.append(on.BufferMade(step.buffer, "out of memory"))
         else:
@@ -399,6 +430,11 @@ class World:
 
     def _kin(self, process, gpu):
         return [p for p in self.processes if p.alive and p.job == process.job and gpu in p.rows]
+
+    def check_alone(self, process, rivals):
+        self.seen["context refused by an exclusive card"] += 1
+        others = [p.job_id for p in rivals if p.job and p.job != process.job and p.alive]
+        self.rules.require(not (others and self.tame), f"an exclusive card has one job, not also {others}")
 
     def check_within_limit(self, process, gpu):
         """A process that a new broker has not heard from yet keeps the limit of the old one."""
