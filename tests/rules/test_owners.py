@@ -10,6 +10,7 @@ from gpuquota.quota.rules.overhead import ContextGuess, Gauge
 from gpuquota.quota.tree import mark_of
 from support import GiB, MiB
 from support.model.process import Process
+from support.model.server import Server
 from support.model.sharer import Sharer
 
 CONTEXT = 256 * MiB
@@ -110,6 +111,20 @@ def test_clients_own_memory_is_unmanaged_and_its_buffers_are_not(world, included
     amend(world, client, used_bytes=CONTEXT + 4 * GiB + 3 * GiB * included)
     status = world.status()
     assert [each.used_bytes for each in status.unmanaged] == [status.gpus[0].unmanaged_bytes] == [4 * GiB]
+
+
+def test_client_that_passed_for_its_jobs_root_after_a_lost_store_is_unmanaged_again(world):
+    server = Server(world, "user0", limit="4GiB")
+    server.reconnect()
+    world.flush()
+    child = server.start()
+    assert server.program.grab(GiB, world.uuid(0)) and child.context()
+    world.restart(lose_store=True)
+    child.reconnect()
+    world.flush()
+    assert sizes(world, "run")[0] == 1536
+    world.reconnect()
+    assert (sizes(world, "run")[0], world.status().gpus[0].unmanaged_bytes) == (256, GiB + CONTEXT)
 
 
 # The dead.

@@ -89,11 +89,17 @@ def _job_of(ledger: Ledger, card: Card, seen: Seen) -> Job | None:
         job = member.job if seen.pid in card.unmanaged else None
     else:
         job = _by_lineage(ledger, seen)
-    if job is None or _is_charged(ledger, process, card):
-        return job
-    is_client = any(member.job is job and member.role == "buffers" for member in roles)
+    if job is None or _is_client(job, process, roles):
+        return None
     # A job that waits must not get past the queue in this way.
-    return None if is_client or job.waiters or job.user.member_count >= MAX_MEMBERS_PER_USER else job
+    is_closed = job.waiters or job.user.member_count >= MAX_MEMBERS_PER_USER
+    return None if is_closed and not _is_charged(ledger, process, card) else job
+
+
+def _is_client(job: Job, process: Process, roles: list[Member]) -> bool:
+    """After a lost store, a process of the Python API passes for its job's root until it is back."""
+    is_owner = job.owner is not None and job.owner.process == process
+    return is_owner or any(member.job is job and member.role == "buffers" for member in roles)
 
 
 def _is_charged(ledger: Ledger, process: Process, card: Card) -> bool:
