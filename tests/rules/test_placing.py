@@ -64,6 +64,19 @@ def test_job_gets_cards_with_room_and_keeps_them_while_a_process_that_asked_live
     assert claims(world) == [12, 0, 0]
 
 
+@pytest.mark.parametrize("is_back_in_time", [True, False])
+def test_job_that_waits_for_its_cards_keeps_its_place_through_a_restart(make_world, is_back_in_time):
+    world = make_world()
+    running, first = world.job("12GiB"), world.process("10GiB", asked_gpus=1)
+    assert Asker(first).final is None
+    second = world.run("10GiB")
+    world.restart()
+    world.reconnect()
+    asker = Asker(first) if is_back_in_time else None
+    running.kill()
+    assert (asker or Asker(first)).shown == (A,) and not second.admitted
+
+
 def test_job_that_only_an_observer_is_left_in_is_placed_anew(world):
     root = world.process("10GiB", asked_gpus=1)
     assert Process(world, "user0", root, "observer", **root.variables).open() is True

@@ -99,16 +99,21 @@ def turn_away(ledger: Ledger, job: Job, error: Error) -> None:
     """Ends a reservation that could not be served."""
     if job.owner and not job.owner.answered:
         ledger.tell_owner(job, Failure.of(error))
-    ledger.answers += [denial(asking.ticket, error) for asking in take_askings(job)]
+    ledger.answers += [denial(asking.ticket, error) for asking in take_askings(ledger, job)]
     _set_root_and_owner(ledger, job, job.root, None)
 
 
-def take_askings(job: Job) -> list[Asking]:
+def take_askings(ledger: Ledger, job: Job) -> list[Asking]:
     """The caller answers them."""
     askings = job.askings
-    for member in [member for member in job.members if member.askings]:
-        member.askings = []
+    for member in [member for member in job.members if member.is_asking]:
+        set_askings(ledger, member, [])
     return askings
+
+
+def set_askings(ledger: Ledger, member: Member, askings: list[Asking]) -> None:
+    member.askings, member.is_asking = askings, bool(askings)
+    ledger.unsaved[member] = None
 
 
 def denial(ticket: Ticket, error: Error) -> do.Deny:
@@ -132,7 +137,7 @@ def bereave(ledger: Ledger, job: Job, dead: Process) -> None:
 def tidy(ledger: Ledger, job: Job) -> None:
     """Gives up the places and GPUs that nothing of the job needs, and ends it if nothing is left."""
     for waiter in list(job.waiters):
-        if not ((job.owner or job.askings) if waiter.reserves else job.shares[waiter.cards[0].uuid].active):
+        if not ((job.owner or job.is_asking) if waiter.reserves else job.shares[waiter.cards[0].uuid].active):
             dequeue(ledger, waiter)
     if job.reserved_gpus and not (job.reserved or job.kept):  # its next process is placed anew
         keep(job, [])

@@ -57,7 +57,8 @@ def _place(ledger: Ledger, event: on.Place) -> None:
         ledger.answers.append(do.Placed(event.ticket))
         return
     asking = Asking(event.ticket, sight.variable, tuple(shown), options.device_ids)
-    joining.member_of(ledger, job, peer.process, "cuda").askings.append(asking)
+    member = joining.member_of(ledger, job, peer.process, "cuda")
+    lifecycle.set_askings(ledger, member, [*member.askings, asking])
     answer(ledger, job)
     for waiter in job.waiters:
         if waiter.reserves and waiter.announced_at is not None:
@@ -84,7 +85,7 @@ def _queue(
 ) -> Job | None:
     """Returns the job, unless the process is to see what it would have seen anyway."""
     peer, greeting, sight = event.peer, parse_greeting(event.text), parse_sight(event.text)
-    if job and job.askings:
+    if job and job.is_asking:
         return job
     count = options.gpus or 1
     if "gpus" not in greeting.options:
@@ -121,7 +122,7 @@ def _queue(
 
 def answer(ledger: Ledger, job: Job) -> None:
     """Tells those who have asked, if the job has its cards."""
-    for asking in lifecycle.take_askings(job) if job.reserved_gpus else ():
+    for asking in lifecycle.take_askings(ledger, job) if job.reserved_gpus else ():
         own = [job.shares[uuid].card for uuid in job.reserved_gpus]
         peers = spill.choose_peers(job, list(asking.shown))
         # It was started before the job had cards, so its variable is in the machine's terms.
@@ -134,7 +135,8 @@ def answer(ledger: Ledger, job: Job) -> None:
 
 def withdraw(ledger: Ledger, event: on.Unplace) -> None:
     for member in [who for who in ledger.watched.get(event.process, ()) if isinstance(who, Member)]:
-        member.askings = [asking for asking in member.askings if asking.ticket != event.asked]
+        others = [asking for asking in member.askings if asking.ticket != event.asked]
+        lifecycle.set_askings(ledger, member, others)
         lifecycle.tidy(ledger, member.job)
 
 

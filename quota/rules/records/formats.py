@@ -110,6 +110,7 @@ class Member(Record, kw_only=True):
     role: Role
     accounts: dict[str, Account]
     spilled: list[tuple[str, str, Count]] = []  # from which GPU, to which place
+    is_asking: bool = False
 
 
 class Buffer(Record, kw_only=True):

@@ -165,6 +165,7 @@ def _load_member(ledger: Ledger, data: bytes) -> None:
     if job is None:
         raise Error("its job is not stored")
     member = joining.member_of(ledger, job, record.process, record.role)
+    member.is_asking = record.is_asking
     integral = job.byte_seconds, job.integrated_at
     for uuid, stored in record.accounts.items():
         if uuid in job.shares:

@@ -128,6 +128,7 @@ def _member(member: Member) -> formats.Member:
             uuid: _account(each) for uuid, each in member.accounts.items() if each in each.share.active
         },
         spilled=[(gpu, place, size_bytes) for (gpu, place), size_bytes in member.spilled.items()],
+        is_asking=member.is_asking,
     )
 
 

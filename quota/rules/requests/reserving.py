@@ -56,7 +56,7 @@ def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -
         ledger, job, Owner(None if body.detached else peer.process, body.runs_command), peer.process
     )
     lifecycle.keep(job, [share.card for share in job.shares.values() if share.admitted])
-    if not (job.reserved_gpus or job.askings):
+    if not (job.reserved_gpus or job.is_asking):
         lifecycle.enqueue(ledger, Waiter(job, cards, count, ledger.now, options.wait, reserves=True))
     for uuid in job.reserved_gpus:
         if job.options.hold and not job.shares[uuid].ballast:

@@ -223,6 +223,10 @@ class Job(Undoable):
         return [asking for member in self.members for asking in member.askings]
 
     @property
+    def is_asking(self) -> bool:
+        return any(member.is_asking for member in self.members)
+
+    @property
     def kept(self) -> bool:
         """Its reserved GPUs stay its own, used or not."""
         if self.reserved_gpus and not self.reserved:  # see jobs/placing.py
@@ -336,6 +340,7 @@ class Member(Undoable):
     wait_seconds: float | None = None
     connected: bool = False
     askings: list[Asking] = field(default_factory=list)
+    is_asking: bool = False  # it has askings, or had under the last broker and will send them again
     uses: dict[int, SharedBuffer] = field(default_factory=dict)
     accounts: dict[str, Account] = field(default_factory=dict)
     spilled: dict[tuple[str, str], int] = field(default_factory=dict)  # by GPU and the place it went to
