@@ -160,31 +160,38 @@ def _listed_remains(
     card: Card, listed: dict[int, on.Seen], heirless: frozenset[on.Process]
 ) -> dict[Remains, int]:
     """With how much of each NVML shows. A process that has become another program has that one's figure."""
-    return {
-        remains: min(remains.size_bytes, seen.used_bytes or 0)
-        for remains in card.remains
-        if (seen := listed.get(remains.process.pid))
-        and seen.may_be(remains.process)
-        and not (seen.started is not None and remains.process in heirless)
-    }
+    figures: dict[Remains, int] = {}
+    left: dict[int, int] = {}  # one process may leave several: its blocks, what it spilled, a shared buffer
+    for remains in card.remains:
+        seen = listed.get(remains.process.pid)
+        if (
+            seen
+            and seen.may_be(remains.process)
+            and (seen.started is None or remains.process not in heirless)
+        ):
+            figures[remains] = min(remains.size_bytes, left.setdefault(seen.pid, seen.used_bytes or 0))
+            left[seen.pid] -= figures[remains]
+    return figures
 
 
 def _release_remains(
     ledger: Ledger, card: Card, figures: dict[Remains, int], left_bytes: int, heirless: frozenset[on.Process]
 ) -> list[Job]:
-    """Puts `left_bytes` down to the dead: first to those that NVML still lists, then to the oldest.
+    """Puts `left_bytes` down to the dead: each its figure, and the rest to the listed, then to the oldest.
 
     It may as well be a neighbour's growth, so none of it goes to one whose memory nobody could be keeping.
     """
     relieved: dict[Job, None] = {}
+    left_bytes -= sum(figures.values())
     for remains in sorted(card.remains, key=lambda remains: remains not in figures):
         if remains.since > card.sampled_at:
             continue
         may_be_kept = remains in figures or remains.process not in heirless
-        kept_bytes = min(remains.size_bytes, max(left_bytes, figures.get(remains, 0))) if may_be_kept else 0
+        figure_bytes = figures.get(remains, 0)
+        kept_bytes = min(remains.size_bytes, figure_bytes + max(0, left_bytes)) if may_be_kept else 0
         if kept_bytes < NOISE_BYTES:
             kept_bytes = 0
-        left_bytes -= kept_bytes
+        left_bytes -= kept_bytes - figure_bytes
         if kept_bytes == remains.size_bytes:
             continue
         share = remains.share

@@ -171,6 +171,23 @@ def test_dead_process_that_nvml_lists_is_not_unmanaged_too(world):
     assert (sizes(world, "train")[0], world.status().gpus[0].unmanaged_bytes) == (1280, 0)
 
 
+def test_dead_process_is_not_charged_what_nvml_shows_with_another(world):
+    first, second = world.job("4GiB", GiB, 2 * GiB, name="first"), world.job("4GiB", GiB, name="second")
+    for dead in (first, second):
+        dead.kill(pinned="listed")
+    first.blocks[world.uuid(0)].remove(2 * GiB)
+    assert (sizes(world, "first")[0], sizes(world, "second")[0]) == (1280, 1280)
+
+
+def test_figure_of_a_dead_process_counts_once_for_its_blocks_and_its_spill(make_world):
+    world = make_world(cards=(16 * GiB,) * 2)
+    dead = world.job("4GiB", spill="peer:4GiB")
+    assert dead.spill(2 * GiB, 1) and dead.alloc(2 * GiB, 1)
+    dead.kill(pinned="listed")
+    dead.spilled.clear()
+    assert world.available(1) == 14 * GiB
+
+
 # Processes with no shim.
 
 
