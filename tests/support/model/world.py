@@ -188,7 +188,7 @@ class World:
 
     @property
     def served(self):
-        """The broker sends no sample of any other card."""
+        """A look at any other card fails."""
         return [gpu for gpu in self.sizes if not kinds.refusal(self.traits[gpu])]
 
     def rivals(self, process, gpu):
@@ -273,8 +273,10 @@ class World:
 
     def _begin_sample(self, gpu):
         del self.wanted_samples[gpu]
-        if gpu in self.served:
-            self.chores.append(self.look(gpu))
+        self.chores.append(self.look(gpu) if gpu in self.served else self._refusal(gpu))
+
+    def _refusal(self, gpu):
+        return on.SampleFailed(gpu, kinds.refusal(self.traits[gpu]).meaning)
 
     def _do_chore(self, _):
         chore = self.chores.popleft()
@@ -308,11 +310,7 @@ class World:
         return instructions
 
     def _follow(self, event, sender, instructions):
-        if (
-            sender
-            and isinstance(event, on.Measured)
-            and not any(isinstance(i, do.Deny) for i in instructions)
-        ):
+        if sender and isinstance(event, on.Measured) and do.Allow(event.ticket) in instructions:
             sender.measured[event.gpu] = event.overhead_bytes or 0
         for witness in self.witnesses:
             witness(event, sender, instructions)
