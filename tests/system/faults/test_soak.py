@@ -1,10 +1,10 @@
-"""Jobs that write and verify patterns while they, the holders and the broker are killed at random."""
+"""Every kind of job, and busy neighbours, while they, the holders and the broker are killed at random."""
 
 import collections
 import contextlib
+import json
 import os
 import random
-import signal
 import sys
 import time
 from pathlib import Path
@@ -12,11 +12,24 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import GiB, MiB, wait_for_value, wait_until
-from support.puppet import PROGRAM
+from support import GiB, wait_for_value, wait_until
+from system.faults import soak_tenants as tenants
+from system.faults.soak_audit import Audit
+from system.faults.soak_queue import overtaking
+from system.faults.soak_tenants import PATIENCE_SECONDS
 
-LIMIT = 768 * MiB
 SEED = int(os.environ.get("GPUQUOTA_TEST_SEED", "1"))
+SOAK_SECONDS = float(os.environ.get("GPUQUOTA_TEST_SOAK_SECONDS", "600"))
+# Between two audits, in any order. All but the last two are what to kill.
+ACTS = {"job": 5, "holder": 3, "broker": 2, "both": 1, "resize": 2, "queue": 4}
+NVML = {
+    "owner": {},
+    "importer": {"nvml_charges": "importer"},
+    "both": {"nvml_charges": "both"},
+    "nobody": {"nvml_charges": "nobody"},
+    "no_figures": {"nvml_process_bytes": "unavailable"},
+    "foreign_pids": {"nvml_pids": "foreign", "nvml_charges": "both"},
+}
 
 
 class Soak:
@@ -24,19 +37,29 @@ class Soak:
         self.box = box
         self.rng = random.Random(SEED)
         self.folder = Path(box.env()["GPUQUOTA_DIR"])
-        self.jobs = []
-        self.kills = collections.Counter()
+        self.tenants, self.delays = [], []
+        self.counts = collections.Counter()
+        self.queue = overtaking(box, self.delays)
+        self.is_queue_empty = True
+        box.configure(f'headroom = "{tenants.HEADROOM}B"')
 
-    def start_job(self):
-        program = Path(__file__).with_name("soak_job.py")
-        job = self.box.start(
-            *(sys.executable, program, self.rng.getrandbits(32), LIMIT, self.box.context_bytes),
-            limit=LIMIT,
-            allocator=self.rng.choice(["auto", "auto", "direct"]),
-            CUDA_VISIBLE_DEVICES=self.rng.choice("01"),
-            PYTHONPATH=Path(PROGRAM).parent,
-        )
-        self.jobs.append(job)
+    def prepare(self):
+        """The cards are tested while they are empty. From then on the jobs start each broker."""
+        broker = self.box.serve()
+        tested = ["passed"] * len(self.box.machine.gpus)
+        wait_for_value(lambda: [gpu["self_test"] for gpu in self.status()["gpus"]], tested, PATIENCE_SECONDS)
+        broker.terminate()
+        broker.wait()
+
+    def start(self, kind, card):
+        self.tenants.append(kind(self.box, card, self.rng.getrandbits(32)))
+
+    def status(self):
+        def answered():
+            status = json.loads(self.box.gpuquota("status", "--json", check=False).stdout or "{}")
+            return status.get("broker") and status
+
+        return wait_until(answered, "a broker answers", PATIENCE_SECONDS)
 
     def processes(self):
         """All that runs on this test's cards."""
@@ -54,89 +77,140 @@ class Soak:
             owner = (self.folder / "broker.lock").read_text().split()[:1]
             return next((p for p in self.processes() if [str(p.pid)] == owner), None)
 
-        return wait_until(running, "a job has started a broker", 90)
+        return wait_until(running, "a job has started a broker", PATIENCE_SECONDS)
 
-    def kill_one(self):
-        target = self.rng.choice(["job", "job", "holder", "holder", "broker", "both"])
-        if target == "job":
-            job = self.jobs.pop(self.rng.randrange(len(self.jobs)))
-            assert job.poll() is None, job.stderr_text
-            job.end()
-            self.start_job()
-        else:
-            broker = self.broker()
-            victims = [] if target == "broker" else broker.children()
-            if target == "holder" and not victims:
+    def act(self, act):
+        if act == "job":
+            tenant = self.tenants.pop(self.rng.randrange(len(self.tenants)))
+            tenant.program("progress")
+            tenant.kill()
+            self.start(type(tenant), tenant.card)
+        elif act == "resize":
+            tenant = self.rng.choice([each for each in self.tenants if isinstance(each, tenants.Resized)])
+            if not tenant.resize(self.rng.choice([tenants.LIMIT, tenants.LARGER_LIMIT]), self.status):
                 return
-            for victim in victims + [broker] * (target != "holder"):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    victim.kill()
-        self.kills[target] += 1
+        elif act == "queue":
+            self.is_queue_empty = next(self.queue)
+        elif not self.kill_service(act):
+            return
+        self.counts[act] += 1
 
-    def check_one(self):
-        """Asks the card what a job holds. The job is stopped meanwhile, as it takes several readings."""
-        job, machine = self.rng.choice(self.jobs), self.box.machine
-        job.send_signal(signal.SIGSTOP)
-        wait_until(
-            lambda: job.poll() is not None or psutil.Process(job.pid).status() == psutil.STATUS_STOPPED
-        )
-        readings = [read(gpu) for gpu in (0, 1) for read in (machine.process_bytes, machine.imported_bytes)]
-        job.send_signal(signal.SIGCONT)
-        assert sum(reading.get(job.pid, 0) for reading in readings) <= LIMIT
+    def kill_service(self, target):
+        broker = self.broker()
+        victims = ([] if target == "broker" else broker.children()) + [broker] * (target != "holder")
+        for victim in victims:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.kill()
+        return victims
+
+    def churn(self):
+        for act in self.rng.sample(list(ACTS), counts=list(ACTS.values()), k=sum(ACTS.values())):
+            self.act(act)
+            for _ in range(self.rng.randrange(6)):
+                self.rng.choice(self.tenants).check_limit()
+                time.sleep(0.1)  # so that the next kill falls anywhere in a recovery, or after it
+        while not self.is_queue_empty:
+            self.is_queue_empty = next(self.queue)
+        self.wait_for_progress()
+
+    def audit(self, patience_seconds=PATIENCE_SECONDS):
+        Audit(self.box, self.tenants, self.status, patience_seconds).run()
+        self.counts["audit"] += 1
 
     def wait_for_progress(self):
-        for job, before in [(job, len(job.stdout_text)) for job in self.jobs]:
-            wait_until(
-                lambda j=job, n=before: len(j.stdout_text) > n + 3 or j.poll() is not None, "steps", 120
-            )
-            assert job.poll() is None, job.stderr_text
+        for tenant, before in [(tenant, tenant.program("progress")) for tenant in self.tenants]:
+            wait_until(lambda t=tenant, n=before: t.program("progress") > n + 3, "steps", PATIENCE_SECONDS)
 
-    def idle_footprint(self):
-        """The broker's descriptors and files, once no job is left."""
-        wait_for_value(lambda: self.box.status()["jobs"], [])
-        wait_for_value(lambda: (self.box.used_bytes(0), self.box.used_bytes(1)), (0, 0))
-        wait_for_value(self.processes, [self.broker()])
+    def finish(self):
+        """Returns the broker's descriptors and files, once no job is left."""
+        self.wait_for_progress()
+        for tenant in self.tenants:
+            tenant.program("pause")
+            tenant.program("clear")
+        while self.tenants:
+            tenant = self.tenants.pop()
+            wait_for_value(lambda t=tenant: t.on_card(t.card), tenants.CONTEXT, PATIENCE_SECONDS)
+            closed = f"{tenant.name} has closed what its blocks needed"
+            wait_until(lambda t=tenant: t.program("descriptors") <= t.descriptors, closed, PATIENCE_SECONDS)
+            self.broker()
+            tenant.puppet.exit()
+            assert tenant.puppet.process.wait() == 0, tenant.puppet.stderr
+        wait_for_value(lambda: self.status()["jobs"], [], PATIENCE_SECONDS)
+        wait_for_value(lambda: sum(map(self.box.used_bytes, range(3))), 0, PATIENCE_SECONDS)
+        wait_for_value(self.processes, [self.broker()], PATIENCE_SECONDS)
+        assert "Traceback" not in (log := (self.folder / "broker.log").read_text()), log
         state = Path(self.box.env()["GPUQUOTA_STATE_DIR"])
         return self.broker().num_fds(), sorted(p.name for f in (self.folder, state) for p in f.rglob("*"))
 
-    def finish_jobs(self):
-        self.wait_for_progress()
-        for job in self.jobs:
-            job.terminate()
-        for job in self.jobs:
-            assert job.wait(120) == 0, job.stderr_text
-        self.jobs.clear()
+
+def case(nvml, cards, more_jobs, seconds, *marks):
+    machine = pytest.mark.machine(gpus=[24 * GiB] * 3, switches=NVML[nvml])
+    name = f"{nvml}-{'long' if seconds else 'short'}"
+    return pytest.param(cards, more_jobs, seconds, marks=[machine, *marks], id=name)
 
 
-@pytest.mark.machine(gpus=[24 * GiB] * 2)
+LONG = pytest.mark.soak, pytest.mark.timeout(SOAK_SECONDS + 1800)
+SHORT = pytest.mark.slow, pytest.mark.timeout(900)
+
+
 @pytest.mark.parametrize(
-    ("jobs", "kills"),
+    ("cards", "more_jobs", "seconds"),
     [
-        pytest.param(6, 16, marks=pytest.mark.slow),
-        pytest.param(32, 200, marks=[pytest.mark.soak, pytest.mark.timeout(1800)]),
+        *(case(nvml, [0], 0, 0, *SHORT) for nvml in ("importer", "no_figures")),
+        *(case(nvml, [0, 1], 6, SOAK_SECONDS / len(NVML), *LONG) for nvml in NVML),
     ],
 )
-def test_random_kills_pass_no_limit_spoil_no_byte_and_leak_nothing(box, jobs, kills):
+def test_random_kills_break_no_promise_spoil_no_byte_and_leak_nothing(box, cards, more_jobs, seconds):
     soak = Soak(box)
-    for _ in range(jobs):
-        soak.start_job()
-    soak.finish_jobs()
-    descriptors, files = soak.idle_footprint()
+    soak.prepare()
+    for card in cards:
+        soak.start(tenants.Pooled, card)
+    descriptors, files = soak.finish()
 
-    for _ in range(jobs):
-        soak.start_job()
-    soak.wait_for_progress()
-    while soak.kills.total() < kills:
-        soak.kill_one()
-        for _ in range(soak.rng.randrange(8)):
-            soak.check_one()
-            time.sleep(0.1)  # so that the next kill falls anywhere in a recovery, or after it
-        if soak.kills.total() % 10 == 0:
-            soak.wait_for_progress()
-    soak.wait_for_progress()
-    soak.broker()
-    soak.finish_jobs()
+    for card in cards:
+        for kind in [tenants.Tenant, tenants.Pooled] * (more_jobs // 2) + tenants.KINDS:
+            soak.start(kind, card)
+    began = time.monotonic()
+    while not soak.counts["audit"] or time.monotonic() < began + seconds:
+        soak.churn()
+        soak.audit()
+    print(f"seed {SEED}, {time.monotonic() - began:.0f} s: {dict(soak.counts)}, delays {soak.delays}")
 
-    print(f"seed {SEED}: killed {dict(soak.kills)}")
-    assert soak.idle_footprint()[1] == files
-    wait_until(lambda: soak.broker().num_fds() <= descriptors, "the broker has closed what the jobs left")
+    assert soak.finish()[1] == files
+    closed = "the broker has closed what the jobs left"
+    wait_until(lambda: soak.broker().num_fds() <= descriptors, closed, PATIENCE_SECONDS)
+
+
+# A broker in which one function of the rules does nothing, and gives a fixed answer.
+FAULTY_BROKER = """
+import pkgutil, sys
+from gpuquota.cli.main import main
+owner, _, name = sys.argv[1].rpartition(".")
+setattr(pkgutil.resolve_name(f"gpuquota.quota.rules.{owner}"), name, lambda *_: eval(sys.argv[2]))
+main(["serve"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.machine(gpus=[24 * GiB] * 3)
+@pytest.mark.parametrize(
+    ("function", "answer", "kind", "finding"),
+    [
+        ("samples._release_remains", [], tenants.Run, r"'run\d+': \(None, \d+\)"),
+        ("samples._unexplained_bytes", 4 * GiB, tenants.Run, r"\(0, 'all'\): \("),
+        ("memory.hold.makes_way", True, tenants.Holding, "cuModuleLoadData gave 2|were refused"),
+        ("memory.demands._lack_bytes", 1, tenants.Run, "opening a context gave 2|were refused"),
+        ("jobs.admission._may_delay", False, tenants.Run, "overtaking is not bounded"),
+    ],
+)
+def test_soak_notices_a_planted_fault(box, function, answer, kind, finding):
+    soak = Soak(box)
+    broker = box.start(sys.executable, "-c", FAULTY_BROKER, function, answer)
+    wait_until(lambda: "serving" in broker.stderr_text, "the broker serves", PATIENCE_SECONDS)
+    with pytest.raises(AssertionError, match=finding):
+        soak.start(kind, 0)
+        soak.act("job")
+        soak.start(tenants.Neighbour, 0)
+        while not next(soak.queue):
+            pass
+        soak.audit(patience_seconds=5)

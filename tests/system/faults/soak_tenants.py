@@ -1,0 +1,205 @@
+"""The kinds of process that the soak keeps on a card, and what each is promised."""
+
+import itertools
+import signal
+from pathlib import Path
+
+import psutil
+
+from support import GiB, MiB, wait_until
+
+CONTEXT = 256 * MiB
+LIMIT = 768 * MiB
+ROOM = LIMIT - CONTEXT
+LARGER_LIMIT = 1280 * MiB
+BORROWER_LIMIT = 10 * GiB
+SPILL = 512 * MiB  # to the other card, and as much to the host
+WEIGHTS = 384 * MiB
+TENSORS = 256 * MiB
+NEIGHBOUR = GiB
+# All that a card's unmanaged processes and its holder can take, so that they break no guarantee.
+HEADROOM = (CONTEXT + NEIGHBOUR) + 2 * (CONTEXT + TENSORS) + CONTEXT
+PATIENCE_SECONDS = 120
+
+_numbers = itertools.count()
+
+
+class Tenant:
+    """A job with the variable alone. `program` is its `soak_job.Program`."""
+
+    limit_bytes = LIMIT  # the most that it can ever have
+    guaranteed = "blocks"  # the stock with which it fills its request
+    allocator = "direct"
+
+    def __init__(self, box, card, seed):
+        self.box, self.card = box, card
+        self.name = f"{type(self).__name__.lower()}{next(_numbers)}"
+        self.puppet = box.puppet(
+            context=False,
+            CUDA_VISIBLE_DEVICES=",".join(map(box.machine.uuid, self.visible())),
+            PYTHONPATH=Path(__file__).parent,
+            **self.settings(),
+        )
+        self.pid = self.puppet.pid
+        self.puppet.execute("import soak_job; program = soak_job.Program(seed)", seed=seed)
+        self.set_up()
+        self.descriptors = self.program("descriptors")
+        self.program("begin")
+
+    def visible(self):
+        return [self.card]
+
+    def settings(self):
+        return {"limit": self.limit_bytes, "name": self.name, "allocator": self.allocator}
+
+    def set_up(self):
+        self.program("use_blocks", ROOM, ROOM, True)
+
+    def program(self, method, *arguments):
+        return self.puppet.evaluate(f"program.{method}(*arguments)", arguments=arguments)
+
+    def on_card(self, card):
+        machine = self.box.machine
+        return sum(read(card).get(self.pid, 0) for read in (machine.process_bytes, machine.imported_bytes))
+
+    def owes(self):
+        """While it is paused: its bytes on its card by the name of the job that pays, or else None."""
+        return {self.name: self.on_card(self.card)}
+
+    def check_limit(self):
+        """It is stopped meanwhile, as that takes several readings."""
+        self.puppet.signal(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED, "", PATIENCE_SECONDS)
+        home_bytes, guest_bytes = self.on_card(self.card), self.on_card(1 - self.card)
+        self.puppet.signal(signal.SIGCONT)
+        assert home_bytes <= self.limit_bytes, self.name
+        assert guest_bytes <= SPILL * isinstance(self, Spiller), self.name
+
+    def reach(self, request_bytes):
+        """While it is paused. What it has spilled does not count, so the card is asked."""
+        if (lack_bytes := request_bytes - self.owes()[self.name]) > 0:
+            assert self.program("take", self.guaranteed, lack_bytes), f"{self.name}: {self.puppet.stderr}"
+        assert self.owes()[self.name] >= request_bytes, self.name
+
+    def kill(self):
+        self.puppet.kill()
+        self.puppet.process.end()
+
+
+class Pooled(Tenant):
+    allocator = "pool"
+
+    def set_up(self):
+        self.program("use_blocks", 0, ROOM, True)  # what is stranded counts too
+
+
+class Borrower(Tenant):
+    limit_bytes = BORROWER_LIMIT
+
+    def settings(self):
+        return super().settings() | {"request": LIMIT}
+
+    def set_up(self):
+        self.program("use_blocks", ROOM, BORROWER_LIMIT - CONTEXT)
+
+
+class Spiller(Tenant):
+    def visible(self):
+        return [self.card, 1 - self.card]
+
+    def settings(self):
+        return super().settings() | {"spill": f"peer:{SPILL}B,host:{SPILL}B"}
+
+    def set_up(self):
+        self.program("use_blocks", ROOM, ROOM + 2 * SPILL)
+
+
+class Run(Tenant):
+    flags = ()
+
+    def settings(self):
+        return {"run": ["--limit", f"{LIMIT}B", "--name", self.name, "--allocator", "direct", *self.flags]}
+
+    def set_up(self):
+        self.program("use_blocks", ROOM, ROOM)
+
+
+class Holding(Run):
+    flags = ("--hold",)
+
+
+class Resized(Run):
+    limit_bytes = LARGER_LIMIT
+
+    def resize(self, limit_bytes, read_status):
+        """There may be no room to grow, or no broker just now."""
+        self.program("set_room", ROOM, LARGER_LIMIT - CONTEXT)
+        done = self.box.gpuquota("resize", self.name, "--limit", f"{limit_bytes}B", check=False)
+        (share,) = next(job["gpus"] for job in read_status()["jobs"] if job["name"] == self.name)
+        assert share["limit_bytes"] == share["request_bytes"]
+        assert done.returncode or share["limit_bytes"] == limit_bytes
+        self.program("set_room", *[share["limit_bytes"] - CONTEXT] * 2)
+        return not done.returncode
+
+
+class Neighbour(Tenant):
+    limit_bytes = CONTEXT + NEIGHBOUR
+    guaranteed = None
+
+    def settings(self):
+        return {}
+
+    def set_up(self):
+        self.program("use_unmanaged_blocks", NEIGHBOUR)
+
+    def owes(self):
+        return {None: self.on_card(self.card)}
+
+
+class Server(Tenant):
+    """Uses the Python API, which makes its context, and then has tensors of its own."""
+
+    limit_bytes = CONTEXT + LIMIT + WEIGHTS + TENSORS
+    guaranteed = "buffers"
+
+    def settings(self):
+        return {}
+
+    def set_up(self):
+        self.program("use_api", LIMIT, ROOM, WEIGHTS, self.name)
+        self.program("use_unmanaged_blocks", TENSORS)
+
+    def owes(self):
+        held = self.program("holdings")
+        own_bytes = self.on_card(self.card) - held["buffers"] - held["weights"]
+        return self._split(held["buffers"], own_bytes)
+
+    def _split(self, buffer_bytes, own_bytes):
+        return {self.name: CONTEXT + buffer_bytes, None: own_bytes - CONTEXT}
+
+
+class ServerWithContext(Server):
+    def set_up(self):
+        self.program("use_unmanaged_blocks", TENSORS)
+        self.program("use_api", LIMIT, LIMIT, WEIGHTS, self.name)
+
+    def _split(self, buffer_bytes, own_bytes):
+        return {self.name: buffer_bytes, None: own_bytes}
+
+
+class ServerWithLimit(Server):
+    """Its context and tensors are a job of their own."""
+
+    def settings(self):
+        return {"limit": CONTEXT + TENSORS, "name": f"{self.name}-own", "allocator": "direct"}
+
+    def set_up(self):
+        self.program("use_blocks", TENSORS, TENSORS)
+        self.program("use_api", LIMIT, LIMIT, WEIGHTS, self.name)
+
+    def _split(self, buffer_bytes, own_bytes):
+        return {self.name: buffer_bytes, f"{self.name}-own": own_bytes}
+
+
+KINDS = [Tenant, Pooled, Spiller, Holding, Resized, Server, ServerWithContext, ServerWithLimit]
+KINDS += [Neighbour, Borrower]
