@@ -31,11 +31,15 @@ def load_and_unload_module():
 """
 
 
-class Audit:
-    """Of the broker's figures only a job's request is taken on trust, since that is the promise."""
+def _charged_bytes(share):
+    return share["used_bytes"] + share["allowance_bytes"]
 
-    def __init__(self, box, tenants, read_status, patience_seconds=PATIENCE_SECONDS):
-        self.box, self.tenants, self.read_status = box, tenants, read_status
+
+class Audit:
+    """No figure of the broker's is taken on trust but an allowance, which depends on the room there was."""
+
+    def __init__(self, box, tenants, read_status, counts, patience_seconds=PATIENCE_SECONDS):
+        self.box, self.tenants, self.read_status, self.counts = box, tenants, read_status, counts
         self.patience_seconds = patience_seconds
 
     def run(self):
@@ -57,7 +61,11 @@ class Audit:
     def _discrepancies(self):
         """Each is what the cards hold, and what `status` says. A dead job that is still listed is one."""
         self._status = self.read_status()
-        self._requests = {job["name"]: job["gpus"][0]["request_bytes"] for job in self._status["jobs"]}
+        allowed = {job["name"]: job["gpus"][0]["allowance_bytes"] for job in self._status["jobs"]}
+        self._requests = {}  # with the allowance
+        for tenant in self.tenants:
+            for name, size_bytes in tenant.requests().items():
+                self._requests[name] = size_bytes + min(allowed.get(name, 0), tenant.allowance_bytes())
         true, told = self._true_figures(), self._told_figures()
         return {key: (true.get(key), told.get(key)) for key in true | told if true.get(key) != told.get(key)}
 
@@ -69,7 +77,7 @@ class Audit:
             figures[1 - tenant.card, "spilled"] += tenant.on_card(1 - tenant.card)
             if tenant.program("holdings").get("weights"):
                 figures[tenant.card, "shared"] = WEIGHTS
-            figures |= owed
+            figures |= owed | {(name, "request"): size for name, size in tenant.requests().items()}
             claims[tenant.card] += sum(max(size, self._requests.get(name, 0)) for name, size in owed.items())
         for card in CARDS:
             taken_bytes = HEADROOM + claims[card] + sum(figures[card, kind] for kind in KINDS)
@@ -80,12 +88,13 @@ class Audit:
     def _told_figures(self):
         jobs, figures = self._status["jobs"], {}
         for job in jobs:
-            figures[job["name"]] = sum(share["used_bytes"] for share in job["gpus"])
+            figures[job["name"]] = sum(map(_charged_bytes, job["gpus"]))
+            figures[job["name"], "request"] = job["gpus"][0]["request_bytes"]
         for card in CARDS:
             gpu = self._status["gpus"][card]
             parts = {(card, kind): gpu[f"{kind}_bytes"] for kind in KINDS}
             shares = [share for job in jobs for share in job["gpus"] if share["index"] == card]
-            jobs_bytes = sum(share["used_bytes"] + share["held_bytes"] for share in shares)
+            jobs_bytes = sum(_charged_bytes(share) + share["held_bytes"] for share in shares)
             figures |= parts | {(card, "all"): sum(parts.values()) + jobs_bytes + gpu["broker_bytes"]}
             figures[card, "available"] = gpu["available_bytes"]
         return figures
@@ -106,6 +115,7 @@ class Audit:
         holding.puppet.load_and_unload_module()
         wait_for_value(lambda: holding.puppet.mem_info()[0], request_bytes - CONTEXT, self.patience_seconds)
         holding.reach(request_bytes)
+        self.counts["hold on a full card"] += 1
         for pointer in pointers:
             neighbour.puppet.free(pointer)
 
@@ -127,5 +137,6 @@ class Audit:
         for tenant in jobs:
             tenant.reach(self._requests[tenant.name])
         if last:
+            self.counts["guarantee with all promised"] += len(jobs)
             neighbour.puppet.free(pointer)
             last.kill()

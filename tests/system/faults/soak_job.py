@@ -3,6 +3,8 @@
 It fails on a wrong byte, on a block past its limit, and on a refusal within its guarantee.
 """
 
+import collections
+import contextlib
 import os
 import random
 import threading
@@ -201,7 +203,12 @@ class Program:
         self.resume()
 
     def descriptors(self):
-        return len(os.listdir("/proc/self/fd"))
+        """How many are open on each kind of thing."""
+        kinds = collections.Counter()
+        for fd in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                kinds[os.readlink(f"/proc/self/fd/{fd}").partition(":[")[0]] += 1
+        return kinds
 
     def _work(self):
         try:

@@ -19,7 +19,7 @@ TENSORS = 256 * MiB
 NEIGHBOUR = GiB
 # All that a card's unmanaged processes and its holder can take, so that they break no guarantee.
 HEADROOM = (CONTEXT + NEIGHBOUR) + 2 * (CONTEXT + TENSORS) + CONTEXT
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = int(__import__("os").environ.get("SOAK_P", 120))
 
 _numbers = itertools.count()
 
@@ -30,6 +30,8 @@ class Tenant:
     limit_bytes = LIMIT  # the most that it can ever have
     guaranteed = "blocks"  # the stock with which it fills its request
     allocator = "direct"
+    request_bytes = LIMIT
+    deeds = ("has blocks",)  # what `doing` must have shown for the kind to have really run
 
     def __init__(self, box, card, seed):
         self.box, self.card = box, card
@@ -58,6 +60,10 @@ class Tenant:
     def program(self, method, *arguments):
         return self.puppet.evaluate(f"program.{method}(*arguments)", arguments=arguments)
 
+    def allowance_bytes(self):
+        """The most that it may have beside its request."""
+        return 0
+
     def on_card(self, card):
         machine = self.box.machine
         return sum(read(card).get(self.pid, 0) for read in (machine.process_bytes, machine.imported_bytes))
@@ -65,6 +71,14 @@ class Tenant:
     def owes(self):
         """While it is paused: its bytes on its card by the name of the job that pays, or else None."""
         return {self.name: self.on_card(self.card)}
+
+    def doing(self):
+        """While it is paused: by its `deeds`, whether the cards show each."""
+        return [self.on_card(self.card) > CONTEXT]
+
+    def requests(self):
+        """By job: what it has asked to be guaranteed."""
+        return {self.name: self.request_bytes}
 
     def check_limit(self):
         """It is stopped meanwhile, as that takes several readings."""
@@ -88,6 +102,10 @@ class Tenant:
 
 class Pooled(Tenant):
     allocator = "pool"
+    deeds = ("has slabs",)
+
+    def doing(self):
+        return [self.box.machine.imported_bytes(self.card).get(self.pid)]
 
     def set_up(self):
         self.program("use_blocks", 0, ROOM, True)  # what is stranded counts too
@@ -95,6 +113,10 @@ class Pooled(Tenant):
 
 class Borrower(Tenant):
     limit_bytes = BORROWER_LIMIT
+    deeds = ("borrows",)
+
+    def doing(self):
+        return [self.on_card(self.card) > LIMIT]
 
     def settings(self):
         return super().settings() | {"request": LIMIT}
@@ -104,6 +126,12 @@ class Borrower(Tenant):
 
 
 class Spiller(Tenant):
+    deeds = ("spills to a peer", "spills to the host")
+
+    def doing(self):
+        home_bytes, guest_bytes = self.on_card(self.card) - CONTEXT, self.on_card(1 - self.card)
+        return [guest_bytes, self.program("holdings")["blocks"] > home_bytes + guest_bytes]
+
     def visible(self):
         return [self.card, 1 - self.card]
 
@@ -138,6 +166,7 @@ class Resized(Run):
         (share,) = next(job["gpus"] for job in read_status()["jobs"] if job["name"] == self.name)
         assert share["limit_bytes"] == share["request_bytes"]
         assert done.returncode or share["limit_bytes"] == limit_bytes
+        self.request_bytes = share["limit_bytes"]
         self.program("set_room", *[share["limit_bytes"] - CONTEXT] * 2)
         return not done.returncode
 
@@ -151,6 +180,10 @@ class Neighbour(Tenant):
 
     def set_up(self):
         self.program("use_unmanaged_blocks", NEIGHBOUR)
+        self.box.machine.set_busy(self.pid)
+
+    def requests(self):
+        return {}
 
     def owes(self):
         return {None: self.on_card(self.card)}
@@ -161,6 +194,11 @@ class Server(Tenant):
 
     limit_bytes = CONTEXT + LIMIT + WEIGHTS + TENSORS
     guaranteed = "buffers"
+    deeds = ("has buffers", "has the shared buffer")
+
+    def doing(self):
+        held = self.program("holdings")
+        return [0 < held[kind] <= self.on_card(self.card) - CONTEXT for kind in ("buffers", "weights")]
 
     def settings(self):
         return {}
@@ -168,6 +206,9 @@ class Server(Tenant):
     def set_up(self):
         self.program("use_api", LIMIT, ROOM, WEIGHTS, self.name)
         self.program("use_unmanaged_blocks", TENSORS)
+
+    def allowance_bytes(self):
+        return CONTEXT * (type(self) is Server)
 
     def owes(self):
         held = self.program("holdings")
@@ -196,6 +237,9 @@ class ServerWithLimit(Server):
     def set_up(self):
         self.program("use_blocks", TENSORS, TENSORS)
         self.program("use_api", LIMIT, LIMIT, WEIGHTS, self.name)
+
+    def requests(self):
+        return super().requests() | {f"{self.name}-own": CONTEXT + TENSORS}
 
     def _split(self, buffer_bytes, own_bytes):
         return {self.name: buffer_bytes, f"{self.name}-own": own_bytes}

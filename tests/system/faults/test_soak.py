@@ -15,13 +15,14 @@ import pytest
 from support import GiB, wait_for_value, wait_until
 from system.faults import soak_tenants as tenants
 from system.faults.soak_audit import Audit
-from system.faults.soak_queue import overtaking
+from system.faults.soak_queue import MOST_DELAYS, overtaking
 from system.faults.soak_tenants import PATIENCE_SECONDS
 
 SEED = int(os.environ.get("GPUQUOTA_TEST_SEED", "1"))
 SOAK_SECONDS = float(os.environ.get("GPUQUOTA_TEST_SOAK_SECONDS", "600"))
 # Between two audits, in any order. All but the last two are what to kill.
 ACTS = {"job": 5, "holder": 3, "broker": 2, "both": 1, "resize": 2, "queue": 4}
+MOST_ROUNDS = 8  # until each act and check must have been done
 NVML = {
     "owner": {},
     "importer": {"nvml_charges": "importer"},
@@ -38,7 +39,7 @@ class Soak:
         self.rng = random.Random(SEED)
         self.folder = Path(box.env()["GPUQUOTA_DIR"])
         self.tenants, self.delays = [], []
-        self.counts = collections.Counter()
+        self.counts, self.deeds = collections.Counter(), collections.Counter()
         self.queue = overtaking(box, self.delays)
         self.is_queue_empty = True
         box.configure(f'headroom = "{tenants.HEADROOM}B"')
@@ -112,10 +113,24 @@ class Soak:
         while not self.is_queue_empty:
             self.is_queue_empty = next(self.queue)
         self.wait_for_progress()
+        wait_for_value(self.deeds_not_seen, set(), PATIENCE_SECONDS)
+
+    def deeds_not_seen(self):
+        for tenant in self.tenants:
+            tenant.program("pause")
+            for deed, is_seen in zip(tenant.deeds, tenant.doing(), strict=True):
+                self.deeds[type(tenant).__name__, deed] += bool(is_seen)
+            tenant.program("resume")
+        return {deed for deed, count in self.deeds.items() if not count}
 
     def audit(self, patience_seconds=PATIENCE_SECONDS):
-        Audit(self.box, self.tenants, self.status, patience_seconds).run()
+        Audit(self.box, self.tenants, self.status, self.counts, patience_seconds).run()
         self.counts["audit"] += 1
+
+    def has_done_everything(self):
+        """By chance a round may lack something: a holder to kill, say, or room to resize in."""
+        done = (*ACTS, "hold on a full card", "guarantee with all promised")
+        return all(self.counts[each] for each in done) and MOST_DELAYS in self.delays
 
     def wait_for_progress(self):
         for tenant, before in [(tenant, tenant.program("progress")) for tenant in self.tenants]:
@@ -130,8 +145,7 @@ class Soak:
         while self.tenants:
             tenant = self.tenants.pop()
             wait_for_value(lambda t=tenant: t.on_card(t.card), tenants.CONTEXT, PATIENCE_SECONDS)
-            closed = f"{tenant.name} has closed what its blocks needed"
-            wait_until(lambda t=tenant: t.program("descriptors") <= t.descriptors, closed, PATIENCE_SECONDS)
+            wait_for_value(lambda t=tenant: t.program("descriptors") - t.descriptors, {}, PATIENCE_SECONDS)
             self.broker()
             tenant.puppet.exit()
             assert tenant.puppet.process.wait() == 0, tenant.puppet.stderr
@@ -171,10 +185,12 @@ def test_random_kills_break_no_promise_spoil_no_byte_and_leak_nothing(box, cards
         for kind in [tenants.Tenant, tenants.Pooled] * (more_jobs // 2) + tenants.KINDS:
             soak.start(kind, card)
     began = time.monotonic()
-    while not soak.counts["audit"] or time.monotonic() < began + seconds:
+    while not soak.has_done_everything() or time.monotonic() < began + seconds:
+        assert soak.counts["audit"] < MOST_ROUNDS or soak.has_done_everything(), (soak.counts, soak.delays)
         soak.churn()
         soak.audit()
     print(f"seed {SEED}, {time.monotonic() - began:.0f} s: {dict(soak.counts)}, delays {soak.delays}")
+    assert {kind for kind, _ in +soak.deeds} == {kind.__name__ for kind in tenants.KINDS}
 
     assert soak.finish()[1] == files
     closed = "the broker has closed what the jobs left"
