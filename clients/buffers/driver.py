@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 import uuid as uuids
@@ -29,6 +30,11 @@ class DriverError(Error):
 
 class DriverOutOfMemory(DriverError):
     pass
+
+
+class CaptureUnderWay(DriverError):
+    def __init__(self) -> None:
+        super().__init__("the GPU's work cannot be waited for while a stream is being captured into a graph")
 
 
 def _forget_parents_lock() -> None:
@@ -84,7 +90,8 @@ class Event:
         return bool(cuda.cuEventQuery(self._event)[0] != cuda.CUresult.CUDA_ERROR_NOT_READY)
 
     def wait(self) -> None:
-        cuda.cuEventSynchronize(self._event)
+        with _beside_capture():
+            cuda.cuEventSynchronize(self._event)
 
     def precede(self, stream: int | None) -> None:
         """Holds back `stream` until the marked work is done. With no stream, holds back the caller."""
@@ -108,6 +115,23 @@ def _beside_capture() -> Iterator[None]:
     finally:
         if not status:
             cuda.cuThreadExchangeStreamCaptureMode(mode)
+
+
+def _hold_off_captures(undo: contextlib.ExitStack) -> None:
+    """Only a shim sees every capture begin."""
+    if hold_off := _of_shim("gpuquota_hold_off_captures"):
+        hold_off.restype = ctypes.c_bool
+        if not hold_off():
+            raise CaptureUnderWay
+        undo.callback(_of_shim("gpuquota_allow_captures"))
+
+
+def _finish_context() -> Any:
+    """Waits for the current context. The driver tells of a capture only if its stream is a blocking one."""
+    if cuda.cuStreamIsCapturing(LEGACY_STREAM)[0] == cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+        raise CaptureUnderWay
+    with _beside_capture():
+        return cuda.cuCtxSynchronize()[0]
 
 
 class Device:
@@ -179,9 +203,13 @@ class Device:
             cuda.cuCtxPopCurrent()
 
     def finish_work(self, context: int, *, must_succeed: bool = False) -> None:
-        """Waits for every context that may have used memory which was allocated in `context`."""
+        """Waits for every context that may have used memory which was allocated in `context`.
+
+        That would invalidate a capture in any of them, whatever the mode, so then it raises CaptureUnderWay.
+        """
         used = {context, self._current()}
         with contextlib.ExitStack() as undo:
+            _hold_off_captures(undo)
             for ordinal in range(_call(cuda.cuDeviceGetCount)):  # another GPU may be copying from it
                 if _is_primary_active(device := _call(cuda.cuDeviceGet, ordinal)):
                     used.add(int(_call(cuda.cuDevicePrimaryCtxRetain, device)))
@@ -189,8 +217,10 @@ class Device:
             for each in used:
                 if each and not cuda.cuCtxPushCurrent(each)[0]:
                     # A kernel's failure is otherwise for the program's own next call to find.
-                    is_ours, (status,) = self._is_current_ours(), cuda.cuCtxSynchronize()
-                    cuda.cuCtxPopCurrent()
+                    try:
+                        is_ours, status = self._is_current_ours(), _finish_context()
+                    finally:
+                        cuda.cuCtxPopCurrent()
                     if status and is_ours and must_succeed:
                         raise DriverError(f"the work on the GPU failed with {status.name}")
 
@@ -290,12 +320,18 @@ def _is_primary_active(device: Any) -> bool:
     return bool(not status and is_active)
 
 
-def _shims_creator() -> Callable[[int, Any], tuple[Any, Any]] | None:
-    """A cuMemCreate that the process's own job does not pay for. The first release's shim has none."""
+@functools.cache
+def _of_shim(name: str) -> Any:
+    """One of the shim's functions, or None. The first release's shim has none. For use after `cuInit`."""
     try:
-        create = ctypes.CDLL("libgpuquota-cuda.so", os.RTLD_NOLOAD).gpuquota_create_for_buffers
+        return ctypes.CDLL("libgpuquota-cuda.so", os.RTLD_NOLOAD)[name] if loading.has_shim() else None
     except (OSError, AttributeError):
         return None
+
+
+def _shims_creator() -> Callable[[int, Any], tuple[Any, Any]] | None:
+    """A cuMemCreate that the process's own job does not pay for."""
+    create = _of_shim("gpuquota_create_for_buffers")
 
     def cuMemCreate(size_bytes: int, properties: Any) -> tuple[Any, Any]:
         handle = ctypes.c_uint64()
@@ -304,7 +340,7 @@ def _shims_creator() -> Callable[[int, Any], tuple[Any, Any]] | None:
         )
         return cuda.CUresult(status), cuda.CUmemGenericAllocationHandle(handle.value)
 
-    return cuMemCreate if loading.has_shim() else None
+    return cuMemCreate if create else None
 
 
 def _by_descriptor() -> Any:

@@ -12,6 +12,7 @@ import contextlib
 import os
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +21,14 @@ from functools import partial
 from gpuquota import pins
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.buffers.account import Account, NoSlab, Receipt
-from gpuquota.clients.buffers.driver import Device, DriverError, DriverOutOfMemory, Event, Release
+from gpuquota.clients.buffers.driver import (
+    CaptureUnderWay,
+    Device,
+    DriverError,
+    DriverOutOfMemory,
+    Event,
+    Release,
+)
 from gpuquota.clients.buffers.link import Link, Session, is_reading_thread
 from gpuquota.clients.buffers.shared import Use, Uses, Wanted
 from gpuquota.clients.buffers.slab import Slab
@@ -30,6 +38,7 @@ from gpuquota.quota.sizes import format_bytes
 
 ALIGNMENT_BYTES = 512  # what cuMemAlloc gives in practice, and PyTorch counts on
 _REFUND_SECONDS = 2.0  # a free does not wait longer for a slow broker
+_CAPTURE_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -78,6 +87,7 @@ class Heap:
         self._lock = threading.Lock()
         self._freed: collections.deque[Block] = collections.deque()
         self._is_closing = False
+        self._awaits_capture = False
         self._link = Link(control.rendezvous, hello, control.timeout, self._on_request, self._resume)
         self._uses = Uses(self._link, patience_seconds)
         self._janitor = _Worker("gpuquota-janitor")
@@ -216,8 +226,11 @@ class Heap:
             block = self._freed.popleft()
             try:
                 self._take_back(block)
-            except DriverError:
+            except DriverError as error:
                 failed.append(block)  # work may still use it, so it waits for the next try
+                if isinstance(error, CaptureUnderWay) and not self._awaits_capture:
+                    self._awaits_capture = True
+                    self._janitor.put(self._settle_after_capture)
         self._freed.extend(failed)
         self._note_contexts()
         for arena in self._arenas.values():
@@ -234,6 +247,11 @@ class Heap:
     def _settle_after(self, events: list[Event]) -> None:
         for event in events:
             event.wait()
+        self.settle()
+
+    def _settle_after_capture(self) -> None:
+        time.sleep(_CAPTURE_POLL_SECONDS)  # nothing tells of its end
+        self._awaits_capture = False
         self.settle()
 
     def _drain(self, arena: _Arena, wait: bool = True) -> bool:

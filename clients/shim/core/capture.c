@@ -42,6 +42,15 @@ void capture_allow(void) {
     --*own_holds();
 }
 
+/* For the Python API's buffers, which wait for contexts too. */
+EXPORTED bool gpuquota_hold_off_captures(void) {
+    return capture_hold_off();
+}
+
+EXPORTED void gpuquota_allow_captures(void) {
+    capture_allow();
+}
+
 bool capture_underway(void) {
     return capture_count;
 }
