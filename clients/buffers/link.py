@@ -123,6 +123,8 @@ class Session:
             if isinstance(error, TimeoutError):
                 raise self._rendezvous.silence(timeout) from None
             raise
+        finally:
+            del future  # its exception holds this frame, and a cycle would keep the caller's buffer alive
 
     def tell(self, kind: wire.Kind, request_id: int = 0, text: str = "", fd: int = -1, **fields: Any) -> bool:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))] if fd >= 0 else []

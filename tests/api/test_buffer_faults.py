@@ -110,3 +110,16 @@ def test_block_that_cannot_be_made_ready_for_its_stream_goes_back(box, start):
     wait_for_value(lambda: (buffer_bytes(box), box.job_bytes()), (0, 0))
     owner.execute("buffer = job.allocate('2GiB')")
     assert buffer_bytes(box) == 2 * GiB
+
+
+def test_allocation_that_outlived_its_link_leaves_nothing_to_the_garbage_collector(box, start):
+    owner = start()
+    owner.execute("import gc; gc.disable(); job.allocate('32MiB').free()")
+    pages = "sum('gpuquota-credit' in line for line in open('/proc/self/maps'))"
+    with box.machine.block("cuMemPoolCreate", tag="broker") as making:
+        owner.execute("made = []; threading.Thread(target=lambda: made.append(job.allocate('1GiB'))).start()")
+        wait_until(lambda: making.hits, "the holder is making the slab")
+        owner.execute("break_link()")
+    wait_until(lambda: owner.evaluate("len(made)"))
+    owner.execute("made.clear()")
+    wait_for_value(lambda: (buffer_bytes(box), owner.evaluate(pages)), (0, 1), 10)
