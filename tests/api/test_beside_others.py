@@ -83,8 +83,10 @@ def test_free_on_a_busy_stream_leaves_a_capture_that_cannot_be_seen_alone(box, p
     owner = program(context=True)
     owner.execute(CAPTURE, ordinal=1, flags=1)
     owner.execute("open_context(0); write_later(buffer.ptr, b'late', other); begin()")
-    with box.machine.fail("cuEventQuery", result=NOT_READY, pid=owner.pid, times=None):
-        waits = box.machine.count("cuEventSynchronize", pid=owner.pid)
+    with (
+        box.machine.block("cuEventSynchronize", pid=owner.pid) as waits,
+        box.machine.fail("cuEventQuery", result=NOT_READY, pid=owner.pid, times=None),
+    ):
         owner.execute("buffer.free(other)")
         wait_until(lambda: waits.hits, "a thread waits for the stream")
     wait_for_value(lambda: box.job_bytes("buffers"), 0)
