@@ -1,0 +1,38 @@
+#include "link/interpreter.h"
+
+#include <dlfcn.h>
+#include <stddef.h>
+
+enum { PY_FILE_INPUT = 257 };
+
+#define FIND(name) (api->name = (__typeof__(api->name))dlsym(RTLD_DEFAULT, #name))
+
+bool python_find(struct python *api) {
+    bool found = FIND(Py_IsInitialized) && FIND(Py_AddPendingCall) && FIND(PyGILState_GetThisThreadState) &&
+                 FIND(PyGILState_Ensure) && FIND(PyGILState_Release) && FIND(PyImport_GetModuleDict) &&
+                 FIND(PyDict_GetItemString) && FIND(Py_CompileString) && FIND(PyImport_ExecCodeModule) &&
+                 FIND(PyObject_CallMethod) && FIND(PyObject_IsTrue) && FIND(Py_DecRef) && FIND(PyErr_Clear);
+    dlerror(); /* their absence is no error of the program's */
+    return found && api->Py_IsInitialized();
+}
+
+void *python_loaded_module(const struct python *api, const char *name) {
+    return api->PyDict_GetItemString(api->PyImport_GetModuleDict(), name);
+}
+
+void *python_carried_module(const struct python *api, const char *name, const char *source) {
+    if (!python_loaded_module(api, name)) {
+        void *code = api->Py_CompileString(source, "<gpuquota>", PY_FILE_INPUT);
+        api->Py_DecRef(code ? api->PyImport_ExecCodeModule(name, code) : NULL);
+        api->Py_DecRef(code);
+        api->PyErr_Clear();
+    }
+    return python_loaded_module(api, name);
+}
+
+bool python_is_true(const struct python *api, void *result) {
+    bool is_true = result && api->PyObject_IsTrue(result) == 1;
+    api->Py_DecRef(result);
+    api->PyErr_Clear();
+    return is_true;
+}
