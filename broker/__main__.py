@@ -1,4 +1,6 @@
-"""`python -m gpuquota.broker --detach`: how a job starts its user's own broker.
+"""`python -m gpuquota.broker --detach [UUID,...]`: how a job starts its user's own broker.
+
+The UUIDs are those of the cards that the job can open, where it matters which broker has them.
 
 Exits 0 once a broker listens, be it this one or one that won the race; else prints why not and exits 1.
 The broker keeps no descriptor, session or working folder of the job, and sheds what else it may.
@@ -6,6 +8,7 @@ The broker keeps no descriptor, session or working folder of the job, and sheds 
 
 import contextlib
 import os
+import re
 import sys
 
 from gpuquota import ulimits
@@ -17,6 +20,7 @@ from gpuquota.quota.text import message, printable
 
 _MAX_STARTS = 5
 _READY = b"\0"
+_UUIDS = re.compile(r"GPU-[\w-]+(,GPU-[\w-]+)*")
 
 
 def _cut_loose(report_fd: int) -> None:
@@ -39,7 +43,7 @@ def _cut_loose(report_fd: int) -> None:
     os.chdir("/")
 
 
-def _become_broker(report_fd: int, job_pid: int) -> None:
+def _become_broker(report_fd: int, job_pid: int, cards: frozenset[str]) -> None:
     pending = [report_fd]
 
     def report(text: bytes) -> None:
@@ -50,20 +54,20 @@ def _become_broker(report_fd: int, job_pid: int) -> None:
     try:
         _cut_loose(report_fd)
         ulimits.prepare()
-        serve_unless_served(lambda: report(_READY), job_pid)
+        serve_unless_served(lambda: report(_READY), job_pid, cards)
     except Error as error:
         report(str(error).encode(errors="replace"))
     except Exception as error:
         report(printable(f"the broker could not start: {ulimits.behind(error) or repr(error)}").encode())
 
 
-def _start() -> bytes:
+def _start(cards: frozenset[str]) -> bytes:
     """What the broker reported, which is nothing if it was killed first."""
     reader, writer = os.pipe()
     job_pid = os.getppid()
     if os.fork() == 0:
         try:
-            _become_broker(writer, job_pid)
+            _become_broker(writer, job_pid, cards)
         finally:
             os._exit(0)
     os.close(writer)
@@ -75,7 +79,7 @@ def _start() -> bytes:
 
 
 def main() -> int:
-    if sys.argv[1:] != ["--detach"]:
+    if sys.argv[1:2] != ["--detach"] or not all(map(_UUIDS.fullmatch, sys.argv[2:])):
         print(
             "usage: python -m gpuquota.broker --detach (in the foreground: gpuquota serve)", file=sys.stderr
         )
@@ -85,9 +89,10 @@ def main() -> int:
     while (reader := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # the job had closed a standard descriptor, and the pipe must not take its place
     os.close(reader)
+    cards = frozenset(uuid for word in sys.argv[2:] for uuid in word.split(","))
     # A broker may be killed at any moment, and this one is no reason to fail the job that asked.
     try:
-        outcome = next(filter(None, (_start() for _ in range(_MAX_STARTS))), b"")
+        outcome = next(filter(None, (_start(cards) for _ in range(_MAX_STARTS))), b"")
     except OSError as error:
         outcome = f"the broker could not start: {ulimits.behind(error) or error.strerror}".encode()
     if outcome == _READY:

@@ -10,7 +10,10 @@ SYSTEM_CONFIG = "/etc/gpuquota/config.toml"
 SYSTEM_STATE = "/var/lib/gpuquota"
 OWN_FOLDER_PREFIX = "/tmp/gpuquota-"
 CONTROL_SOCKET_NAME = "control.sock"
+SHIM_SOCKET_NAME = "shim.sock"  # as in `wire`, which would cost `status` the import of ctypes
 LOCK_NAME = "broker.lock"
+CARDS_NAME = "cards"  # a link to the UUIDs of the cards that a user's own broker can open
+ANNEXES_NAME = "annexes"  # holds the folders of the same user's brokers for other cards
 SUCCESSOR_NAME = "successor"  # a link to the pid of the job that a broker stepped aside for
 
 

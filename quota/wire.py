@@ -103,6 +103,10 @@ class Kind(enum.IntEnum):
     `HELLO`, with the entries of `greeting.Sight` too. It may wait for room, and hanging up leaves the queue.
     OK's text is empty if nothing is to change, and else two lists with a space between them: all the job's
     GPUs, and this process's CUDA_VISIBLE_DEVICES. A broker that is older than this refuses it."""
+    ASIDE = 49
+    """Alone on a connection of its own, from a broker that is starting for the GPUs whose UUIDs are the text,
+    with commas between. `count` is as in `HELLO`. After OK the broker that was asked leaves, and after
+    DENIED it stays."""
 
     # From the broker.
     OK = 64

@@ -14,13 +14,20 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from gpuquota import sockets
 from gpuquota.broker.host.credentials import credentials_of, kernel_names_peers
 from gpuquota.quota import wire
 from gpuquota.quota.errors import Error, InvalidValue, NotPermitted
-from gpuquota.quota.folder import CONTROL_SOCKET_NAME, LOCK_NAME, SUCCESSOR_NAME, Folder, choose_folder
+from gpuquota.quota.folder import (
+    CARDS_NAME,
+    CONTROL_SOCKET_NAME,
+    LOCK_NAME,
+    SUCCESSOR_NAME,
+    Folder,
+    choose_folder,
+)
 from gpuquota.quota.text import printable, quoted
 
 START_LOCK_NAME = "start.lock"
@@ -51,12 +58,14 @@ def _wait_for_lock(fd: int, seconds: float) -> bool:
 
 
 class SocketFolder:
-    def __init__(self, gid: int | None = None) -> None:
-        chosen = choose_folder(os.environ, os.geteuid(), os.path.exists)
+    def __init__(self, gid: int | None = None, path: str | None = None) -> None:
+        chosen = choose_folder({"GPUQUOTA_DIR": path} if path else os.environ, os.geteuid(), os.path.exists)
         self.path = os.path.abspath(chosen.path)
         self.choice = Folder(self.path, chosen.kind)
         self.gid = gid
         self.left_to: int | None = None  # the process that the broker before this one stepped aside for
+        self.started_for: frozenset[str] = frozenset()  # the cards of the job that found no broker for them
+        self.is_widened = False  # the broker before this one had only some of those
         self._lock_fd: int | None = None
         self._made: dict[str, tuple[int, int]] = {}  # our files, by device and inode
 
@@ -136,6 +145,15 @@ class SocketFolder:
         """Names the process that is to start the next broker. A link can be made under any `ulimit -f`."""
         with contextlib.suppress(OSError):
             os.symlink(str(pid), self._in(SUCCESSOR_NAME))
+
+    def name_cards(self, uuids: Set[str]) -> None:
+        """Before listening. A broker that serves other users is for all who come: they can start no other."""
+        with contextlib.suppress(OSError):
+            os.unlink(self._in(CARDS_NAME))
+        if uuids and self.gid is None and self.choice.kind != "system":
+            with contextlib.suppress(OSError):
+                os.symlink(",".join(sorted(uuids)), self._in(CARDS_NAME))
+                self._remember(CARDS_NAME)
 
     def successor(self) -> int | None:
         with contextlib.suppress(OSError, ValueError):

@@ -22,6 +22,8 @@ class Settings:
         if folder.kind != "system" and not os.environ.get("GPUQUOTA_STATE_DIR"):
             # One home may serve many machines, and several brokers on each.
             self.state_folder += f"/{socket.gethostname()}-{zlib.crc32(os.fsencode(folder.path)):08x}"
+        elif os.path.basename(os.path.dirname(folder.path)) == folders.ANNEXES_NAME:
+            self.state_folder += f"/{folders.ANNEXES_NAME}/{os.path.basename(folder.path)}"
 
     def read_config_within(self, seconds: float) -> Config | None:
         """None if its file system has stalled."""

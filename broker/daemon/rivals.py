@@ -74,8 +74,9 @@ class Rivals:
         self._troubles.report(
             "twins",
             f"another broker of the same user (pid {pids}) also serves GPU {self._cards(own)}, from another "
-            "folder or a private /tmp. Limits hold, but each broker may promise the same memory. Give all "
-            "jobs one GPUQUOTA_DIR that they can all see",
+            "folder, a private /tmp or another device cgroup. Limits hold, but each broker may promise the "
+            "same memory. Give all jobs one GPUQUOTA_DIR that they can all see, with a broker that sees all "
+            "their GPUs",
             to_every_job=True,
         )
 

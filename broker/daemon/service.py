@@ -41,7 +41,7 @@ from gpuquota.broker.stopping import may_signal_everyone, terminate
 from gpuquota.quota import wire
 from gpuquota.quota.config import Config
 from gpuquota.quota.errors import Error, InvalidValue
-from gpuquota.quota.folder import CONTROL_SOCKET_NAME, LOCK_NAME
+from gpuquota.quota.folder import CARDS_NAME, CONTROL_SOCKET_NAME, LOCK_NAME
 from gpuquota.quota.messages import BrokerStatus
 from gpuquota.quota.rules import inputs, instructions
 from gpuquota.quota.rules.machine import Rules
@@ -169,9 +169,12 @@ class Broker:
         self._shims.on_welcome.append(self._driver_limits.enclose)
         self._shims.on_welcome.append(lambda member: self._warn(member, self._troubles.take_for_new))
         self._control.warnings_for = self._troubles.take_for_new
+        # With the starter's too, or a card that only NVML fails on would have each job start a new broker.
+        self._uuids = folder.started_for | {card.uuid for card in cards if card.has_uuid}
         if self_started:
-            self._succession = Succession(folder, self._troubles, self._end)
-            self._shims.gives_way = self._control.gives_way = self._succession.gives_way
+            succession = Succession(folder, self._troubles, self._end, self._uuids, lambda: rules.idle)
+            self._shims.gives_way = self._control.gives_way = succession.gives_way
+            self._shims.leaves_for_cards = succession.leaves_for_cards
         engine.on(instructions.Sample, lambda step: watches[step.gpu].look_soon())
         engine.on(instructions.Evict, lambda step: pools[step.gpu].end_holder())
         engine.on(instructions.Ballast, lambda step: ballasts[step.gpu].set(step.job, step.size_bytes))
@@ -205,7 +208,7 @@ class Broker:
         if self._idle_seconds is None and self._engine.rules.config.defaults.allocator != "direct":
             for slabs in self._slabs.values():
                 slabs.test_soon()
-        self._listen({CONTROL_SOCKET_NAME, wire.SOCKET_NAME})
+        self._listen({CARDS_NAME, CONTROL_SOCKET_NAME, wire.SOCKET_NAME})
         count = len(self._cards)
         _log.info("serving %d GPU%s in %s", count, "s" * (count != 1), self._folder.path)
         if self._folder.gid is not None and self._folder.choice.kind != "system":
@@ -249,6 +252,8 @@ class Broker:
 
     def _listen(self, names: set[str]) -> None:
         # Clients take the shim's socket as the sign of a broker, so it comes last.
+        if CARDS_NAME in names:
+            self._folder.name_cards(self._uuids)
         if CONTROL_SOCKET_NAME in names:
             self._control.listen(self._folder.listen(CONTROL_SOCKET_NAME, socket.SOCK_STREAM))
         if wire.SOCKET_NAME in names:

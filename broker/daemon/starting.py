@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from gpuquota import annexes
 from gpuquota.broker.daemon.folder import SELF_STARTED_NAME, SocketFolder
 from gpuquota.quota.errors import Error
 from gpuquota.quota.text import printable
@@ -49,17 +50,21 @@ def serve(config_path: str | None, gid: int | None, metrics_address: str | None 
         service.run(folder, settings, config, turn.close, self_started=False, metrics=metrics)
 
 
-def serve_unless_served(ready: Callable[[], object], job_pid: int) -> None:
-    """For a job that found no broker. Calls `ready` once any broker listens."""
-    folder = SocketFolder()
-    folder.prepare()
-    deadline = time.monotonic() + _SUCCESSOR_SECONDS
-    while folder.successor() not in (None, job_pid) and time.monotonic() < deadline:
-        time.sleep(0.02)
+def serve_unless_served(ready: Callable[[], object], job_pid: int, cards: frozenset[str]) -> None:
+    """For a job that found no broker, or none for its `cards`. Calls `ready` once one listens."""
     with contextlib.ExitStack() as turn:
-        turn.enter_context(folder.turn_to_start())
+        folder = SocketFolder()
+        _await_turn(turn, folder, job_pid)
+        if cards:
+            from gpuquota.broker.daemon import annexing
+
+            if (chosen := annexing.choose(folder, cards)) is None:
+                ready()
+                return
+            if chosen is not folder:
+                _await_turn(turn, folder := chosen, job_pid)
         for _ in range(int(_LEAVING_SECONDS * 10)):  # the last one may be leaving, or remaking its socket
-            if folder.server_pid() is not None:
+            if folder.server_pid() is not None and not annexes.lacks(folder.path, cards):
                 ready()
                 return
             if folder.lock(0.1, self_started=True):
@@ -77,6 +82,14 @@ def serve_unless_served(ready: Callable[[], object], job_pid: int) -> None:
         settings = Settings(folder.choice, None)
         config = settings.read_config_within(_CONFIG_SECONDS)
         service.run(folder, settings, config, listening, self_started=True)
+
+
+def _await_turn(turn: contextlib.ExitStack, folder: SocketFolder, job_pid: int) -> None:
+    folder.prepare()
+    deadline = time.monotonic() + _SUCCESSOR_SECONDS
+    while folder.successor() not in (None, job_pid) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    turn.enter_context(folder.turn_to_start())
 
 
 def _locked(folder: SocketFolder) -> Error:

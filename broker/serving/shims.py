@@ -54,6 +54,7 @@ class Shims:
         self.listener = Listener(self._receive, self._closed)
         self.on_welcome: list[Callable[[Member], None]] = []
         self.gives_way: Callable[[Credentials], bool] = lambda caller: False  # to another broker
+        self.leaves_for_cards: Callable[[Credentials, set[str]], bool] = lambda caller, cards: False
         self.watcher = processes.Watcher(self._died)
         self._engine = engine
         self._members = members
@@ -62,6 +63,7 @@ class Shims:
         self._gpus = {_uuid_bytes(gpu): gpu for gpu, watch in watches.items() if watch.card.has_uuid}
         self._links: dict[str, list[Link]] = {}
         self._greeting: dict[Request, inputs.Process] = {}
+        self._resumed: set[Row] = set()  # with contexts, and yet to ask this broker for credit
         self._placing = Placing(engine, self._identify)
         for watch in watches.values():
             watch.on_replaced = self._replaced
@@ -105,14 +107,19 @@ class Shims:
         elif frame.kind == Kind.PLACE and not link.greeted:
             link.greeted = True
             self._placing.receive(request)
+        elif frame.kind == Kind.ASIDE and not link.greeted:
+            cards = set(request.text.decode(errors="replace").split(","))
+            leaves = self.leaves_for_cards(link.credentials.or_claimed(frame.count), cards)
+            request.reply(Kind.OK if leaves else Kind.DENIED)
         elif link.member is None:
             request.refuse("the broker was sent a request before it had answered HELLO")
         elif len(link.unanswered) >= MAX_DEMANDS_PER_MEMBER:
             request.refuse(f"this process is at its limit of {MAX_DEMANDS_PER_MEMBER} unanswered requests")
         elif (gpu := self._gpus.get(bytes(frame.gpu))) is None:
             request.refuse(
-                f"the broker does not manage GPU-{uuid.UUID(bytes=bytes(frame.gpu))}.",
-                "MIG instances are not supported. For a card that was added or has come back, restart it.",
+                f"the broker does not manage GPU-{uuid.UUID(bytes=bytes(frame.gpu))}: "
+                "it could not open that card when it started.",
+                "Restart it where nvidia-smi lists it, outside any container or batch job that hides it.",
             )
         elif frame.kind == Kind.TRIMMED:
             self._engine.feed(inputs.Trimmed(link.member.key, gpu))
@@ -137,7 +144,13 @@ class Shims:
                 request.pending_bytes = frame.count
                 row.pending_bytes += frame.count
                 quiet = _has(request, Flag.QUIET)
-                self._engine.feed(inputs.WantCredit(request, key, row.gpu, frame.size, frame.count, quiet))
+                want = inputs.WantCredit(request, key, row.gpu, frame.size, frame.count, quiet)
+                if row in self._resumed:
+                    # If the store did not have its contexts, they are charged only once they are measured.
+                    self._resumed.discard(row)
+                    spawn(self._feed_after(self._watches[row.gpu].look(), want), request.refuse)
+                else:
+                    self._engine.feed(want)
             case Kind.CONTEXT if slabs.pools.may_hide_a_context:
                 event = inputs.WantContext(request, key, row.gpu)
                 spawn(self._feed_after(slabs.pools.step_aside(), event), request.refuse)
@@ -170,7 +183,7 @@ class Shims:
         refusal = self.listener.connections.refusal(link.credentials.uid)
         link.credentials = link.credentials.or_claimed(request.frame.count)
         if not _has(request, Flag.OBSERVER) and self.gives_way(link.credentials):
-            return
+            return None
         if refusal or not link.credentials.pid:
             request.refuse(refusal or peers.NOT_VISIBLE)
             link.close()
@@ -213,7 +226,9 @@ class Shims:
         else:
             self._engine.feed(event)
 
-    async def _feed_after(self, wait: Awaitable[None], event: inputs.Open | inputs.WantContext) -> None:
+    async def _feed_after(
+        self, wait: Awaitable[object], event: inputs.Open | inputs.WantContext | inputs.WantCredit
+    ) -> None:
         await wait
         if cast(Request, event.ticket).link.is_open:
             self._engine.feed(event)
@@ -250,6 +265,8 @@ class Shims:
         if _has(request, Flag.RESUMED):
             row.gauge.resume(self._engine.rules.least_context_bytes(row.gpu))
             self._watches[row.gpu].measure(row, min(request.frame.count, _MAX_CONTEXTS), None)
+            if request.frame.count:
+                self._resumed.add(row)
         # A shim that cannot tell who its caller is does not know the second flag, and so pools nothing.
         pool = Flag.POOL if request.link.pools_everything else Flag.POOL_PYTORCH
         flags = (pool if step.pool else 0) | (Flag.SPILL_PEER if step.spills_to_peers else 0)
@@ -314,5 +331,6 @@ class Shims:
         for link in list(self._links.get(member.key, ())):
             link.close()  # a forked child may hold its other end
         for row in member.rows.values():
+            self._resumed.discard(row)
             self._slabs[row.gpu].row_ended(row)
             self._watches[row.gpu].row_ended(row)

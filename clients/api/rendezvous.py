@@ -1,18 +1,18 @@
 """Finds the broker's folder, connects to its sockets, and starts the user's own broker."""
 
 import contextlib
+import functools
 import os
 import socket
 import stat
 import sys
 import time
 
-from gpuquota import sockets, ulimits
+from gpuquota import annexes, sockets, ulimits
 from gpuquota.quota.errors import BrokerUnavailable, Error, NotPermitted
-from gpuquota.quota.folder import SUCCESSOR_NAME, choose_folder
+from gpuquota.quota.folder import SHIM_SOCKET_NAME, SUCCESSOR_NAME, choose_folder
 from gpuquota.quota.text import printable
 
-_SHIM_SOCKET_NAME = "shim.sock"  # as in `wire`, which would cost `status` the import of ctypes
 _START_SECONDS = 60
 _MAX_STARTS = 20
 
@@ -50,6 +50,8 @@ class Rendezvous:
         self.path = os.path.abspath(folder.path)
         self.kind = folder.kind
         self.is_named = bool(environ.get("GPUQUOTA_DIR"))
+        self.needed_cards: list[str] = []  # a broker that lacks any of them will not do
+        self._served = self.path  # or the annex in which the broker was last found
 
     def connect(self, *, start: bool, timeout: float) -> socket.socket:
         """A connection to the broker's SEQPACKET socket. With `start`, to a new broker if need be."""
@@ -70,29 +72,48 @@ class Rendezvous:
         except OSError:
             return self.kind == "own"
 
+    def others(self) -> list[str]:
+        """The annexes that have a broker, but for the one that was found for this process."""
+        return sorted(annexes.served(self.path).keys() - {self._served})
+
     def address(self, name: str) -> contextlib.AbstractContextManager[str]:
-        return sockets.address(self.path, name)
+        return sockets.address(self._served, name)
 
     def silence(self, seconds: float) -> Silence:
         return Silence(
-            f"the broker in {printable(self.path)} did not answer within {seconds:g}s. "
+            f"the broker in {printable(self._served)} did not answer within {seconds:g}s. "
             "See whether its process is stopped or hung, and restart it"
         )
 
     def loss(self) -> BrokerLost:
-        return BrokerLost(f"the broker in {printable(self.path)} has gone away. {self._cure()}")
+        return BrokerLost(f"the broker in {printable(self._served)} has gone away. {self._cure()}")
 
     def _connect(self, timeout: float) -> socket.socket:
         self._check_owner()
+        has_annexes = annexes.any_in(self.path) and self.is_own()
+        annex = annexes.find(self.path, self._cards) if has_annexes and self._cards else None
+        folder = annex or self.path
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             connection.settimeout(timeout)
-            with self.address(_SHIM_SOCKET_NAME) as address:
+            with sockets.address(folder, SHIM_SOCKET_NAME) as address:
                 connection.connect(address)
         except OSError as error:
             connection.close()
             raise self._explain(error) from None
+        # Only now, since a broker names its cards before it listens.
+        if annexes.lacks(folder, self.needed_cards) and self.is_own():
+            connection.close()
+            raise BrokerLost(f"the broker in {printable(folder)} cannot open this job's GPUs")
+        self._served = folder
         return connection
+
+    @functools.cached_property
+    def _cards(self) -> list[str]:
+        """All that this process can open, or none if its driver does not say."""
+        from gpuquota.clients.api import numbering
+
+        return self.needed_cards or numbering.survey()[0] or []
 
     def _explain(self, error: OSError) -> Error:
         shown = printable(self.path)
@@ -141,9 +162,11 @@ class Rendezvous:
             environ.pop("GPUQUOTA_DIR", None)  # so that the broker makes and checks the folder
         else:
             environ["GPUQUOTA_DIR"] = self.path
+        has_choice = annexes.any_in(self.path) or annexes.lacks(self.path, self.needed_cards)
+        cards = [",".join(self._cards)] if has_choice and self._cards else []
         try:
             done = subprocess.run(
-                [sys.executable, "-P", "-m", "gpuquota.broker", "--detach"],
+                [sys.executable, "-P", "-m", "gpuquota.broker", "--detach", *cards],
                 env=environ,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

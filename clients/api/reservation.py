@@ -45,6 +45,7 @@ class Reservation:
     ) -> None:
         self._control = control
         self._request = request
+        control.rendezvous.needed_cards = request.cards or []
         self.wait_seconds = request.wait_seconds
         self._pid = os.getpid()
         self._channel: Channel | None = None

@@ -26,6 +26,7 @@ def test_run_is_given_only_what_its_caller_can_open(world):
     ("fields", "expected"),
     [
         ({"gpus": 2, "cards": [B]}, "of the broker's 3 this process can open 1"),
+        ({"cards": ["GPU-new"], "visible": "GPU-new"}, "none of the GPUs that this process can open"),
         ({"devices": ["0"], "cards": [B]}, "cannot open GPU 0"),
         ({"devices": ["0"], "visible": B}, "which leaves GPU 1"),
     ],

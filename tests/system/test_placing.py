@@ -65,6 +65,14 @@ def test_config_places_a_program_in_any_language_before_any_broker_runs(box, tab
     assert (done.stdout, done.stderr) == ("1 2", "")
 
 
+def test_default_that_is_set_after_a_broker_was_killed_places_the_next_job(box):
+    broker = box.serve()
+    broker.kill()
+    broker.wait()
+    box.configure("[defaults]\ngpus = 1")
+    assert len(seen(box, box.puppet(limit="1GiB", context=False))) == 1
+
+
 def test_workers_share_the_cards_whether_they_start_before_or_after(box):
     fill(box, 0)
     root = box.puppet(limit="10GiB", name="tree", gpus=2, context=False)

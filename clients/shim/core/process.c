@@ -16,6 +16,7 @@
 #include "loader/proof.h"
 
 DRIVER_FUNCTION(cuDeviceGetCount);
+DRIVER_FUNCTION_AS(cuDeviceGetUuid, CUuuid *, CUdevice);
 
 static pthread_mutex_t joining = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool joined;
@@ -51,6 +52,20 @@ static void forget_parent(void) {
     errno = saved_errno;
 }
 
+static void list_gpus(int count, char uuids[CARD_LIST_BYTES]) {
+    char *end = uuids;
+    *end = '\0';
+    for (CUdevice device = 0; device < count && device < (int)WIRE_MAX_GPUS; device++) {
+        CUuuid uuid;
+        if (REAL(cuDeviceGetUuid)(&uuid, device) != CUDA_SUCCESS)
+            continue;
+        if (end != uuids)
+            *end++ = ',';
+        uuid_spell((const uint8_t *)uuid.bytes, end);
+        end += UUID_TEXT_BYTES - 1;
+    }
+}
+
 static CUresult join(int count) {
     static const struct link_handlers handlers = {.resume = gpus_resume, .demand = demand_arrived};
     static bool has_handlers;
@@ -62,7 +77,9 @@ static CUresult join(int count) {
         atexit(chores_stop); /* later than the driver's own handlers, so that it runs before them */
         has_handlers = true;
     }
-    if (!link_join(&handlers, count))
+    char uuids[CARD_LIST_BYTES];
+    list_gpus(count, uuids);
+    if (!link_join(&handlers, count, uuids))
         return CUDA_ERROR_NOT_PERMITTED;
     gpus_start(count);
     joined = true;

@@ -51,6 +51,7 @@ static void choose_path(struct folder *folder, const char *named) {
 
 void folder_choose(struct folder *folder, char *const *settings) {
     choose_path(folder, settings_find(settings, "DIR"));
+    strcpy(folder->main, folder->path);
     const char *python = settings_find(settings, "PYTHON");
     free(folder->python);
     folder->python = python && *python ? strdup(python) : NULL;
@@ -116,6 +117,15 @@ static int connect_in(const char *path, int fd) {
     if (handle >= 0)
         close(handle);
     return error;
+}
+
+/* The wrong type is refused in one way by a live socket, and in another by a dead one's file. */
+bool folder_has_listener(const struct folder *folder) {
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool listens = fd >= 0 && connect_in(folder->path, fd) == EPROTOTYPE;
+    if (fd >= 0)
+        close(fd);
+    return listens;
 }
 
 #define EXPLAIN(reach, ...) (snprintf(problem, PROBLEM_BYTES, __VA_ARGS__), reach)

@@ -3,11 +3,17 @@
 #include <limits.h>
 #include <stdbool.h>
 
-enum { PROBLEM_BYTES = 2048 };
+#include "link/uuid.h"
+#include "wire.h"
+
+enum { PROBLEM_BYTES = 2048, CARD_LIST_BYTES = WIRE_MAX_GPUS * UUID_TEXT_BYTES };
 
 struct folder {
     enum { FOLDER_OWN, FOLDER_NAMED, FOLDER_SYSTEM } kind;
-    char path[PATH_MAX]; /* absolute, as the program may change its working folder */
+    char main[PATH_MAX]; /* absolute, as the program may change its working folder */
+    char path[PATH_MAX]; /* the same, or its annex */
+    char cards[CARD_LIST_BYTES]; /* some that the process can open, or after a survey all */
+    bool is_surveyed;
     /* For starting a broker later, on a thread that must not read the program's environment. */
     char **environment;
     char *python;
@@ -25,6 +31,9 @@ void folder_choose(struct folder *folder, char *const *settings);
 
 /* Gives a connected socket, or else a message for the user in `problem`. */
 enum reach folder_connect(const struct folder *folder, int *socket, char problem[PROBLEM_BYTES]);
+
+/* Whether a broker listens there. It makes no connection and takes no lock. */
+bool folder_has_listener(const struct folder *folder);
 
 /* Whether this user may start a broker there. */
 bool folder_is_own(const struct folder *folder);

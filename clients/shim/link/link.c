@@ -9,6 +9,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "link/annex.h"
 #include "link/clock.h"
 #include "link/interrupt.h"
 #include "link/log.h"
@@ -364,11 +365,12 @@ static bool open_first_session(struct session *session) {
     return reach == REACHED;
 }
 
-bool link_join(const struct link_handlers *given, int gpu_count) {
+bool link_join(const struct link_handlers *given, int gpu_count, const char *uuids) {
     char count[16];
     snprintf(count, sizeof count, "%d", gpu_count);
     handlers = given;
     membership_start(&membership, 0);
+    annex_expect(&membership.folder, uuids);
     hello_add(&membership.hello, "gpus", count);
     if (settings_ranked(environ))
         hello_add(&membership.hello, "ranked", "1");

@@ -13,8 +13,9 @@ struct link_handlers {
     void (*demand)(const struct wire_frame *frame);
 };
 
-/* Joins the job, or tells the user why not. One thread at a time, until it has succeeded. */
-bool link_join(const struct link_handlers *handlers, int gpu_count);
+/* Joins the job, or tells the user why not. One thread at a time, until it has succeeded.
+ * `uuids` are those of the process's GPUs, with commas between. */
+bool link_join(const struct link_handlers *handlers, int gpu_count, const char *uuids);
 
 /* The credit page of the latest session. */
 struct wire_page *link_page(void);

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "link/annex.h"
 #include "link/log.h"
 #include "link/session.h"
 
@@ -62,6 +63,13 @@ static bool connect_to_broker(bool needed) {
     return false;
 }
 
+static void expect_card(const uint8_t uuid[16]) {
+    char text[UUID_TEXT_BYTES];
+    uuid_spell(uuid, text);
+    if (!annex_expect(&membership.folder, text))
+        session_close(&session);
+}
+
 static struct wire_row *ask_for_row(const uint8_t uuid[16]) {
     struct wire_frame request = {.kind = KIND_OPEN, .id = 1};
     struct message reply;
@@ -88,6 +96,8 @@ static struct sighting *look(const uint8_t uuid[16]) {
     for (unsigned index = 0; index < sighting_count; index++)
         if (memcmp(sightings[index].uuid, uuid, 16) == 0)
             known = &sightings[index];
+    if (!known)
+        expect_card(uuid);
     if (!connect_to_broker(!known) || (known && known->page == session.page))
         return known;
     struct wire_row *row = ask_for_row(uuid);

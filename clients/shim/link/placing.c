@@ -1,16 +1,15 @@
 #include "link/placing.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "link/annex.h"
 #include "link/clock.h"
 #include "link/interrupt.h"
 #include "link/log.h"
@@ -52,23 +51,14 @@ static bool folder_has(const char *name) {
     return access(path, F_OK) == 0;
 }
 
-static bool broker_has_died(void) {
-    char path[sizeof membership.folder.path + 32];
-    snprintf(path, sizeof path, "%s/broker.lock", membership.folder.path);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return false;
-    bool is_free = flock(fd, LOCK_SH | LOCK_NB) == 0;
-    flock(fd, LOCK_UN);
-    close(fd);
-    return is_free;
-}
-
 /* Only a broker reads the config. If it cannot start, joining the job will say why. */
 static bool config_may_place(void) {
     char problem[PROBLEM_BYTES];
-    if (folder_is_own(&membership.folder) && (!folder_has(WIRE_SOCKET_NAME) || broker_has_died()))
-        folder_start_broker(&membership.folder, problem);
+    struct session session;
+    const struct folder *folder = &membership.folder;
+    bool must_look = folder_is_own(folder) && (!folder_has_listener(folder) || annex_exists(folder));
+    if (must_look && session_open(&session, &membership, true, problem) == REACHED)
+        session_close(&session);
     return folder_has(WIRE_PLACING_NAME);
 }
 
@@ -94,7 +84,11 @@ static void add_list(const char *key, const char *value) {
 static void add_survey(void) {
     struct hello *hello = &membership.hello;
     hello_add(hello, "surveyed", "1");
-    hello->length += survey_run(NULL, hello->text + hello->length, sizeof hello->text - hello->length);
+    char *found = hello->text + hello->length;
+    size_t length = survey_run(NULL, found, sizeof hello->text - hello->length);
+    hello->length += length;
+    if (length && strncmp(found, SURVEY_CARDS, strlen(SURVEY_CARDS)) == 0)
+        annex_expect(&membership.folder, found + strlen(SURVEY_CARDS));
 }
 
 struct wait {

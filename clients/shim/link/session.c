@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "link/annex.h"
 #include "link/clock.h"
 #include "link/log.h"
 
@@ -106,7 +107,7 @@ static enum reach greet(struct session *session, struct membership *membership, 
 
 static enum reach try_open(struct session *session, struct membership *membership, char *problem) {
     *session = (struct session){.fd = -1};
-    enum reach reach = folder_connect(&membership->folder, &session->fd, problem);
+    enum reach reach = annex_connect(&membership->folder, &session->fd, problem);
     struct stat found;
     if (reach != REACHED)
         return reach;

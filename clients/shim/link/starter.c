@@ -16,7 +16,8 @@ enum { START_PATIENCE_MS = 90000, LOOK_MS = 100 };
 
 /* Returns 0 or an errno value. */
 static int spawn(const struct folder *folder, int stderr_fd, pid_t *pid) {
-    char *const command[] = {folder->python, "-P", "-m", "gpuquota.broker", "--detach", NULL};
+    char *cards = folder->is_surveyed && *folder->cards ? (char *)folder->cards : NULL;
+    char *const command[] = {folder->python, "-P", "-m", "gpuquota.broker", "--detach", cards, NULL};
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
     sigset_t none;

@@ -20,8 +20,8 @@ static bool leaves_it_uncapped(const char *entry) {
 }
 
 /* Returns 0 or an errno value. */
-static int spawn(char *const *command, int stdout_fd, pid_t *pid) {
-    char **environment = environment_copy(environ, leaves_it_uncapped);
+static int spawn(char *const *command, char *const *variables, int stdout_fd, pid_t *pid) {
+    char **environment = environment_copy(variables, leaves_it_uncapped);
     if (!environment)
         return ENOMEM;
     posix_spawn_file_actions_t files;
@@ -53,10 +53,10 @@ static size_t read_lines(int fd, char *text, size_t capacity) {
     return length;
 }
 
-size_t survey_run(const char *argument, char *text, size_t capacity) {
+static size_t run(const char *argument, char *const *variables, char *text, size_t capacity) {
     Dl_info shim;
     char path[PATH_MAX];
-    const char *slash = dladdr((void *)survey_run, &shim) ? strrchr(shim.dli_fname, '/') : NULL;
+    const char *slash = dladdr((void *)run, &shim) ? strrchr(shim.dli_fname, '/') : NULL;
     if (!slash)
         return 0;
     snprintf(path, sizeof path, "%.*s/gpuquota-cards", (int)(slash - shim.dli_fname), shim.dli_fname);
@@ -65,7 +65,7 @@ size_t survey_run(const char *argument, char *text, size_t capacity) {
     size_t length = 0;
     int error = pipe2(ends, O_CLOEXEC) == 0 ? 0 : errno;
     if (!error) {
-        error = spawn((char *[]){path, (char *)argument, NULL}, ends[1], &pid);
+        error = spawn((char *[]){path, (char *)argument, NULL}, variables, ends[1], &pid);
         close(ends[1]);
         length = error ? 0 : read_lines(ends[0], text, capacity);
         close(ends[0]);
@@ -76,4 +76,15 @@ size_t survey_run(const char *argument, char *text, size_t capacity) {
     if (error)
         log_once("%s cannot be run (%m), so GPU numbers are read as those of: gpuquota status", path);
     return length;
+}
+
+size_t survey_run(const char *argument, char *text, size_t capacity) {
+    return run(argument, environ, text, capacity);
+}
+
+bool survey_cards(char *const *environment, char *text, size_t capacity) {
+    if (!run(NULL, environment, text, capacity) || strncmp(text, SURVEY_CARDS, strlen(SURVEY_CARDS)) != 0)
+        return false;
+    memmove(text, text + strlen(SURVEY_CARDS), strlen(text) - strlen(SURVEY_CARDS) + 1);
+    return true;
 }

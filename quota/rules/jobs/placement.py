@@ -17,6 +17,7 @@ def candidates(ledger: Ledger, request: Reserve, default_count: int | None) -> t
     """The cards to choose from, in the order in which the job would see them, and how many it wants."""
     if not ledger.cards:
         raise DeviceFull("this machine has no GPU that the broker can see. Check it with nvidia-smi")
+    require_any(ledger, request.cards)
     cards = visible(ledger, request.visible, request.cards)
     where = limited_by(ledger, request.visible, cards)
     count = min(default_count or 1, len(cards) or 1)
@@ -26,6 +27,14 @@ def candidates(ledger: Ledger, request: Reserve, default_count: int | None) -> t
     count = count if request.gpus is None else request.gpus
     require(count, cards, where)
     return cards, count
+
+
+def require_any(ledger: Ledger, openable: Sequence[str] | None) -> None:
+    if openable and any(openable) and not visible(ledger, None, openable):
+        raise DeviceFull(
+            "the broker has none of the GPUs that this process can open. Restart it where nvidia-smi lists "
+            "them, outside any container or batch job that hides them"
+        )
 
 
 def limited_by(ledger: Ledger, variable: str | None, shown: list[Card]) -> str:
