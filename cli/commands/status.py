@@ -5,6 +5,7 @@ not yours, so that no job of yours could start one.
 """
 
 import argparse
+import shlex
 import sys
 
 from gpuquota.cli.output import print_json, say
@@ -13,6 +14,7 @@ from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous
 from gpuquota.quota import messages
 from gpuquota.quota.errors import BrokerUnavailable, NotPermitted
+from gpuquota.quota.text import printable
 
 EXAMPLES = """\
   gpuquota status
@@ -35,6 +37,17 @@ def main(options: argparse.Namespace) -> int:
 
         return show_cluster(options.ray, options.json)
     rendezvous = Rendezvous()
+    try:
+        return _show(rendezvous, options)
+    finally:
+        for folder in rendezvous.others():
+            say(
+                "your jobs on other GPUs have a broker of their own. See them with: "
+                f"GPUQUOTA_DIR={printable(shlex.quote(folder))} gpuquota status"
+            )
+
+
+def _show(rendezvous: Rendezvous, options: argparse.Namespace) -> int:
     try:
         control = Control(rendezvous, start=False, timeout=_TIMEOUT_SECONDS)
         with control.open() as channel:
