@@ -60,9 +60,13 @@ def guide(choices: Choices) -> Guide:
     )
     podman = "podman run --device nvidia.com/gpu=all --security-opt label=disable"
     steps.say("With Podman:", command(podman, flags + settings))
-    # Apptainer splits the value of --env at commas.
-    listed = [f"--env {shlex.quote(_fields(f'{key}={value}'))}" for key, value in variables.items()]
-    steps.say("With Apptainer:", command("apptainer exec --nv", flags + listed, "IMAGE.sif"))
+    # Apptainer passes on its caller's variables. It splits the value of --env at commas, and evaluates it.
+    own = variables | {"GPUQUOTA_REQUEST": "", "GPUQUOTA_SCOPE": ""}
+    listed = [f"--env {shlex.quote(_fields(f'{key}={value}'))}" for key, value in own.items()]
+    steps.say(
+        "With Apptainer. Under `gpuquota run` or the login script it needs none of these flags:",
+        command("apptainer exec --nv --no-eval", flags + listed, "IMAGE.sif"),
+    )
 
     steps.files["compose.yaml"] = _compose(mounts, variables | {"GPUQUOTA_JOB": f"compose-{name}"[:128]})
     steps.say(

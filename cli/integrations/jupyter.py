@@ -6,6 +6,7 @@ import os
 import sys
 
 from gpuquota.cli.integrations.guide import EXAMPLE_LIMIT, Choices, Guide, audit_module, one_line, python
+from gpuquota.quota.folder import SYSTEM_FOLDER
 
 # A cell that waits for room cannot be interrupted, so it does not wait for ever.
 _WAIT = "1m"
@@ -19,6 +20,7 @@ def guide(choices: Choices) -> Guide:
 
     # With no token and no name, a kernel joins no job that the server may be in.
     variables = {"GPUQUOTA_LIMIT": limit, "GPUQUOTA_WAIT": _WAIT, "GPUQUOTA_JOB": ""}
+    variables |= {"GPUQUOTA_REQUEST": "", "GPUQUOTA_SCOPE": ""}  # these go with the server's limit
     variables["GPUQUOTA_NAME"] = (choices.name or "").replace("$", "$$")
     kernel = {
         "display_name": f"Python 3 ({limit} of GPU memory)",
@@ -36,14 +38,30 @@ def guide(choices: Choices) -> Guide:
     steps.write(f"{folder}/kernel.json", json.dumps(kernel, indent=2) + "\n")
     steps.say("In a cell (other kernels need `%load_ext gpuquota` first):", "%gpuquota\n%gpuquota 12GiB")
 
-    everyone = {"LD_AUDIT": audit_module(), "GPUQUOTA_LIMIT": limit, "GPUQUOTA_SCOPE": "process"}
-    entries = "".join(
-        f"    {key!r}: {value!r},\n" for key, value in (everyone | {"GPUQUOTA_WAIT": _WAIT}).items()
-    )
-    steps.files["jupyterhub_config.py"] = f"c.Spawner.environment.update({{\n{entries}}})\n"
+    steps.files["jupyterhub_config.py"] = _hub_config(limit)
     steps.say(
-        """For JupyterHub, with the system broker, add this to jupyterhub_config.py. It gives the limit to
-        each kernel, in any language or environment, and to each program started in a terminal:""",
+        """For JupyterHub, with the system broker, add this at the end of jupyterhub_config.py. It gives the
+        limit to each kernel, in any language or environment, and to each program started in a terminal:""",
         steps.files["jupyterhub_config.py"],
     )
     return steps
+
+
+def _hub_config(limit: str) -> str:
+    variables = {
+        "LD_AUDIT": audit_module(),
+        "GPUQUOTA_LIMIT": limit,
+        "GPUQUOTA_JOB_LIMIT": limit,  # by which Slurm's prolog knows that the user did not choose it
+        "GPUQUOTA_SCOPE": "process",
+        "GPUQUOTA_WAIT": _WAIT,
+    }
+    libraries = os.path.dirname(audit_module()).replace("{", "{{").replace("}", "}}")  # a template to it
+    return (
+        f"c.Spawner.environment.update({_literal(variables)})\n"
+        "# DockerSpawner hands those variables to a container, which needs these folders too.\n"
+        f"c.DockerSpawner.read_only_volumes.update({_literal({f: f for f in (libraries, SYSTEM_FOLDER)})})\n"
+    )
+
+
+def _literal(entries: dict[str, str]) -> str:
+    return "{\n" + "".join(f"    {key!r}: {value!r},\n" for key, value in entries.items()) + "}"

@@ -40,7 +40,8 @@ target_link_options(audit PRIVATE -nostdlib -fno-sanitize=all "LINKER:--no-undef
 # together, apart from the large buffers.
 target_compile_options(audit PRIVATE -fdata-sections)
 target_link_options(audit PRIVATE "LINKER:--sort-section=alignment,-z,noseparate-code,-z,norelro")
-install(FILES "${GPUQUOTA_LOADER}/audit/valgrind.supp" DESTINATION gpuquota/lib)
+install(FILES "${GPUQUOTA_LOADER}/audit/valgrind.supp" "${GPUQUOTA_LOADER}/audit/apptainer.sh"
+  DESTINATION gpuquota/lib)
 
 add_library(refusal SHARED "${GPUQUOTA_LOADER}/refusal/refusal.c" ${GPUQUOTA_ATTACH_SOURCES})
 gpuquota_library(refusal refusal libcuda.so.1)

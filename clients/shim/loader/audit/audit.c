@@ -84,7 +84,9 @@ __attribute__((constructor)) static void begin(int count, char **arguments, char
     const char *option = valgrind_missing_option(arguments);
     if (option)
         restart_with_option(option);
+    bool may_mount = true;
     for (; *environment; environment++) {
+        may_mount &= !same(*environment, "GPUQUOTA_APPTAINER=0");
         if (!after(*environment, "LD_"))
             continue;
         /* Tools copy the libraries that ldd lists, and ldd runs none of their code. */
@@ -93,6 +95,9 @@ __attribute__((constructor)) static void begin(int count, char **arguments, char
         if (after(*environment, "LD_AUDIT="))
             read_modules(after(*environment, "LD_AUDIT="));
     }
+    const char *program = base_name(restart_started_path());
+    if (may_mount && !stopped && *own_folder && (same(program, "apptainer") || same(program, "singularity")))
+        restart_through(own_file("apptainer.sh"));
 }
 
 /* The linker expands $ORIGIN in a path that was given to dlopen only after it has asked here. */

@@ -85,20 +85,30 @@ static void execute_linker(char *const *variables) {
     execute(bare_own_program(path), words, variables);
 }
 
+static bool begins_with(const char *path, const char *magic) {
+    char start[SELFMAG + 1] = "";
+    long file = bare_open(path);
+    bare_pread(file, start, SELFMAG, 0);
+    bare_close(file);
+    return after(start, magic);
+}
+
+/* The kernel puts a script's interpreter in front of it, and will again. 0 if `started` is no script. */
+static size_t script_place(const char *started) {
+    bool is_script = begins_with(started, "#!");
+    for (size_t i = 1; is_script && i <= MAX_INTERPRETER_WORDS && arguments[i]; i++)
+        if (same(arguments[i], started))
+            return i;
+    return 0;
+}
+
 /* By the path that it was started by, which gives a process its name in ps. */
 static void execute_program(char *const *variables) {
     static char path[PATH_MAX];
     const char *started = (const char *)auxiliary_value(AT_EXECFN);
-    char magic[SELFMAG + 1] = "";
-    long file = bare_open(started);
-    bare_pread(file, magic, SELFMAG, 0);
-    bare_close(file);
-    if (same(magic, ELFMAG))
-        execute(started, arguments, variables);
-    /* The kernel puts a script's interpreter in front of it, and will again. */
-    for (size_t i = 1; after(magic, "#!") && i <= MAX_INTERPRETER_WORDS && arguments[i]; i++)
-        if (same(arguments[i], started))
-            execute(started, &arguments[i], variables);
+    size_t first = script_place(started);
+    if (first || begins_with(started, ELFMAG))
+        execute(started, &arguments[first], variables);
     execute(bare_own_program(path), arguments, variables);
     execute("/proc/self/exe", arguments, variables); /* a file that has no path any more */
 }
@@ -147,4 +157,29 @@ void restart_with_option(const char *option) {
     words[1] = (char *)option;
     if (auxiliary_value(AT_BASE) && !valgrind_is_running())
         execute(bare_own_program(path), words, environment);
+}
+
+const char *restart_started_path(void) {
+    const char *started = (const char *)auxiliary_value(AT_EXECFN);
+    return started && auxiliary_value(AT_BASE) ? started : "";
+}
+
+void restart_through(const char *script) {
+    const char *started = restart_started_path();
+    size_t first = script_place(started), count = 0;
+    long file = bare_open(script);
+    if (file < 0)
+        return;
+    bare_close(file);
+    while (arguments[first + count])
+        count++;
+    char *words[count + 3];
+    words[0] = "sh";
+    words[1] = (char *)script;
+    for (size_t i = 0; i <= count; i++)
+        words[i + 2] = arguments[first + i];
+    words[2] = (char *)started;
+    /* The shell would look on PATH for a bare name. */
+    if (count && base_name(started) != started && !valgrind_is_running())
+        execute("/bin/sh", words, environment);
 }

@@ -15,3 +15,9 @@ void restart_if_short(size_t needed_bytes);
 
 /* Executes the program again, with `option` as its first. Returns only if it cannot. */
 void restart_with_option(const char *option);
+
+/* The path that the program, or the script that it runs, was started by. */
+const char *restart_started_path(void);
+
+/* Has a shell run `script` with that path and the arguments. Returns only if it cannot. */
+void restart_through(const char *script);
