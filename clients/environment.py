@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, MutableMapping
 
 AUDIT_MODULE = "libgpuquota-audit.so"
+RAY_TASK = "GPUQUOTA_RAY_TASK"  # `SIZE:NAME`, in a worker for adapters/ray.py
+SLURM_JOB = "GPUQUOTA_JOB_SLURM"  # the Slurm job in which this job began
+
+# A job's size, shape and cards. Its other options are tastes, which suit the jobs that it starts as well.
+_TERMS = tuple(f"GPUQUOTA_{key}" for key in ("LIMIT", "REQUEST", "JOB_REQUEST", "SCOPE", "GPUS", "JOB_GPUS"))
 
 
 def job_environment(
@@ -37,10 +42,29 @@ def job_environment(
 
 def without_job(environ: Mapping[str, str]) -> dict[str, str]:
     """A copy of `environ` under which nothing is capped. The choice of broker stays."""
-    dropped = {*_variables().values(), *IDENTITY.values()}
+    dropped = {*_variables().values(), *IDENTITY.values(), SLURM_JOB}
     result = {key: value for key, value in environ.items() if key not in dropped}
     _put(result, "LD_AUDIT", ":".join(_other_audit_modules(environ)))
     return result
+
+
+def drop_identity(environ: MutableMapping[str, str]) -> None:
+    """For work that a job has handed to a scheduler, and that is no part of it."""
+    for key in (*IDENTITY.values(), SLURM_JOB):
+        environ.pop(key, None)
+
+
+def drop_terms(environ: MutableMapping[str, str]) -> None:
+    """For work that gets its limit and its cards from a scheduler."""
+    for key in _TERMS:
+        environ.pop(key, None)
+
+
+def replace_own(wanted: Mapping[str, str]) -> None:
+    """Makes `wanted` this process's whole environment."""
+    for key in os.environ.keys() - wanted.keys():
+        del os.environ[key]
+    os.environ.update(wanted)
 
 
 def start_job(environ: MutableMapping[str, str], token: str, name: str, pid: int) -> None:
@@ -49,6 +73,7 @@ def start_job(environ: MutableMapping[str, str], token: str, name: str, pid: int
     environ["GPUQUOTA_JOB_PID"] = str(pid)
     _put(environ, "GPUQUOTA_JOB_NAME", name)
     _put(environ, "GPUQUOTA_JOB_LIMIT", environ.get("GPUQUOTA_LIMIT"))
+    _put(environ, SLURM_JOB, environ.get("SLURM_JOB_ID"))
     _put(environ, "GPUQUOTA_PYTHON", sys.executable)
     if (folder := environ.get("GPUQUOTA_DIR")) and os.path.isdir(folder) and not os.path.isabs(folder):
         environ["GPUQUOTA_DIR"] = os.path.abspath(folder)  # the job may change its working folder

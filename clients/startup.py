@@ -59,9 +59,7 @@ def limit(size: str | int, request: str | int | None = None, **settings: object)
         )
     loading.load_shims()
     os.register_at_fork(after_in_child=_mark_fork)
-    for key in os.environ.keys() - changed.keys():
-        del os.environ[key]
-    os.environ.update(changed)
+    environment.replace_own(changed)
 
 
 def _start() -> None:
@@ -71,11 +69,12 @@ def _start() -> None:
 
             stop_audit_module()
         return
+    name = _adopt_ray_task()
     place, is_default = tree.place_of(os.environ), login.is_default(os.environ)
     if place == tree.OWN:
         tree.leave_parent(os.environ)
         token = login.TOKEN_PREFIX * is_default + environment.new_token()
-        environment.start_job(os.environ, token, environment.own_name(), os.getpid())
+        environment.start_job(os.environ, token, name or environment.own_name(), os.getpid())
     elif place == tree.PER_PROCESS:
         os.environ["GPUQUOTA_JOB_NAME"] = environment.own_name()
 
@@ -92,6 +91,17 @@ def _start() -> None:
         from gpuquota.clients.loading import refuse
 
         refuse(str(error))
+
+
+def _adopt_ray_task() -> str:
+    """Gives a worker its task's limit, in place of what the node was started under. Returns the name."""
+    limit, _, name = os.environ.pop(environment.RAY_TASK, "").partition(":")
+    if limit:
+        environment.drop_identity(os.environ)
+        environment.drop_terms(os.environ)
+        os.environ.pop("GPUQUOTA_NAME", None)
+        os.environ.update(GPUQUOTA_LIMIT=limit, RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1")
+    return name
 
 
 def _is_audited() -> bool:

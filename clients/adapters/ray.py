@@ -2,6 +2,7 @@
 
 Each node offers what its broker can promise as a custom resource. The size is also part of the task's
 runtime environment, and Ray reuses a worker only for the same one, so a worker has one limit for life.
+The start-up hook makes a job of it, before any import can start CUDA.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from gpuquota.clients import loading, pressure
+from gpuquota.clients import environment, loading, pressure
 from gpuquota.clients.api.client import Client
 from gpuquota.clients.api.job import Job
 from gpuquota.quota import messages, widening
@@ -42,25 +43,74 @@ def remote(*, gpu_memory: str | int, **options: Any) -> Callable[[Any], Any]:
     A task's worker ends with it, as Ray's GPU tasks do, unless `max_calls` says otherwise.
     """
     size_bytes = parse_bytes(gpu_memory)
-    if options.get("num_gpus"):
-        raise InvalidValue("give gpu_memory in place of num_gpus: gpuquota picks the card")
+    _refuse_num_gpus(options)
     ray = import_ray()
 
     def decorate(target: Any) -> Any:
-        given = dict(options.get("runtime_env") or {})
-        given["env_vars"] = given.get("env_vars", {}) | {
-            "GPUQUOTA_LIMIT": f"{size_bytes}B",
-            "GPUQUOTA_NAME": target.__name__,
-            "GPUQUOTA_JOB": "",  # not the job that the node itself may be in
-            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-        }
-        wanted = options.get("resources", {}) | {RESOURCE: -(-size_bytes // MIB)}
-        merged = options | {"runtime_env": given, "resources": wanted}
+        task = (size_bytes, target.__name__)
+        merged = _with_ours(*task, {"runtime_env": None, "resources": None} | options)
         if inspect.isclass(target):
-            return ray.remote(**merged)(_as_actor(target, size_bytes))
-        return ray.remote(**{"max_calls": 1} | merged)(_as_task(target, size_bytes))
+            handle = ray.remote(**merged)(_as_actor(target, size_bytes))
+        else:
+            handle = ray.remote(**{"max_calls": 1} | merged)(_as_task(target, size_bytes))
+        handle.options = functools.partial(_options, handle, *task)
+        return handle
 
     return decorate
+
+
+def _options(handle: Any, size_bytes: int, name: str, /, **options: Any) -> Any:
+    """Ray's `options` replaces `resources` and `runtime_env` whole."""
+    _refuse_num_gpus(options)
+    return type(handle).options(handle, **_with_ours(size_bytes, name, options))
+
+
+def _with_ours(size_bytes: int, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(options)
+    if "resources" in options:
+        merged["resources"] = (options["resources"] or {}) | {RESOURCE: -(-size_bytes // MIB)}
+    if "runtime_env" in options:
+        merged["runtime_env"] = _marked(options["runtime_env"], f"{size_bytes}B:{name}")
+    return merged
+
+
+def _marked(runtime_env: dict[str, Any] | None, task: str) -> dict[str, Any]:
+    given = dict(runtime_env or {})
+    return given | {"env_vars": (given.get("env_vars") or {}) | {environment.RAY_TASK: task}}
+
+
+def _refuse_num_gpus(options: dict[str, Any]) -> None:
+    if options.get("num_gpus"):
+        raise InvalidValue("give gpu_memory in place of num_gpus: gpuquota picks the card")
+
+
+@functools.cache
+def _keep_limit_from_children() -> None:
+    """What a worker submits inherits its runtime environment, and can only override a variable of that.
+
+    Ray has no hook for it, so this wraps the two methods through which every task and actor is submitted.
+    """
+    ray = import_ray()
+    functions, classes = ray.remote_function.RemoteFunction, ray.actor.ActorClass
+    submit, create = functions._remote, classes._remote
+
+    def is_marked(options: dict[str, Any]) -> bool:
+        return environment.RAY_TASK in ((options.get("runtime_env") or {}).get("env_vars") or {})
+
+    def submit_task(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        if is_marked(options):
+            return submit(self, args, kwargs, **options)
+        for key in ("max_calls", "serialized_runtime_env_info"):  # `options` takes neither, and loses neither
+            options.pop(key, None)
+        options["runtime_env"] = _marked(options.get("runtime_env"), "")
+        return self.options(**options).remote(*args or (), **kwargs or {})
+
+    def create_actor(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        if not is_marked(options):
+            options["runtime_env"] = ray.runtime_env.RuntimeEnv(**_marked(options.get("runtime_env"), ""))
+        return create(self, args, kwargs, **options)
+
+    functions._remote, classes._remote = submit_task, create_actor
 
 
 def status() -> dict[str, messages.Status | Error]:
@@ -134,11 +184,13 @@ def _turn(size_bytes: int) -> Iterator[None]:
 
 def _claim(size_bytes: int) -> None:
     global _job
+    _keep_limit_from_children()
     if _job is not None:
         _regain(_job, size_bytes)
     elif not loading.is_too_late():  # or else an import has begun CUDA, and the variable's job caps it
-        _job = Client().reserve(size_bytes, name=os.environ.get("GPUQUOTA_NAME"))
-        os.environ.update(_job.env)
+        name = os.environ.get("GPUQUOTA_NAME") or os.environ.get("GPUQUOTA_JOB_NAME")
+        _job = Client().reserve(size_bytes, name=name)
+        environment.replace_own(_job.env)
 
 
 def _regain(job: Job, size_bytes: int) -> None:

@@ -27,7 +27,9 @@ def test_ray_places_by_size_and_the_limit_holds_in_reused_workers(box):
         pytest.skip("only root can make a private network")
     greedy.need("ip")
     with Machine([12 * GiB] * 2) as second:
-        nodes = json.dumps([box.machine.env | QUIET, second.env | QUIET])
+        # The first node was started in a job, whose terms are not its tasks'.
+        outer = box.variables(limit="8GiB", request="7GiB", scope="process", gpus=2, name="node")
+        nodes = json.dumps([box.machine.env | QUIET | outer, second.env | QUIET])
         # With no route out, nothing can report usage or look for a cloud. The pid namespace ends the nodes.
         private = [
             "unshare",
@@ -41,3 +43,13 @@ def test_ray_places_by_size_and_the_limit_holds_in_reused_workers(box):
         ]
         done = box.run(*private, sys.executable, Path(__file__).with_name("ray_cluster.py"), nodes, **QUIET)
     assert done.stdout.endswith("all held\n")
+
+
+def test_task_that_the_first_release_pickled_finds_its_functions(box):
+    code = """
+        import puppet_main as cuda
+        from gpuquota.clients.ray import _turn
+        with _turn(2 << 30):
+            cuda.open_context()
+            print(cuda.mem_info()[1], __import__("gpuquota").Client().status().jobs[0].name)"""
+    assert box.python(code, limit=2 * GiB, name="embed", job="", **QUIET).stdout == f"{2 * GiB} embed\n"
