@@ -124,7 +124,7 @@ def _fraction(show: _Show, kind: str, count: int, detail: str, node: str) -> Fra
 
 
 def _find_scontrol() -> str:
-    """For a prolog that names none, as the first release's. The task's PATH is the user's, so it comes last."""
+    """For the first release's prolog, which names none. The task's PATH is the user's, so it comes last."""
     return shutil.which("scontrol", path=_SLURM_FOLDERS) or shutil.which("scontrol") or "scontrol"
 
 

@@ -54,9 +54,7 @@ def _foreseen(cards: list[CardReading]) -> list[GpuStatus]:
     """As the next broker will find them. Nothing if that depends on jobs that the last one left."""
     settings = Settings(choose_folder(os.environ, os.geteuid(), os.path.exists), None)
     try:
-        return (
-            [] if may_hold_jobs(settings.state_folder) else preview.gpus(settings.read_config(), cards)
-        )
+        return [] if may_hold_jobs(settings.state_folder) else preview.gpus(settings.read_config(), cards)
     except ConfigError as error:
         say(f"warning: no broker can start: {error}")
         return []

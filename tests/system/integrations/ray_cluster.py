@@ -73,9 +73,12 @@ def larger(size):
 
 def look():
     """What a plain task finds: its card's size, how many cards it sees, and any limit."""
-    return take(GiB)[1], len(ray.get_gpu_ids()), os.environ.get("CUDA_VISIBLE_DEVICES") in ("0", "1"), [
-        name for name in ("GPUQUOTA_LIMIT", "GPUQUOTA_JOB", "LD_AUDIT") if os.environ.get(name)
-    ]
+    return (
+        take(GiB)[1],
+        len(ray.get_gpu_ids()),
+        os.environ.get("CUDA_VISIBLE_DEVICES") in ("0", "1"),
+        [name for name in ("GPUQUOTA_LIMIT", "GPUQUOTA_JOB", "LD_AUDIT") if os.environ.get(name)],
+    )
 
 
 class Looker:

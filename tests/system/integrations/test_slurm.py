@@ -121,7 +121,9 @@ def test_whole_cards_are_not_bound_by_what_the_job_was_submitted_under(box):
     scontrol.parent.mkdir()
     scontrol.write_text(f'#!/bin/sh\necho "$@" >>{calls}\nexec {shutil.which("scontrol")} "$@"\n')
     scontrol.chmod(0o755)
-    node = Node(box, "shard", 8, '[defaults]\nlimit = "2GiB"\ngpus = 1\n', PATH=f"{scontrol.parent}:/usr/bin:/bin")
+    node = Node(
+        box, "shard", 8, '[defaults]\nlimit = "2GiB"\ngpus = 1\n', PATH=f"{scontrol.parent}:/usr/bin:/bin"
+    )
     one, both = "srun --gres=gpu:1", "srun --gres=gpu:2"
     assert not [name for name in node.output(f"{one} env") if name.startswith(("LD_AUDIT", "GPUQUOTA_JOB"))]
 
