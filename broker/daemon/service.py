@@ -261,7 +261,7 @@ class Broker:
 
     async def _guard_folder(self) -> None:
         """Cleaners of /tmp remove files that are in use."""
-        await in_thread(lambda: placing.advertise(self._folder.path, self._engine.rules.config))
+        await self._advertise()
         missing = await in_thread(self._folder.missing)
         if not missing or self._ending.done():
             return
@@ -303,10 +303,13 @@ class Broker:
             _log.info("reloaded %s", printable(self._settings.config_path))
 
     async def _configured(self) -> None:
-        placing.advertise(self._folder.path, self._engine.rules.config)
+        await self._advertise()
         for warning in self._engine.rules.config.warnings:
             _log.warning("%s", warning)
         await self._driver_limits.configured()
+
+    async def _advertise(self) -> None:
+        await in_thread(lambda: placing.advertise(self._folder.path, self._engine.rules.config))
 
     async def _look_for_rivals(self) -> None:
         await self._rivals.look_if_due()

@@ -97,5 +97,6 @@ def test_host_keeps_room_on_a_card_that_is_its_memory_and_takes_no_spill(make_wo
     status = world.status()
     assert (status.gpus[0].available_bytes, status.host_budget_bytes) == (15 * GiB, 0)
     assert status.gpus[0].used_bytes is None and len(status.gpus[0].notes) == 2
+    assert status.gpus[0].self_test_detail == "the card's memory is the host's"
     world.configure('headroom = "2GiB"\n[spill]\nhost = "1GiB"')
     assert (world.available(), world.status().host_budget_bytes) == (14 * GiB, GiB)

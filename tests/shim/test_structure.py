@@ -15,8 +15,8 @@ pytestmark = pytest.mark.cardless
 
 ROOT = Path(__file__).parents[2]
 SHIM = ROOT / "clients" / "shim"
-# nvml/ is another library, and needs a header that only the build has.
-CUDA_SHIM = [path for path in SHIM.glob("*/*.c") if path.parent.name != "nvml"]
+# nvml/ is another library and cards/ a program. Both need a header that only the build has.
+CUDA_SHIM = [path for path in SHIM.glob("*/*.c") if path.parent.name not in ("nvml", "cards")]
 AUDIT_MODULE = list(SHIM.glob("loader/audit/*.c"))
 
 

@@ -132,9 +132,8 @@ def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
     )
     available_bytes = card.available_bytes + unspent.total() - (reserved_bytes - card.reserved_bytes)
     is_offered = not (card.problem or room.is_taken(card))
-    has_pools = not (
-        card.self_test == "failed" or kinds.why_no_pools(card.traits) or kinds.MPS in card.traits
-    )
+    why_untested = kinds.why_no_pools(card.traits)
+    has_pools = not (card.self_test == "failed" or why_untested or kinds.MPS in card.traits)
     return say.GpuStatus(
         index=card.index,
         uuid=card.uuid,
@@ -150,7 +149,7 @@ def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
         reserved_bytes=reserved_bytes,
         context_bytes=card.context_bytes,
         self_test=card.self_test,
-        self_test_detail=card.self_test_detail,
+        self_test_detail=card.self_test_detail or (why_untested if card.self_test == "untested" else None),
         problem=card.problem,
         shared_bytes=card.shared_bytes,
         spilled_bytes=sum(share.claim_bytes for share in card.shares if share.is_guest),

@@ -19,7 +19,7 @@ TENSORS = 256 * MiB
 NEIGHBOUR = GiB
 # All that a card's unmanaged processes and its holder can take, so that they break no guarantee.
 HEADROOM = (CONTEXT + NEIGHBOUR) + 2 * (CONTEXT + TENSORS) + CONTEXT
-PATIENCE_SECONDS = int(__import__("os").environ.get("SOAK_P", 120))
+PATIENCE_SECONDS = 120
 
 _numbers = itertools.count()
 
