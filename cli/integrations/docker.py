@@ -36,7 +36,6 @@ def guide(choices: Choices) -> Guide:
         "GPUQUOTA_DIR": SYSTEM_FOLDER,
         "GPUQUOTA_LIMIT": limit,
         "GPUQUOTA_JOB_LIMIT": limit,
-        "GPUQUOTA_NAME": name,
     }
 
     def command(start: str, flags: list[str], image: str = "IMAGE") -> str:
@@ -46,7 +45,8 @@ def guide(choices: Choices) -> Guide:
         _fields("type=bind", f"source={source}", f"target={to}", "readonly") for source, to in mounts.items()
     ]
     flags = [f"--mount {shlex.quote(bind)}" for bind in binds]
-    settings = [f"--env {shlex.quote(f'{key}={value}')}" for key, value in variables.items()]
+    flags += [f"--env {shlex.quote(f'{key}={value}')}" for key, value in variables.items()]
+    named = [*flags, f"--env {shlex.quote(f'GPUQUOTA_NAME={name}')}"]
 
     steps = Guide()
     if folder.kind != "system":
@@ -56,19 +56,20 @@ def guide(choices: Choices) -> Guide:
     steps.say(
         """All the processes of a container share one limit. The image needs glibc 2.28 or later, and no
         gpuquota or Python. With Docker, --user makes the job yours and not root's:""",
-        command('docker run --gpus all --user "$(id -u):$(id -g)"', flags + settings),
+        command('docker run --gpus all --user "$(id -u):$(id -g)"', named),
     )
     podman = "podman run --device nvidia.com/gpu=all --security-opt label=disable"
-    steps.say("With Podman:", command(podman, flags + settings))
-    # Apptainer passes on its caller's variables. It splits the value of --env at commas, and evaluates it.
-    own = variables | {"GPUQUOTA_REQUEST": "", "GPUQUOTA_SCOPE": ""}
-    listed = [f"--env {shlex.quote(_fields(f'{key}={value}'))}" for key, value in own.items()]
+    steps.say("With Podman:", command(podman, named))
+    # Apptainer passes on its caller's variables, so two are cleared. They go in one flag with the name,
+    # because it reads the value of --env as CSV only if that has several equals signs.
+    listed = _fields(f"GPUQUOTA_NAME={name}", "GPUQUOTA_REQUEST=", "GPUQUOTA_SCOPE=")
     steps.say(
         "With Apptainer. Under `gpuquota run` or the login script it needs none of these flags:",
-        command("apptainer exec --nv --no-eval", flags + listed, "IMAGE.sif"),
+        command("apptainer exec --nv --no-eval", [*flags, f"--env {shlex.quote(listed)}"], "IMAGE.sif"),
     )
 
-    steps.files["compose.yaml"] = _compose(mounts, variables | {"GPUQUOTA_JOB": f"compose-{name}"[:128]})
+    job = {"GPUQUOTA_NAME": name, "GPUQUOTA_JOB": f"compose-{name}"[:128]}
+    steps.files["compose.yaml"] = _compose(mounts, variables | job)
     steps.say(
         """With Compose (--file compose.yaml prints it alone). A user's containers that have the same
         GPUQUOTA_JOB share one limit, so give each service its own:""",

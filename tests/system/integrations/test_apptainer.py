@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import ROOT, GiB, greedy
+from support import ROOT, greedy
 from support.box import GPUQUOTA
 from support.loading import AUDIT, LIB
 from support.login import FIRST_SCRIPT
@@ -86,8 +86,8 @@ def test_users_own_broker_is_started_outside_and_paths_stay_text(box):
     home = box.folder / "user0"
     lib = shutil.copytree(LIB, home / "it's a, $lib")
     box.run("mkdir", home / "run", user="user0")
-    variables = {"LD_AUDIT": lib / os.path.basename(AUDIT), "python": sys.executable, "dir": "user0/run"}
-    job = image.start("", limit=GiB, **variables)
+    variables = [f"LD_AUDIT={lib / os.path.basename(AUDIT)}", "GPUQUOTA_LIMIT=1GiB"]
+    job = image.start(shlex.join(["env", *variables]), python=sys.executable, dir="user0/run")
     box.machine.env["GPUQUOTA_DIR"] = str(home / "run")
     box.on_close(lambda: os.kill(int((home / "run/broker.lock").read_text()), 15))
     image.assert_capped(job, "greedy", 1)
@@ -109,5 +109,6 @@ def test_writable_image_and_a_build_run_as_they_would_without_us(box):
 
     (box.folder / "recipe").write_text(f"Bootstrap: localimage\nFrom: {image.folder}\n%test\necho tested\n")
     build = ["apptainer", "build", "--sandbox", "-B", "/usr", box.folder / "user0/built", "recipe"]
-    built = box.run(*build, user="user0", PATH=f"{PROGRAMS}:{os.environ['PATH']}", LD_AUDIT=AUDIT)
+    path = f"{PROGRAMS}:{os.environ['PATH']}"
+    built = box.run(*build, user="user0", PATH=path, LD_AUDIT=AUDIT, LD_PRELOAD=None)
     assert "tested" in built.stdout and "ld.so" not in built.stderr
