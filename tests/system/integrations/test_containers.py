@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -97,6 +98,27 @@ def test_missing_mount_is_an_error_and_not_a_private_broker(box, root):
     job.wait()
     assert job.stdout_text == "True\n" and "/run/gpuquota" in job.stderr_text
     assert box.status()["jobs"] == []
+
+
+def test_dockerspawners_container_has_the_folders_that_its_variables_name(box, root):
+    from dockerspawner import DockerSpawner
+    from traitlets.config import PyFileConfigLoader
+
+    setting = box.gpuquota("integrate", "jupyter", "--limit", "2GiB", "--file", "jupyterhub_config.py").stdout
+    admins = f"c.DockerSpawner.read_only_volumes = {{'{greedy.build(box)}': '/opt/greedy'}}\n"
+    (box.folder / "hub.py").write_text(admins + setting)
+    config = PyFileConfigLoader("hub.py", str(box.folder)).load_config()
+    user = SimpleNamespace(name="user0", url="/user/user0/")
+    hub = SimpleNamespace(api_url="", base_url="/hub/", public_host="")
+    spawner = DockerSpawner(config=config, user=user, hub=hub)
+
+    # What it would send to Docker's daemon.
+    flags = [f"-v{source}:{bind['bind']}:{bind['mode']}" for source, bind in spawner.volume_binds.items()]
+    flags += [f"-e{name}={value}" for name, value in spawner.get_env().items()]
+    box.serve_system(root)
+    job = container(box, map(shlex.quote, flags), "/bin/sh", "-c", "/bin/true; /opt/greedy")
+    greedy.assert_capped(box, job, "greedy", "user0", 2)
+    assert "ld.so" not in job.stderr_text
 
 
 def test_compose_reads_the_same_mounts_and_variables(box):

@@ -143,14 +143,17 @@ def test_whole_cards_are_not_bound_by_what_the_job_was_submitted_under(box):
     assert {commands: node.output(commands) for commands in expected} == expected
     assert calls.read_text() == ""
 
-    # A share's job submits one with no GPU, which submits one with a card. Each is a job of its own.
+    # A share's job submits three: with a card, with a larger share, and with no GPU, which submits one with
+    # a card. Each is a job of its own.
     submit, out = "env -u SLURM_JOB_ID sbatch --quiet --wait", box.folder / "user0/out"
     (box.folder / "last.sh").write_text(f"#!/bin/sh\n{sizes}\n")
     (box.folder / "middle.sh").write_text(
         f"#!/bin/sh\necho token=$GPUQUOTA_JOB\n{submit} --gres=gpu:1 -o {out}2 {box.folder}/last.sh\n"
     )
-    first = f"{sizes}; {submit} --gres=none -o {out}1 {box.folder}/middle.sh; cat {out}1 {out}2"
-    assert node.output(f"srun --gres=shard:2 sh -c '{first}'") == ["4", "token=", "16"]
+    direct = f"{submit} --gres=gpu:1 -o {out}3 {box.folder}/last.sh &"
+    direct += f' {submit} --gres=shard:4 -o {out}4 --wrap "{sizes}; srun {sizes}" &'
+    first = f"{sizes}; {direct} {submit} --gres=none -o {out}1 {box.folder}/middle.sh; wait; cat {out}[1-4]"
+    assert node.output(f"srun --gres=shard:2 sh -c '{first}'") == ["4", "token=", "16", "16", "8", "8"]
     assert "job" in calls.read_text()
 
     # With the first release's prolog and login script. The tasks share the card, and none waits for another.
