@@ -11,7 +11,8 @@ bool python_find(struct python *api) {
     bool found = FIND(Py_IsInitialized) && FIND(Py_AddPendingCall) && FIND(PyGILState_GetThisThreadState) &&
                  FIND(PyGILState_Ensure) && FIND(PyGILState_Release) && FIND(PyImport_GetModuleDict) &&
                  FIND(PyDict_GetItemString) && FIND(Py_CompileString) && FIND(PyImport_ExecCodeModule) &&
-                 FIND(PyObject_CallMethod) && FIND(PyObject_IsTrue) && FIND(Py_DecRef) && FIND(PyErr_Clear);
+                 FIND(PyObject_CallMethod) && FIND(PyObject_IsTrue) && FIND(Py_DecRef) && FIND(PyErr_Clear) &&
+                 FIND(PyErr_CheckSignals) && FIND(PyErr_Fetch) && FIND(PyErr_Restore);
     dlerror(); /* their absence is no error of the program's */
     return found && api->Py_IsInitialized();
 }
@@ -28,6 +29,32 @@ void *python_carried_module(const struct python *api, const char *name, const ch
         api->PyErr_Clear();
     }
     return python_loaded_module(api, name);
+}
+
+/* Only the main thread runs handlers and pending calls. */
+static struct {
+    void (*restore)(void *, void *, void *);
+    void *type, *value, *traceback;
+} raised;
+
+static int raise_again(void *unused) {
+    (void)unused;
+    raised.restore(raised.type, raised.value, raised.traceback);
+    raised.type = NULL;
+    return -1;
+}
+
+/* A pending call would run in our own Python code as well, so the exception is queued only after that. */
+bool python_hold_signals(const struct python *api) {
+    if (raised.type || api->PyErr_CheckSignals() == 0)
+        return false;
+    raised.restore = api->PyErr_Restore;
+    api->PyErr_Fetch(&raised.type, &raised.value, &raised.traceback);
+    return true;
+}
+
+void python_raise_held(const struct python *api) {
+    api->Py_AddPendingCall(raise_again, NULL);
 }
 
 bool python_is_true(const struct python *api, void *result) {

@@ -17,6 +17,9 @@ struct python {
     int (*PyObject_IsTrue)(void *);
     void (*Py_DecRef)(void *);
     void (*PyErr_Clear)(void);
+    int (*PyErr_CheckSignals)(void);
+    void (*PyErr_Fetch)(void **, void **, void **);
+    void (*PyErr_Restore)(void *, void *, void *);
 };
 
 /* False unless one is running. */
@@ -28,6 +31,11 @@ void *python_loaded_module(const struct python *api, const char *name);
 
 /* This Python need not have the package, so the shim carries the module's source. */
 void *python_carried_module(const struct python *api, const char *name, const char *source);
+
+/* Runs the signal handlers that are due. In a call of ours they would run too, and Ctrl-C would be lost with
+ * that call's exception. True if one raised: then end with python_raise_held, after the last call. */
+bool python_hold_signals(const struct python *api);
+void python_raise_held(const struct python *api);
 
 /* Takes the result of a call, which may have failed. */
 bool python_is_true(const struct python *api, void *result);

@@ -53,12 +53,15 @@ static bool folder_has(const char *name) {
 
 /* Only a broker reads the config. If it cannot start, joining the job will say why. */
 static bool config_may_place(void) {
+    static bool has_failed; /* with no GPU it always will, and programs call cuInit again and again */
     char problem[PROBLEM_BYTES];
     struct session session;
     const struct folder *folder = &membership.folder;
-    bool must_look = folder_is_own(folder) && (!folder_has_listener(folder) || annex_exists(folder));
-    if (must_look && session_open(&session, &membership, true, problem) == REACHED)
-        session_close(&session);
+    if (!has_failed && folder_is_own(folder) && (!folder_has_listener(folder) || annex_exists(folder))) {
+        has_failed = session_open(&session, &membership, true, problem) != REACHED;
+        if (!has_failed)
+            session_close(&session);
+    }
     return folder_has(WIRE_PLACING_NAME);
 }
 
@@ -155,15 +158,34 @@ static enum arrival ask_any_broker(struct wait *wait) {
 
 /* The answer. */
 
+/* For a new name setenv may free the array that another thread's getenv is reading. This leaves it be. */
+static bool set_variable(const char *name, const char *value) {
+    if (getenv(name))
+        return setenv(name, value, 1) == 0;
+    char **old = environ;
+    size_t count = 0;
+    while (old && old[count])
+        count++;
+    char **longer = calloc(count + 2, sizeof *longer);
+    if (!longer || asprintf(&longer[count], "%s=%s", name, value) < 0) {
+        free(longer);
+        return false;
+    }
+    for (size_t index = 0; index < count; index++)
+        longer[index] = old[index];
+    __atomic_store_n(&environ, longer, __ATOMIC_RELEASE);
+    return true;
+}
+
 static bool set_lists(const char *given, const char *shown) {
-    return setenv(GIVEN, given, 1) == 0 && setenv(VISIBLE, shown, 1) == 0;
+    return set_variable(GIVEN, given) && set_variable(VISIBLE, shown);
 }
 
 static bool set_numbers(const char *given, const char *shown) {
     char all[4 * WIRE_MAX_GPUS], part[sizeof all];
     bool is_all = strcmp(given, shown) == 0;
     return survey_run(given, all, sizeof all) && (is_all || survey_run(shown, part, sizeof part)) &&
-           setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", 1) == 0 && set_lists(all, is_all ? all : part);
+           set_variable("CUDA_DEVICE_ORDER", "PCI_BUS_ID") && set_lists(all, is_all ? all : part);
 }
 
 static enum placement obey(void) {

@@ -59,10 +59,13 @@ void python_view_before_nvml(void) {
         api.PyGILState_Release(lock); /* other threads run on while the job waits for room */
         enum placement outcome = placing_settle();
         lock = api.PyGILState_Ensure();
+        bool was_interrupted = python_hold_signals(&api);
         if (outcome == PLACED)
             follow_variables(&api, module);
         if (outcome != LEFT_AS_IT_WAS && outcome != TRANSLATED)
             python_is_true(&api, api.PyObject_CallMethod(module, "recount", "i", outcome == PLACED));
+        if (was_interrupted)
+            python_raise_held(&api);
     }
     api.PyGILState_Release(lock);
 }

@@ -40,7 +40,6 @@ static int spawn(char *const *command, char *const *variables, int stdout_fd, pi
     return error;
 }
 
-/* It ends with its last line, or by its own alarm. */
 static size_t read_lines(int fd, char *text, size_t capacity) {
     size_t length = 0;
     for (ssize_t count = 1; length < capacity && (count > 0 || (count < 0 && errno == EINTR));)
@@ -63,15 +62,16 @@ static size_t run(const char *argument, char *const *variables, char *text, size
     int ends[2];
     pid_t pid = 0;
     size_t length = 0;
-    int error = pipe2(ends, O_CLOEXEC) == 0 ? 0 : errno;
+    int error = pipe2(ends, O_CLOEXEC | O_NONBLOCK) == 0 ? 0 : errno;
     if (!error) {
         error = spawn((char *[]){path, (char *)argument, NULL}, variables, ends[1], &pid);
         close(ends[1]);
+        /* It ends by its own alarm at the latest. The pipe need not: another thread's fork may have it too. */
+        while (!error && waitpid(pid, NULL, 0) < 0 && errno == EINTR)
+            continue;
         length = error ? 0 : read_lines(ends[0], text, capacity);
         close(ends[0]);
     }
-    while (!error && waitpid(pid, NULL, 0) < 0 && errno == EINTR)
-        continue;
     errno = error;
     if (error)
         log_once("%s cannot be run (%m), so GPU numbers are read as those of: gpuquota status", path);

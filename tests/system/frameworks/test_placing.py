@@ -1,8 +1,11 @@
 """PyTorch counts its GPUs through NVML and os.environ, before CUDA starts and after."""
 
+import signal
+import sys
+
 import pytest
 
-from support import GiB
+from support import GiB, wait_until
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.machine(gpus=[16 * GiB] * 3)]
 
@@ -25,3 +28,14 @@ def test_script_that_names_a_card_that_it_was_not_given_counts_its_own(box, torc
     job = torch_job(run=["--limit", "4GiB", "--device", "1"])
     job.execute("os.environ['CUDA_VISIBLE_DEVICES'] = '4,5'")
     assert job.evaluate("torch.cuda.device_count()") == 1
+
+
+def test_ctrl_c_while_the_count_waits_for_room_reaches_the_program(box):
+    box.puppet(run=["--limit", "15GiB", "--gpus", "3"], context=False)
+    job = box.start(
+        sys.executable, "-c", "import torch; print(torch.cuda.device_count())", limit="4GiB", gpus=1
+    )
+    wait_until(lambda: "is waiting" in job.stderr_text, "it waits", 60)
+    job.send_signal(signal.SIGINT)
+    assert (job.wait(), job.stdout_text) == (-signal.SIGINT, "")
+    assert job.stderr_text.endswith("KeyboardInterrupt\n")
