@@ -4,11 +4,14 @@
 """
 
 import contextlib
+import errno
 import functools
 import os
+import socket
 import time
 from collections.abc import Set
 
+from gpuquota import sockets
 from gpuquota.broker.cards import cuda, nvml
 from gpuquota.broker.cards.nvml import CardError, CardReading, Figures
 from gpuquota.quota import kinds
@@ -52,7 +55,17 @@ def read_cards() -> list[CardReading]:
 def has_mps_daemon() -> bool:
     """Whether a process that starts CUDA here would become a client of MPS."""
     pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps"
-    return os.path.exists(os.path.join(pipes, "control"))
+    # A daemon that was killed leaves its socket. The kernel turns a datagram socket away from one that
+    # listens, as of the wrong type, so the daemon hears nothing of this.
+    try:
+        with (
+            sockets.address(pipes, "control") as address,
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe,
+        ):
+            probe.connect(address)
+    except OSError as error:
+        return error.errno == errno.EPROTOTYPE
+    return True
 
 
 class Card:

@@ -6,6 +6,7 @@ end and a signal free of races; where the kernel or sandbox has none, the start 
 
 import asyncio
 import contextlib
+import functools
 import os
 import select
 import time
@@ -59,6 +60,13 @@ def find(pid: int) -> Process | None:
 
 def is_alive(process: Process) -> bool:
     return find(process.pid) == process
+
+
+@functools.lru_cache(maxsize=4096)
+def _first_name(process: Process) -> bytes | None:
+    """Remembered, so that it is known of a dead process that was watched."""
+    stat = _stat(process.pid)
+    return stat.name if stat and stat.started == process.started else None
 
 
 def is_group_alive(group: int) -> bool:
@@ -166,13 +174,13 @@ def find_heir(dead: Lingering, but: Collection[int]) -> Process | None:
     life = range(dead.process.started, int(ended_seconds * os.sysconf("SC_CLK_TCK")) + 2)
     stats = _stats()
     for pid, stat in stats.items():
-        if stat.ended or pid in but or pid == dead.process.pid:
+        if stat.ended or pid in but or pid in (dead.process.pid, os.getpid()):
             continue
         if stat.started in life and uid_of(pid) == dead.uid:
-            # A fork of a process with no shim has no mark, but it has been given a stranger for a parent.
+            # A fork of a process with no shim has no mark. It has that one's name, and a stranger as parent.
             parent = stats.get(stat.parent)
             is_orphan = stat.is_fork and (parent is None or parent.name != stat.name)
-            if is_orphan or _carries(pid, dead.token):
+            if (is_orphan and stat.name == _first_name(dead.process)) or _carries(pid, dead.token):
                 return Process(pid, stat.started)
     return None
 
@@ -239,6 +247,7 @@ class Watcher:
     def watch(self, process: Process) -> None:
         if process in self._watched:
             return
+        _first_name(process)
         pidfd = _open_pidfd(process.pid)
         if pidfd is not None and is_alive(process):
             self._watched[process], self._by_pidfd[pidfd] = pidfd, process

@@ -229,6 +229,24 @@ def test_dead_job_ends_though_a_neighbour_grew_in_the_same_moment(box, switch):
     wait_for_value(lambda: unmanaged(box)[0], 5256 * MiB)
 
 
+def test_neither_the_broker_nor_another_daemon_passes_for_a_dead_jobs_fork(box):
+    box.configure('[defaults]\nquota = "10GiB"')
+    dead = box.puppet(limit="6GiB", name="dead", allocator="direct")  # which starts the broker
+    dead.alloc(5000 * MiB)
+    daemon = box.run("sh", "-c", "(while sleep 1; do :; done) >/dev/null 2>&1 & echo $!")
+    box.on_close(os.kill, int(daemon.stdout), signal.SIGKILL)
+    neighbour = client(box, "4GiB", context=True)
+    neighbour.execute("buffer = job.allocate('3GiB')")
+    after_looks(box)
+    broker_pid = status(box)["broker"]["pid"]
+    os.kill(broker_pid, signal.SIGSTOP)
+    neighbour.alloc(5000 * MiB)
+    dead.kill()
+    os.kill(broker_pid, signal.SIGCONT)
+    wait_for_value(lambda: used_by_name(box), {"api": 3 * GiB})
+    box.gpuquota("run", "--limit", "5GiB", "--wait", "0", "--", "true")  # within the quota that it has left
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["shim", "api"])
 def test_dead_job_stays_charged_for_as_long_as_its_fork_lives(box, kind):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from gpuquota.quota.wire import Flag, Kind
-from support import SUCCESS, GiB, MiB, wait_for_value, wait_until
+from support import SUCCESS, GiB, MiB, mps, wait_for_value, wait_until
 from support.raw import holders, raw_shim, status
 
 LIMIT = 4 * GiB
@@ -125,9 +125,21 @@ def test_shim_of_the_first_release_is_offered_pools_only_if_it_asks_for_them(box
         assert bool(job.ask(Kind.OPEN).frame.flags & Flag.POOL) == (allocator == "pool")
 
 
+@pytest.mark.machine(switches={"exclusive": True})
+def test_socket_of_a_dead_mps_daemon_does_not_open_an_exclusive_card(box):
+    control = mps.control_socket(box)
+    box.serve(CUDA_MPS_PIPE_DIRECTORY=box.folder)
+    assert box.status()["gpus"][0]["traits"] == ["mps"]
+    control.setblocking(False)
+    with pytest.raises(BlockingIOError):  # the daemon has not been disturbed
+        control.accept()
+    control.close()
+    wait_for_value(lambda: box.status()["gpus"][0]["traits"], ["exclusive"])
+
+
 def test_nothing_is_tested_unasked_under_mps_or_where_the_default_is_direct(box):
     starts = box.machine.count("cuInit")
-    (box.folder / "control").touch()
+    mps.control_socket(box)
     broker = box.serve(CUDA_MPS_PIPE_DIRECTORY=box.folder)
     assert "not run: the card is under MPS" in box.gpuquota("status").stdout
     box.configure('[defaults]\nallocator = "direct"')

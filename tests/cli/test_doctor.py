@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import gpuquota
-from support import GiB, wait_until
+from support import GiB, mps, wait_until
 from support.loading import AUDIT, LIB, PROGRAMS, build
 
 pytestmark = pytest.mark.simulated
@@ -55,7 +55,7 @@ def test_no_driver_fails_and_the_rest_is_not_claimed(box):
 @pytest.mark.slow
 @pytest.mark.machine(switches={"pool_ipc": "refused", "mig": "gpu0"}, gpus=[16 * GiB] * 2)
 def test_mig_mps_wsl_and_a_failed_self_test_are_named(box):
-    (box.folder / "control").touch()
+    mps.control_socket(box)
     _, found = doctor(box, WSL_DISTRO_NAME="Debian", CUDA_MPS_PIPE_DIRECTORY=box.folder)
     assert [found[check] for check in ("MPS", "WSL", "pool self-test")] == ["warning"] * 3
     assert (found["MIG"], found["limit"]) == ("warning", "ok")
