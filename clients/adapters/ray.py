@@ -43,7 +43,8 @@ def remote(*, gpu_memory: str | int, **options: Any) -> Callable[[Any], Any]:
     A task's worker ends with it, as Ray's GPU tasks do, unless `max_calls` says otherwise.
     """
     size_bytes = parse_bytes(gpu_memory)
-    _refuse_num_gpus(options)
+    if options.get("num_gpus"):
+        raise InvalidValue("give gpu_memory in place of num_gpus: gpuquota picks the card")
     ray = import_ray()
 
     def decorate(target: Any) -> Any:
@@ -61,7 +62,6 @@ def remote(*, gpu_memory: str | int, **options: Any) -> Callable[[Any], Any]:
 
 def _options(handle: Any, size_bytes: int, name: str, /, **options: Any) -> Any:
     """Ray's `options` replaces `resources` and `runtime_env` whole."""
-    _refuse_num_gpus(options)
     return type(handle).options(handle, **_with_ours(size_bytes, name, options))
 
 
@@ -77,11 +77,6 @@ def _with_ours(size_bytes: int, name: str, options: dict[str, Any]) -> dict[str,
 def _marked(runtime_env: dict[str, Any] | None, task: str) -> dict[str, Any]:
     given = dict(runtime_env or {})
     return given | {"env_vars": (given.get("env_vars") or {}) | {environment.RAY_TASK: task}}
-
-
-def _refuse_num_gpus(options: dict[str, Any]) -> None:
-    if options.get("num_gpus"):
-        raise InvalidValue("give gpu_memory in place of num_gpus: gpuquota picks the card")
 
 
 @functools.cache

@@ -7,7 +7,6 @@ import sys
 import time
 
 import puppet_main as cuda
-import pytest
 import ray
 
 import gpuquota.ray
@@ -122,8 +121,12 @@ assert ray.get(parent.remote()) == (2 * GiB, as_usual, as_usual, changed)
 actor = Described.options(**CHANGES).remote()
 assert ray.get(actor.get.remote()) == changed
 ray.kill(actor)
-with pytest.raises(gpuquota.InvalidValue, match="in place of num_gpus"):
-    described.options(num_gpus=1)
+assert ray.get(described.options(num_gpus=1).remote()) == (
+    3072,
+    None,
+    None,
+    3 * GiB,
+)  # as in the first release
 wait_until(lambda: not any(status.jobs for status in gpuquota.ray.status().values()))
 
 # The first node has one card of 8 GiB, and the second two of 12 GiB.
