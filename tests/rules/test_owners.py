@@ -113,6 +113,19 @@ def test_clients_own_memory_is_unmanaged_and_its_buffers_are_not(world, included
     assert [each.used_bytes for each in status.unmanaged] == [status.gpus[0].unmanaged_bytes] == [4 * GiB]
 
 
+def test_one_clients_own_memory_does_not_make_anothers_buffers_count_twice(world):
+    gpu = world.uuid(0)
+    for own_bytes in (0, 4 * GiB):
+        client = client_of(world, "4GiB")
+        assert client.context() and client.alloc(3 * GiB)
+        client.row().pooled = 3 * GiB
+        client.overhead[gpu] += own_bytes * world.take(gpu, own_bytes)
+        amend(world, client, used_bytes=CONTEXT + own_bytes + 3 * GiB)
+    assert [(each.pid, each.used_bytes) for each in world.status().unmanaged] == [
+        (client.identity.pid, 4 * GiB)
+    ]
+
+
 def test_client_that_passed_for_its_jobs_root_after_a_lost_store_is_unmanaged_again(world):
     server = Server(world, "user0", limit="4GiB")
     server.reconnect()
@@ -128,6 +141,16 @@ def test_client_that_passed_for_its_jobs_root_after_a_lost_store_is_unmanaged_ag
 
 
 # The dead.
+
+
+def test_job_ends_once_though_one_look_finds_its_dead_and_its_uncapped_gone(world):
+    parent = world.job("2GiB", GiB)
+    child = shimless(world, GiB, parent)
+    assert world.status().jobs[0].gpus[0].used_bytes == 2 * GiB + CONTEXT
+    parent.kill(pinned=True)
+    parent.pinned = False
+    child.overhead.clear()
+    assert world.status().jobs == [] and world.kinds().count("ended") == 1
 
 
 def test_growth_of_a_process_with_buffers_is_not_put_down_to_the_dead(world):

@@ -51,30 +51,37 @@ def find(ledger: Ledger, card: Card, listed: dict[int, Seen], unexplained_bytes:
             outsider.own_bytes = outsider.least_bytes = min(card.likely_context_bytes, unexplained_bytes)
         found.append(outsider)
     spare_bytes = unexplained_bytes - sum(each.least_bytes for each in found if each.is_exact)
-    for each in found:
-        if each.seen.pid in with_buffers:
-            _without_buffers(ledger, card, each, accounts[each.seen.pid], spare_bytes)
+    clients = [
+        (each, _without_buffers(ledger, card, each, accounts[each.seen.pid], spare_bytes))
+        for each in found
+        if each.seen.pid in with_buffers
+    ]
+    spare_bytes -= sum(each.least_bytes for each, _ in clients)
+    # NVML may or may not add imports to a figure. It has, if the card has no room for them twice.
+    for each, imports in sorted(clients, key=lambda client: client[0].job is not None):
+        if each.own_bytes:
+            for size_bytes in sorted(imports, reverse=True):
+                if each.own_bytes > each.least_bytes + spare_bytes and each.own_bytes >= size_bytes:
+                    each.own_bytes -= size_bytes
+            spare_bytes -= each.own_bytes - each.least_bytes
     return found
 
 
 def _without_buffers(
     ledger: Ledger, card: Card, outsider: Outsider, accounts: list[Account], spare_bytes: int
-) -> None:
-    """NVML may or may not add imports to a figure. It has, if the card has no room for them twice."""
+) -> list[int]:
+    """Takes off what the API has made in this process. Returns the sizes of what it has imported."""
     seen = outsider.seen
     if seen.used_bytes is None:
         if any(account.contexts for account in accounts) and (outsider.job or spare_bytes <= 0):
             outsider.own_bytes = outsider.least_bytes = 0
-        return
+        return []
     imports = [account.reading.pooled for account in accounts]
     imports += buffers.mapped_sizes(ledger, Process(seen.pid, seen.started or 0), card).values()
     made_bytes = sum(each.reading.used - each.reading.pooled + each.fixed_bytes for each in accounts)
-    own_bytes = max(0, seen.used_bytes - made_bytes)
-    outsider.least_bytes = max(0, own_bytes - sum(imports))
-    for size_bytes in sorted(imports, reverse=True):
-        if own_bytes > spare_bytes and own_bytes >= size_bytes:
-            own_bytes -= size_bytes
-    outsider.own_bytes = own_bytes
+    outsider.own_bytes = max(0, seen.used_bytes - made_bytes)
+    outsider.least_bytes = max(0, outsider.own_bytes - sum(imports))
+    return imports
 
 
 def _job_of(ledger: Ledger, card: Card, seen: Seen) -> Job | None:
