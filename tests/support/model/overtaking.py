@@ -94,6 +94,8 @@ class Overtaking:
             self.users[event.job] = event.user
         if event.kind == "resized":
             self.resized.add(event.job)
+        if event.kind == "denied":  # one that cannot hear it has no place until it asks again
+            self._end(lambda p: self.asks[p].job == event.job and not p.connected)
         for ask in self.asks.values():
             if event.kind in ("admitted", "denied", "ended") and ask.job == event.job:
                 ask.begin_again(self.world.now)
@@ -133,7 +135,8 @@ class Overtaking:
                 continue
             if not is_reserved:
                 ask.later |= {(job, gpu): size for gpu, size in sizes.items()}
-            if ask.overtakes >= OVERTAKES and ask.job and not is_reserved and self._delays(job, process, ask):
+            is_overdue = ask.overtakes >= OVERTAKES and ask.job
+            if is_overdue and not is_reserved and self._delays(job, sizes, process, ask):
                 ask.delays += 1
                 self.world.seen["delay of an overdue job"] += 1
                 whom = f"job {job} is one too many for job {ask.job}"
@@ -146,7 +149,7 @@ class Overtaking:
         others = (other for other in self.asks.values() if other is not ask and other.user == ask.user)
         return all(other.tree_since > ask.since for other in others)
 
-    def _delays(self, job, process, ask):
+    def _delays(self, job, gpus, process, ask):
         """Whether the jobs that came later would keep it out, though all the earlier ones had ended."""
         status = self.world.rules.status()
         shown = next((each for each in status.jobs if each.id == ask.job), None)
@@ -164,7 +167,7 @@ class Overtaking:
         if len(needs) < ask.count:
             return False
         if " quota in use" not in shown.reason:
-            for gpu in (gpu for gpu in needs if (job, gpu) in running):
+            for gpu in (gpu for gpu in needs if gpu in gpus):
                 if sum(size for (_, at), size in running.items() if at == gpu) > spare[gpu]:
                     return True
         need_bytes, quotas = sum(sorted(needs.values())[: ask.count]), self._quotas(ask.user)
