@@ -95,6 +95,28 @@ def test_dead_clients_context_keeps_its_room_until_the_card_has_it_back(world):
     assert world.only_job().gpus[0].peak_bytes == GiB
 
 
+def test_room_for_a_dead_clients_context_is_not_left_to_the_rest_of_its_job(world):
+    runner = world.run("1GiB", runs_command=False, name="api")
+    client, worker = Process(world, "user0", role="buffers", job=runner.request.token), runner.start()
+    assert client.context() and client.alloc(100 * MiB) and worker.context()
+    client.kill(pinned=True)
+    client.overhead.clear()  # its context has gone, and a fork keeps its block
+    world.advance(3)
+    assert sizes(world, "api") == (256, 1024, 100)
+    assert worker.alloc(GiB - CONTEXT) and worker.alloc(2 * MiB) is False
+
+
+def test_estimated_context_takes_no_room_that_another_job_was_promised(world):
+    world.figures, world.guess_bytes = False, CONTEXT
+    borrower = world.job("8GiB", request="600MiB")
+    neighbour = world.job(f"{16 * GiB - 600 * MiB}B", user="user1")
+    second, third = borrower.child(), borrower.child()
+    assert second.context() and third.context() is not True
+    world.advance(3)
+    assert third.result is False and "cannot borrow" in third.denial.text
+    assert neighbour.alloc(16 * GiB - 600 * MiB - CONTEXT)
+
+
 def test_apis_context_is_estimated_where_nvml_has_no_figure(world):
     world.figures = False
     client = client_of(world, "2MiB")

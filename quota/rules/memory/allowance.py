@@ -16,8 +16,8 @@ def fit(ledger: Ledger, share: Share) -> bool:
     if change_bytes > 0:
         spare_bytes = room.on_card(share.job, share.card) + share.card.evictable_bytes
         change_bytes = min(change_bytes, max(0, min(spare_bytes, room.in_quotas(share.job))))
-    elif share.remains:  # they may include the context
-        return False
+    else:  # what the dead have left may include the context
+        change_bytes = min(0, change_bytes + sum(remains.size_bytes for remains in share.remains))
     if not (change_bytes and share.admitted):
         return False
     share.allowance_bytes += change_bytes

@@ -122,7 +122,15 @@ def _lack_bytes(demand: Demand) -> int:
 
 def _only_a_guess(account: Account) -> bool:
     """Costs differ between programs, so other jobs' contexts do not refuse a job its first."""
-    return account.share.card.context_bytes is None or not account.share.charged_bytes
+    share = account.share
+    if share.card.context_bytes is not None or not share.charged_bytes:
+        return not share.charged_bytes
+    # With no figures no measurement will refuse it, so it must not need room that others were promised.
+    costs = [
+        each.overhead_bytes // each.contexts for each in share.active if each.estimated and each.contexts
+    ]
+    spare_bytes = share.claim_bytes - share.charged_bytes + max(0, room.on_card(share.job, share.card))
+    return min(costs, default=0) <= spare_bytes
 
 
 def _allow(ledger: Ledger, demand: Demand, need_bytes: int) -> None:

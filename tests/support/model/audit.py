@@ -115,6 +115,10 @@ class Book:
             for p in world.processes
             if p.alive and p.job and not p.calls and gpu in p.rows and (p.contexts[gpu] or p.blocks[gpu])
         }
+        # A job that an uncapped process put on the card was never admitted, and has what room there is.
+        short = {share.job.id for share in world.rules.ledger.short if share.card.uuid == gpu}
+        for job in short & {event.job for event in world.events if event.kind == "uncapped"}:
+            present.pop(job, None)
         runners = {p.final.job.id: p for p in world.processes if isinstance(p, Runner) and p.keeps(gpu)}
         started = {job: self._start(job, runners[job]) for job in runners if job not in present}
         present |= {job: command for job, command in started.items() if command and command.contexts[gpu]}

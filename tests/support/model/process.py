@@ -362,7 +362,9 @@ class Runner(Process):
 
     @property
     def indexes(self):
-        return [gpu.index for gpu in self.final.job.gpus]
+        """Those that it reserved. A later broker's answer also has any that the job has gone on to use."""
+        first = next(reply for reply in self.replies if isinstance(reply, say.Reserved))
+        return [gpu.index for gpu in first.job.gpus]
 
     def keeps(self, gpu):
         is_kept = self.alive and self.admitted and not self.released
