@@ -41,11 +41,8 @@ def gpu_lines(
         yield Text.assemble(title, " ", _bar(status, gpu, max(10, width - 50)), " ", state)
         return
     levels = "".join(_LEVELS[min(7, 8 * size // gpu.total_bytes)] for size in trend).rjust(TREND_POINTS)
-    name = Text(
-        "; ".join(
-            [plain(gpu.name), *(plain(trait).replace("_", " ") for trait in gpu.traits), *unknown.fields(gpu)]
-        )
-    )
+    traits = [plain(trait).replace("_", " ") for trait in gpu.traits]  # first, since the end may be cut off
+    name = Text("; ".join([*traits, plain(gpu.name), *unknown.fields(gpu)]))
     name.truncate(max(0, width - len(title) - len(state) - TREND_POINTS - 3), overflow="ellipsis", pad=True)
     yield Text.assemble(title, " ", name, " ", state, " ", (levels, _GREY))
     yield _bar(status, gpu, width)

@@ -18,7 +18,8 @@ def test_arena_grows_to_the_limit_and_every_value_reads_back_equal(box, allocato
 
     assert (report["devices"], report["equal"]) == (["cuda"], [True] * 7)
     assert "Failed to allocate memory" in report["refusal"]
-    assert process.stderr_text.count('job "onnxruntime_job" was refused') == 1 < box.job()["denials"]
+    # It runs out twice: when it doubles, where less will do, and at the end. Each time it tries many sizes.
+    assert process.stderr_text.count('job "onnxruntime_job" was refused') == 2 < box.job()["denials"]
     holder_bytes = box.context_bytes if allocator == "pool" else 0
     assert limit - BLOCK < box.used_bytes() - holder_bytes <= limit
     assert bool(box.machine.imported_bytes().get(process.pid)) == (allocator == "pool")
