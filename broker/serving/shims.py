@@ -116,11 +116,7 @@ class Shims:
         elif len(link.unanswered) >= MAX_DEMANDS_PER_MEMBER:
             request.refuse(f"this process is at its limit of {MAX_DEMANDS_PER_MEMBER} unanswered requests")
         elif (gpu := self._gpus.get(bytes(frame.gpu))) is None:
-            request.refuse(
-                f"the broker does not manage GPU-{uuid.UUID(bytes=bytes(frame.gpu))}: "
-                "it could not open that card when it started.",
-                "Restart it where nvidia-smi lists it, outside any container or batch job that hides it.",
-            )
+            self._refuse_card(request, link.member, f"GPU-{uuid.UUID(bytes=bytes(frame.gpu))}")
         elif frame.kind == Kind.TRIMMED:
             self._engine.feed(inputs.Trimmed(link.member.key, gpu))
         elif frame.kind in (Kind.SHARE, Kind.MAPPED, Kind.UNSHARE):
@@ -136,6 +132,15 @@ class Shims:
                 request.refuse("the broker was sent a request for a GPU that this process has not opened")
             else:
                 self._serve(request, request.row)
+
+    def _refuse_card(self, request: Request, member: Member, gpu: str) -> None:
+        is_any_unnamed = len(self._gpus) < len(self._watches)
+        if request.frame.kind == Kind.OPEN and is_any_unnamed and gpu not in self._watches:
+            return self._engine.feed(inputs.Open(request, member.key, gpu))  # the rules know what ails that
+        request.refuse(
+            f"the broker does not manage {gpu}: it could not open that card when it started.",
+            "Restart it where nvidia-smi lists it, outside any container or batch job that hides it.",
+        )
 
     def _serve(self, request: Request, row: Row) -> None:
         frame, key, slabs = request.frame, row.member.key, self._slabs[row.gpu]

@@ -146,7 +146,9 @@ def _job_facts(ledger: Ledger, job: Job) -> Facts:
     yield job.claimed_bytes == sum(share.claim_bytes for share in job.all_shares), "a job's claims add up"
     yield from _phase_facts(job)
     yield from _spill_facts(job)
-    yield not job.kept or set(job.reserved_gpus) <= set(admitted), "a reserved job has all its GPUs"
+    may_lapse = not job.reserved and len(job.reserved_gpus) == 1  # see `idle._judge_promise`
+    has_all = set(job.reserved_gpus) <= set(admitted)
+    yield not job.kept or has_all or may_lapse, "a reserved job has all its GPUs"
     yield not (admitted and job.waiters) or ledger.deadline is not None, "a job with a GPU waits for no other"
     yield all(member.process in ledger.watched for member in job.members), "every member is watched"
     alive = job.members or job.owner or job.root or job.claimed_bytes

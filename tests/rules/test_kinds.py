@@ -6,6 +6,7 @@ from gpuquota.quota import kinds, released
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules import inputs as on
 from support import GiB, MiB
+from support.model.server import Server
 
 TWO = (16 * GiB,) * 2
 
@@ -100,3 +101,86 @@ def test_host_keeps_room_on_a_card_that_is_its_memory_and_takes_no_spill(make_wo
     assert status.gpus[0].self_test_detail == "the card's memory is the host's"
     world.configure('headroom = "2GiB"\n[spill]\nhost = "1GiB"')
     assert (world.available(), world.status().host_budget_bytes) == (14 * GiB, GiB)
+
+
+def reserve(server):
+    server.reconnect()
+    server.world.flush()
+    return server
+
+
+def test_unmanaged_process_that_has_an_exclusive_card_may_reserve_there(world):
+    become(world, kinds.EXCLUSIVE)
+    server = Server(world, "user0", limit="1GiB")
+    assert server.program.grab(0, world.uuid(0))
+    waiting = world.run("1GiB")
+    assert reserve(server).admitted and not waiting.admitted
+    assert server.open_heap().alloc(GiB) is True
+    server.kill()
+    assert waiting.admitted
+
+
+@pytest.mark.parametrize("has_another_card", [False, True])
+def test_capped_process_does_not_wait_for_an_exclusive_card_that_it_has(make_world, has_another_card):
+    world = make_world(TWO[: 1 + has_another_card], traits={0: [kinds.EXCLUSIVE]})
+    if has_another_card:
+        world.job("16GiB", index=1)
+    server = Server(world, "user0", "2GiB", limit="1GiB")
+    assert server.program.context() is True
+    final = reserve(server).final
+    assert final is None if has_another_card else "would wait for itself" in final.message
+
+
+def test_capped_process_does_not_wait_for_an_exclusive_card_that_it_has_reserved(world):
+    become(world, kinds.EXCLUSIVE)
+    server = reserve(Server(world, "user0", "2GiB", limit="1GiB"))
+    assert server.admitted and server.program.context() is False
+    assert "would wait for itself" in server.program.heard[-1]
+
+
+def test_process_waits_for_an_exclusive_card_that_its_worker_has(world):
+    become(world, kinds.EXCLUSIVE)
+    server = Server(world, "user0", "2GiB", limit="1GiB")
+    worker = server.program.child()
+    assert worker.context() is True and reserve(server).final is None
+    worker.kill()
+    assert server.admitted
+
+
+def test_jobs_of_one_launcher_take_turns_on_an_exclusive_card(world):
+    become(world, kinds.EXCLUSIVE)
+    launcher = world.process(None)
+    first, second = (world.send(say.Reserve(token, token, "1GiB"), launcher) for token in ("a", "b"))
+    assert isinstance(first[-1], say.Reserved) and isinstance(second[-1], say.Waiting)
+    world.send(say.Release("a"), launcher)
+    assert isinstance(second[-1], say.Reserved)
+
+
+def test_request_that_leaves_the_host_nothing_of_its_own_memory_is_refused(world):
+    become(world, kinds.INTEGRATED)
+    world.nvml.process_bytes = "unlisted"  # as ordinary programs are
+    host = world.stranger(3 * GiB)
+    assert "own use leaves 13.0 GiB. Ask for less, or for max" in world.run("100%").final.message
+    for limit, request in (("max", None), ("100%", "1GiB")):
+        runner = world.run(limit, request=request)
+        assert runner.admitted
+        runner.release()
+    first, patient = world.run("12GiB"), world.run("14GiB")
+    assert "The host's own use leaves only 13.0 GiB" in patient.replies[0].message
+    assert "host's own use" not in world.run("2GiB").replies[0].message
+    first.release()
+    host.kill()
+    world.advance(1)
+    assert patient.admitted
+
+
+def test_process_on_a_card_that_was_lost_before_the_broker_began_is_told_of_another(make_world):
+    world = make_world()
+    world.nvml_hangs = True
+    process = world.process("1GiB")
+    assert process.open() is True and process.open(7) is False and "does not serve" in process.heard[-1]
+    world.feed(on.CardFound(world.uuid(1), 1, "unknown", 0, 0))
+    world.feed(on.SampleFailed(world.uuid(1), "GPU is lost"))
+    assert process.open(7) is False
+    assert "probably GPU 1. That cannot be read (GPU is lost)" in process.heard[-1]
+    assert "GPU 0 has 16.0 GiB available" in process.heard[-1]

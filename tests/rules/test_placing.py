@@ -2,15 +2,18 @@
 
 import pytest
 
+from gpuquota.quota import kinds
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from support import GiB
-from support.model.process import Process
+from support.model.process import WAITING, Process
 from support.model.world import World
 
 A, B, C = (World.uuid(index) for index in range(3))
 AS_IT_IS = ()
+QUOTA = '[users.user0]\nquota = "25GiB"'
+STOP_IDLE = '[idle]\nafter = "1h"\naction = "stop"'
 
 
 class Asker:
@@ -199,3 +202,118 @@ def test_job_that_strays_from_its_card_is_told_of_the_variable(world):
     world.send(say.Reserve("token", "train", "1GiB", devices=["1"]), world.process(None))
     process = world.process("1GiB", job="token")
     assert process.context(0) is False and "If the program sets CUDA_VISIBLE_DEVICES" in process.heard[-1]
+
+
+def test_default_counts_only_cards_that_the_job_could_have_together(make_world):
+    default = "[defaults]\ngpus = 3\n"
+    mig = make_world([16 * GiB] * 3, default, traits={0: [kinds.MIG]})
+    mixed = make_world([8 * GiB, 16 * GiB, 16 * GiB], default)
+    lost, rationed = (make_world([16 * GiB] * 3, default + more) for more in ("", QUOTA))
+    lost.nvml_hangs = True
+    lost.feed(on.SampleFailed(A, "GPU is lost"))
+    for world, expected in ((mig, (B, C)), (mixed, (B, C)), (lost, (B, C)), (rationed, (A, B))):
+        process = world.process("10GiB")
+        asker = Asker(process, visible="0,1,2")
+        world.advance(1.01)
+        assert asker.shown == expected and not asker.told
+        process.kill()
+        runner = world.run("10GiB")
+        world.advance(1.01)
+        assert tuple(map(World.uuid, runner.indexes)) == expected
+    assert "MIG is on" in mig.run("1GiB", gpus=3).final.message
+
+
+def test_sweep_that_names_its_cards_is_not_placed_by_default(make_world):
+    world = make_world([16 * GiB] * 3, "[defaults]\ngpus = 1")
+    root = world.process("4GiB")
+    for index in range(2):
+        worker = root.child()
+        asker = Asker(worker, visible=str(index))
+        assert asker.shown == AS_IT_IS and not asker.told and worker.context(index) is True
+    assert claims(world) == [4, 4, 0]
+
+
+@pytest.mark.parametrize(
+    ("variable", "given", "expected", "is_told"),
+    [
+        ("2", None, AS_IT_IS, False),
+        ("2", B, AS_IT_IS, False),
+        ("2", "1", AS_IT_IS, False),
+        ("0", B, (B,), False),
+        ("1,2", B, (B,), True),
+        ("7", B, (B,), True),
+    ],
+)
+def test_choice_of_other_cards_beats_the_default(make_world, variable, given, expected, is_told):
+    world = make_world([16 * GiB] * 3, "[defaults]\ngpus = 1")
+    root = world.process("4GiB")
+    assert Asker(root, visible="1").shown == (B,)
+    asker = Asker(root.child(), visible=variable, given=given)
+    assert (asker.shown, "stays there" in asker.told) == (expected, is_told)
+
+
+def test_numbers_that_a_worker_has_from_a_job_above_its_own_are_not_its_list(world):
+    root = world.process("2GiB", asked_gpus=1, device_ids="index")
+    assert Asker(root, visible="2", given="0").shown == (C,)
+    assert Asker(root.child(), visible="2", given="0", surveyed=None).final.needs_survey
+    early = Asker(root.child(), visible="2", given="0")
+    assert early.shown == (C,) and not early.told
+    assert Asker(root.child(), visible="0", given="2").shown == ("2",)
+    confined = Asker(root.child(), visible="0", given="1", cards=f"{B},{C}")
+    assert confined.shown == ("1",) and not confined.told
+
+
+def test_placed_job_that_holds_nothing_is_not_stopped_and_waits_for_its_card_later(make_world):
+    world = make_world([16 * GiB] * 3, STOP_IDLE)
+    process = world.process("10GiB", asked_gpus=1)
+    assert Asker(process).shown == (A,)
+    for seconds in (0, 3601):
+        world.advance(seconds)
+    assert claims(world) == [0, 0, 0] and not world.terminations
+    assert "has used none of its promised 10.0 GiB" in world.events[-1].message
+    world.restart()
+    other = world.job("12GiB")
+    assert Asker(process.child()).shown == (A,)
+    assert process.context() is WAITING and "CUDA_VISIBLE_DEVICES" not in process.heard[-1]
+    other.kill()
+    assert process.result is True and claims(world) == [10, 0, 0]
+
+
+@pytest.mark.parametrize(("count", "first_seconds"), [(1, 3000), (2, 4000)])
+def test_placed_job_is_stopped_only_for_time_in_which_it_held_memory(make_world, count, first_seconds):
+    world = make_world([16 * GiB] * 3, STOP_IDLE)
+    process = world.process("10GiB", asked_gpus=count)
+    process.busy = False
+    Asker(process)
+    for seconds in (0, first_seconds):
+        world.advance(seconds)
+    assert claims(world)[:count] == [10] * count and process.context() is True
+    for seconds in (0, 3000):
+        world.advance(seconds)
+    assert process.alive
+    world.advance(601)
+    assert not process.alive
+
+
+@pytest.mark.parametrize(("seen", "names_the_card"), [(1, False), (2, False), (3, True)])
+def test_advice_names_no_card_that_the_process_may_be_unable_to_open(world, seen, names_the_card):
+    world.job("16GiB")
+    process = world.process("4GiB", wait="0", gpus=seen)
+    assert process.context() is False and "GPUQUOTA_GPUS=1" in process.heard[-1]
+    assert ("GPU 1 has" in process.heard[-1]) == names_the_card
+
+
+def test_observer_has_a_share_of_every_card_and_nothing_free_where_the_job_cannot_be(make_world):
+    world = make_world([8 * GiB, 24 * GiB, 24 * GiB], traits={2: [kinds.MIG]})
+
+    def observer(job):
+        return Process(world, "user0", job, "observer", **job.variables)
+
+    for job in world.process("12GiB"), world.run("12GiB").start():
+        monitor = observer(job)
+        assert all(monitor.open(index) is True for index in range(3)) and not monitor.heard
+        assert [world.shown[monitor.job, gpu].limit_bytes // GiB for gpu in (A, B, C)] == [8, 12, 12]
+        assert [monitor.free_bytes(index) // GiB for index in range(3)] == [0, 12, 0]
+        assert job.context(0) is False and "can never fit" in job.heard[-1]
+    hopeless = observer(world.process("30GiB"))
+    assert hopeless.open() is False and "can never fit" in hopeless.heard[-1]

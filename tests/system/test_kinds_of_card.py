@@ -3,12 +3,14 @@
 import json
 import shutil
 import socket
+import sys
 import urllib.request
 
 import psutil
 import pytest
 
 from support import OUT_OF_MEMORY, GiB, MiB, wait_for_value, wait_until
+from support.puppet import PuppetError
 
 CONTEXT = 256 * MiB
 TWO = [16 * GiB] * 2
@@ -265,3 +267,37 @@ def test_pages_that_the_system_keeps_after_a_death_are_offered_and_live_ones_are
         assert gpu(box)["available_bytes"] == 0
         job.kill()
     wait_for_value(lambda: box.status()["jobs"], [])
+
+
+@pytest.mark.machine(switches={"exclusive": True})
+def test_unmanaged_process_that_has_an_exclusive_card_reserves_and_allocates_there(box):
+    process = box.puppet()
+    process.execute("import gpuquota; job = gpuquota.Client().reserve('1GiB', timeout=30)")
+    process.execute("buffer = job.allocate('512MiB')")
+    assert box.machine.process_bytes() == {process.pid: CONTEXT + 512 * MiB} and process.stderr == ""
+
+
+@pytest.mark.machine(switches={"exclusive": True})
+def test_capped_process_that_has_an_exclusive_card_is_refused_a_second_job_at_once(box):
+    with pytest.raises(PuppetError, match="would wait for itself"):
+        box.puppet(limit="2GiB").execute("import gpuquota; gpuquota.Client().reserve('1GiB', timeout=30)")
+
+
+@pytest.mark.machine(switches={"integrated": True, "host_used_bytes": 2 * GiB})
+def test_all_of_the_hosts_memory_is_refused_at_once(box):
+    assert "own use leaves 14.0 GiB" in text(box, "run", "--limit", "100%", "--", "true")
+    job = box.puppet(limit="100%", context=False)
+    assert job.try_open() and "own use leaves 14.0 GiB" in job.stderr
+
+
+@pytest.mark.machine(gpus=TWO, switches={"lost_gpu": 0})
+def test_program_that_takes_a_lost_card_is_told_of_the_loss_and_of_the_other(box):
+    job = box.puppet(limit="4GiB", context=False)
+    assert job.try_open() and "GPU is lost" in job.stderr and "GPU 1 has 16.0 GiB" in job.stderr
+
+
+@pytest.mark.machine(gpus=[8 * GiB, 24 * GiB, 24 * GiB], switches={"mig": "gpu2"})
+def test_monitor_in_a_job_is_not_warned_of_cards_that_the_job_was_not_given(box):
+    done = box.gpuquota("run", "--limit", "12GiB", "--", sys.executable, "-m", "gpustat", "--json")
+    assert [card["memory.total"] for card in json.loads(done.stdout)["gpus"]] == [8192, 12288, 12288]
+    assert done.stderr == ""

@@ -147,3 +147,24 @@ def test_job_in_a_device_cgroup_gets_a_card_that_it_can_open(box):
     confined = {"GPUQUOTA_SIM_CARDS": "1", "CUDA_VISIBLE_DEVICES": "0"}  # as Slurm leaves it
     job = box.puppet(run=["--limit", "1GiB", "--device-ids", "index"], **confined)
     assert seen(box, job) == [1] and job.evaluate("os.environ['CUDA_VISIBLE_DEVICES']") == "0"
+
+
+def test_early_worker_of_a_nested_job_does_not_take_the_outer_jobs_numbers_for_its_own(box):
+    parent = box.puppet(run=["--limit", "1GiB", "--device", "0", "--device-ids", "index"], context=False)
+    child = parent.child(context=False, limit="2GiB", gpus=1, CUDA_VISIBLE_DEVICES="2")
+    early = child.child(context=False)
+    assert seen(box, child) == seen(box, early) == [2]
+    assert seen(box, child.child(context=False, CUDA_VISIBLE_DEVICES="0")) == [2] and parent.stderr == ""
+
+
+def test_sweep_gets_the_cards_that_it_names_under_the_default(box):
+    box.configure("[defaults]\ngpus = 1")
+    root = box.puppet(limit="4GiB", context=False)
+    assert [seen(box, root.child(CUDA_VISIBLE_DEVICES=number)) for number in "02"] == [[2], [0]]
+    assert root.stderr == ""
+
+
+def test_advice_names_no_card_outside_the_jobs_device_cgroup(box):
+    fill(box, 0)
+    job = box.puppet(limit="4GiB", wait="0", context=False, GPUQUOTA_SIM_CARDS="0")
+    assert job.try_open() != SUCCESS and "sees only 1 of the 3" in job.stderr and "GPU 1" not in job.stderr

@@ -202,7 +202,7 @@ def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
     job = waiter.job
     # Two jobs that each held one GPU and waited for the other's would wait for ever.
     holds = [share.card for share in job.shares.values() if share.admitted]
-    wait_seconds = 0.0 if holds else waiter.wait_seconds
+    wait_seconds = 0.0 if holds or _waits_for_itself(waiter) else waiter.wait_seconds
     if wait_seconds is not None:
         patience_seconds = max(wait_seconds, GIVE_BACK_SECONDS if room_is_coming else 0.0)
         if not ledger.before(waiter.since + patience_seconds):
@@ -218,6 +218,15 @@ def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
     if waiter.announced_at is None or not ledger.before(waiter.announced_at + ANNOUNCE_AGAIN_SECONDS):
         announce(ledger, waiter)
     return True
+
+
+def _waits_for_itself(waiter: Waiter) -> bool:
+    """It needs an exclusive card that its own process has, and would keep for as long as it waited."""
+    job = waiter.job
+    others = [card for card in waiter.cards if not room.is_taken_by_own_process(card, job)]
+    if len(others) == len(waiter.cards):
+        return False
+    return sum(not room.misfit(job, job.options, card) for card in others) < waiter.count
 
 
 def announce(ledger: Ledger, waiter: Waiter) -> None:
@@ -237,6 +246,12 @@ def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: fl
     job, quota = waiter.job, waiter.obstacle
     after = f" within {format_duration(wait_seconds)}" if wait_seconds else ""
     text = f"{wording.named(job)} could not have {wording.wanted(waiter)}{after}: {wording.obstacle(waiter)}"
+    if _waits_for_itself(waiter):
+        text += (
+            ". An exclusive card takes one job, and this process is in that one too, so it would wait for "
+            "itself. Give the process no limit of its own, or share the card: sudo nvidia-smi -c DEFAULT"
+        )
+        return refuse(ledger, waiter, errors.DeviceFull(text))
     error: errors.Error = errors.DeviceFull(text)
     if isinstance(quota, Quota):
         request_bytes = waiter.count * room.least_request_bytes(job.options, waiter.cards[0])

@@ -20,6 +20,7 @@ class Greeting:
     job_name: str | None
     job_pid: int | None
     is_rank: bool  # of a distributed launch
+    gpu_count: int | None  # how many its CUDA sees
     alone: bool  # it sees one GPU, and is no rank
     resume: str
 
@@ -43,7 +44,7 @@ def parse_greeting(text: bytes) -> Greeting:
     environ = {
         name: values[key] for key, name in zip(HELLO_VARIABLES, HELLO_NAMES, strict=True) if key in values
     }
-    token, pid = values.get("job", ""), values.get("job_pid", "")
+    token = values.get("job", "")
     if (place := tree.place_of(environ)) == tree.OWN:
         tree.leave_parent(environ)
     return Greeting(
@@ -52,8 +53,9 @@ def parse_greeting(text: bytes) -> Greeting:
         place=place,
         job_limit=_size_or_none(values.get("job_limit", "")),
         job_name=printable(values.get("job_name", "").strip(), MAX_NAME_CHARS) or None,
-        job_pid=int(pid) if pid.isascii() and pid.isdigit() and len(pid) <= 10 else None,
+        job_pid=_number_or_none(values.get("job_pid", "")),
         is_rank=values.get("ranked") == "1",
+        gpu_count=_number_or_none(values.get("gpus", "")),
         alone=values.get("gpus", "1") == "1" and values.get("ranked") != "1",
         resume=values.get("resume", ""),
     )
@@ -80,6 +82,10 @@ def _token(text: str) -> str:
         return parse_token(text)
     except InvalidValue as error:
         raise InvalidValue(f"GPUQUOTA_JOB: {error}") from None
+
+
+def _number_or_none(text: str) -> int | None:
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 10 else None
 
 
 def _size_or_none(text: str) -> Size | None:

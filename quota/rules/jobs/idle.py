@@ -54,22 +54,39 @@ def _seconds(places: list[tuple[Card, float | None]]) -> float | None:
     return min(known) if places and len(known) == len(places) else None
 
 
-def _verdict(policy: Idle, may_stop: bool) -> tuple[bool, str]:
+def _verdict(policy: Idle, may_stop: bool, act: str = "stopped") -> tuple[bool, str]:
     if not (policy.stop and may_stop):
         return False, ""
-    return (False, ", and would be stopped (dry run)") if policy.dry_run else (True, ", and is being stopped")
+    return (False, f", and would be {act} (dry run)") if policy.dry_run else (True, f", and is being {act}")
 
 
 def _judge_job(ledger: Ledger, job: Job, policy: Idle) -> None:
     seconds = job_seconds(ledger, job) or 0.0
     reported, job.idle_reported = job.idle_reported, seconds >= policy.after_seconds
-    if job.idle_reported and not reported:
-        # A server with a reservation is meant to sit and wait.
-        stop, fate = _verdict(policy, not any(share.reservation for share in job.shares.values()))
-        text = f"{wording.named(job)} has held {fmt(job.claimed_bytes)} with no GPU work for "
-        ledger.publish("idle", job, text + format_duration(seconds) + fate, size_bytes=job.claimed_bytes)
-        if stop:
-            ledger.actions.append(lifecycle.stop(ledger, job, "the idle policy", GRACE_SECONDS, None))
+    if not job.idle_reported or reported:
+        return
+    # A server with a reservation is meant to sit and wait.
+    may_act = not any(share.reservation for share in job.shares.values())
+    if not (job.reserved or job.holds_memory):
+        return _judge_promise(ledger, job, policy, may_act, seconds)
+    stop, fate = _verdict(policy, may_act)
+    text = f"{wording.named(job)} has held {fmt(job.claimed_bytes)} with no GPU work for "
+    ledger.publish("idle", job, text + format_duration(seconds) + fate, size_bytes=job.claimed_bytes)
+    if stop:
+        ledger.actions.append(lifecycle.stop(ledger, job, "the idle policy", GRACE_SECONDS, None))
+
+
+def _judge_promise(ledger: Ledger, job: Job, policy: Idle, may_act: bool, seconds: float) -> None:
+    """It was placed, perhaps only for asking whether there is a GPU, and may be busy on the CPU.
+
+    One with several cards keeps them: it could wait for the first again, but never for a second.
+    """
+    shares = [share for share in job.shares.values() if share.admitted]
+    ends, fate = _verdict(policy, may_act and len(shares) == 1, "made to give it up")
+    text = f"{wording.named(job)} has used none of its promised {fmt(job.claimed_bytes)} for "
+    ledger.publish("idle", job, text + format_duration(seconds) + fate, size_bytes=job.claimed_bytes)
+    if ends:
+        lifecycle.end_promise(ledger, shares[0])
 
 
 def _judge_unmanaged(ledger: Ledger, card: Card, process: Unmanaged, policy: Idle) -> None:

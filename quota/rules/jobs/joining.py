@@ -43,7 +43,7 @@ def hello(ledger: Ledger, event: Hello) -> None:
         enter(ledger, job, peer, greeting)
 
     member = member_of(ledger, job, peer.process, role)
-    member.connected, member.wait_seconds = True, options.wait
+    member.connected, member.wait_seconds, member.gpu_count = True, options.wait, greeting.gpu_count
     member.allocator = "direct" if options.allocator == "auto" and not greeting.alone else options.allocator
     ledger.answers.append(
         do.Welcome(event.ticket, member.key, job.key, job.key, member.wait_seconds, member.allocator)

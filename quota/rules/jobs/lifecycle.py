@@ -75,6 +75,16 @@ def admit(ledger: Ledger, share: Share, promised_bytes: int) -> None:
     ledger.unsaved[share.job] = None
 
 
+def end_promise(ledger: Ledger, share: Share) -> None:
+    """For a share that no process uses. The next one to do so waits to be admitted."""
+    hold.end(ledger, share)
+    share.admitted_at, share.promised_bytes = None, 0
+    share.over_limit = share.frozen = False
+    share.idle_since = None
+    ledger.recount(share)
+    ledger.unsaved[share.job] = None
+
+
 def enqueue(ledger: Ledger, waiter: Waiter) -> None:
     _change(waiter.job, Change.QUEUE)
     ledger.queue[waiter] = ledger.unsaved[waiter.job] = None
@@ -144,12 +154,7 @@ def tidy(ledger: Ledger, job: Job) -> None:
         ledger.unsaved[job] = None
     for uuid, share in job.shares.items():
         if share.admitted and not share.active and not (job.kept and uuid in job.reserved_gpus):
-            hold.end(ledger, share)
-            share.admitted_at, share.promised_bytes = None, 0
-            share.over_limit = share.frozen = False
-            share.idle_since = None
-            ledger.recount(share)
-            ledger.unsaved[job] = None
+            end_promise(ledger, share)
     if not (job.members or job.owner or job.root):
         _change(job, Change.EMPTY)
     # A resized job outlasts a gap between its processes, or the next one would have the old limit.

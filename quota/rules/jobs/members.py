@@ -1,7 +1,7 @@
 """A job's processes on the cards: rows, contexts, credit, measurements and death."""
 
 from gpuquota.quota.bounds import MAX_DEMANDS_PER_MEMBER
-from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted
+from gpuquota.quota.errors import Error, NoSuchJob, NotPermitted
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.jobs import lifecycle, placement
@@ -11,7 +11,7 @@ from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Card, Demand, Job, Member, Role, Share, Waiter
 from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, MAX_CONTEXT_BYTES
 from gpuquota.quota.sizes import format_bytes as fmt
-from gpuquota.quota.text import message, printable
+from gpuquota.quota.text import message
 
 
 def open_row(ledger: Ledger, event: on.Open) -> None:
@@ -19,10 +19,12 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
     if member is None:
         raise NoSuchJob("this process is in no job")
     if card is None:
-        raise DeviceFull(f"the broker does not serve {printable(event.gpu)}. Restart it if that GPU is new")
+        raise placement.unknown_card(ledger, member.job, event.gpu)
     job, failed = member.job, card.self_test == "failed"
     if not event.resumed:
-        if not (card.uuid in job.shares and job.shares[card.uuid].admitted):
+        if member.role == "observer":
+            placement.require_fit_anywhere(ledger, job)
+        elif not (card.uuid in job.shares and job.shares[card.uuid].admitted):
             placement.require_fit(ledger, job, card)
         if failed and member.allocator == "pool" and member.role == "cuda":
             raise Error(
@@ -76,6 +78,7 @@ def _resume(ledger: Ledger, account: Account, event: on.Open) -> None:
 def adopt(ledger: Ledger, account: Account) -> None:
     """It is on the card, admitted or not. Its job gets its request as soon as there is room."""
     share = account.share
+    _begin_to_hold(share.job)
     share.active[account] = None
     _take_over(ledger, account)
     if not share.admitted:
@@ -84,6 +87,13 @@ def adopt(ledger: Ledger, account: Account) -> None:
                 lifecycle.dequeue(ledger, waiter)
         lifecycle.admit(ledger, share, 0)
         ledger.unsettled = True
+
+
+def _begin_to_hold(job: Job) -> None:
+    """The time in which a placed job had only its promise does not count towards its being stopped."""
+    if not (job.reserved or job.holds_memory):
+        for share in job.shares.values():
+            share.idle_since = None
 
 
 def _take_over(ledger: Ledger, account: Account) -> None:
@@ -125,6 +135,7 @@ def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
         return
 
     if account not in share.active:
+        _begin_to_hold(job)
         share.active[account] = ledger.unsaved[account.member] = ledger.unshown[share] = None
         _take_over(ledger, account)
     demands.add(ledger, demand)

@@ -1,32 +1,42 @@
 """Which cards a job may have, and which of them suit it best."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
+from gpuquota.quota import kinds
 from gpuquota.quota.devices import ambiguity, find_card
 from gpuquota.quota.errors import DeviceFull, InvalidValue
 from gpuquota.quota.messages import Reserve
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Job, Quota, Waiter
+from gpuquota.quota.rules.state.model import NEVER, Card, Job, Quota, Waiter
 from gpuquota.quota.sizes import format_bytes as fmt
-from gpuquota.quota.text import quoted
+from gpuquota.quota.text import printable, quoted
 
 
-def candidates(ledger: Ledger, request: Reserve, default_count: int | None) -> tuple[list[Card], int]:
+def candidates(ledger: Ledger, request: Reserve) -> tuple[list[Card], int]:
     """The cards to choose from, in the order in which the job would see them, and how many it wants."""
     if not ledger.cards:
         raise DeviceFull("this machine has no GPU that the broker can see. Check it with nvidia-smi")
     require_any(ledger, request.cards)
     cards = visible(ledger, request.visible, request.cards)
     where = limited_by(ledger, request.visible, cards)
-    count = min(default_count or 1, len(cards) or 1)
+    count = 1
     if request.devices:
         cards, where = _named(ledger, request, cards), "the devices named are"
         count = len(cards)
     count = count if request.gpus is None else request.gpus
     require(count, cards, where)
     return cards, count
+
+
+def most_usable(job: Job, cards: list[Card]) -> int:
+    """How many of them it could have together. The config's default asks for no more than that."""
+    read = [card for card in cards if not card.problem or card.sampled_at == NEVER]
+    fitting = [card for card in read if not room.misfit(job, job.options, card)]
+    totals = accumulate(sorted(room.least_request_bytes(job.options, card) for card in fitting))
+    return max(1, sum(not room.over_quota(job, total_bytes) for total_bytes in totals))
 
 
 def require_any(ledger: Ledger, openable: Sequence[str] | None) -> None:
@@ -98,31 +108,71 @@ def require_fit(ledger: Ledger, job: Job, card: Card) -> None:
         raise DeviceFull(". ".join([str(error), *_elsewhere(ledger, job, card, needs_room=False)])) from None
 
 
+def require_fit_anywhere(ledger: Ledger, job: Job) -> None:
+    """For an observer, which looks at every card and chooses none."""
+    if not any(share.admitted for share in job.shares.values()):
+        possible(job, job.options, visible(ledger, None), 1)
+
+
+def unknown_card(ledger: Ledger, job: Job, uuid: str) -> DeviceFull:
+    """A card that was lost before the broker started has not told it its UUID."""
+    unread = [card for card in visible(ledger, None) if not (card.total_bytes or kinds.refusal(card.traits))]
+    if not unread:
+        return DeviceFull(
+            f"the broker does not serve {printable(uuid)}. Restart it where nvidia-smi lists that, outside "
+            "any container or batch job that hides it"
+        )
+    cause = (
+        f"this process has chosen {printable(uuid)}, which is probably GPU {unread[0].index}. That cannot be "
+        f"read ({unread[0].problem}). Check nvidia-smi, and restart the broker once the card is back"
+    )
+    return DeviceFull(". ".join([cause, *_elsewhere(ledger, job, unread[0], needs_room=False)]))
+
+
 def advice(ledger: Ledger, waiter: Waiter) -> list[str]:
-    """Lines for a job that waits for the card that its process has chosen, if that choice is the trouble."""
-    if waiter.reserves or isinstance(waiter.obstacle, Quota):
+    """Lines for a job that waits, if its process's choice of card or the host's own use is the trouble."""
+    job, card = waiter.job, waiter.obstacle
+    if isinstance(card, Quota):
         return []
-    return _elsewhere(ledger, waiter.job, waiter.cards[0], needs_room=True)
+    lines = [] if waiter.reserves else _elsewhere(ledger, job, waiter.cards[0], needs_room=True)
+    if card and (hosts_bytes := room.hosts_bytes(card)):
+        left_bytes = room.ever_on_card(job, card) - hosts_bytes
+        if room.least_request_bytes(job.options, card) > left_bytes:
+            lines.append(
+                f"The host's own use leaves only {fmt(max(0, left_bytes))} of GPU {card.index}, whatever "
+                "other jobs do. End some programs, or ask for less, or for max."
+            )
+    return lines
 
 
 def _elsewhere(ledger: Ledger, job: Job, chosen: Card, needs_room: bool) -> list[str]:
-    if job.reserved_gpus:  # a shim that is older than `placing.py` lets it stray
+    if chosen.uuid in job.reserved_gpus:
+        return []
+    if job.reserved_gpus:  # it may stray from a default, and so may a shim that is older than `placing.py`
         own = wording.gpus([job.shares[uuid].card for uuid in job.reserved_gpus])
         return [
             f"It was given {own}. If the program sets CUDA_VISIBLE_DEVICES, that is the cause: let it be."
         ]
+    healthy = [card for card in visible(ledger, None) if card is not chosen and not card.problem]
     others = [
         card
-        for card in visible(ledger, None)
-        if card is not chosen and not (card.problem or room.misfit(job, job.options, card))
+        for card in healthy
+        if not room.misfit(job, job.options, card)
         if not needs_room or room.on_card(job, card) >= room.least_request_bytes(job.options, card)
     ]
     if not others or any(share.admitted for share in job.shares.values()):
         return []
+    # Its processes say only how many cards they see. Those that are hidden, they may be unable to open.
+    counts = [member.gpu_count for member in job.members if member.gpu_count]
+    if counts and max(counts) <= len(healthy):
+        return [
+            f"It sees only {max(counts)} of the {len(ledger.cards)} GPUs. To be placed on any that it can "
+            "open, start the job with GPUQUOTA_GPUS=1, and hide no card with CUDA_VISIBLE_DEVICES."
+        ]
     card = max(others, key=lambda card: room.on_card(job, card))
     return [
         f"GPU {card.index} has {fmt(max(0, room.on_card(job, card)))} available. To be placed where there is "
-        "room, start the job with GPUQUOTA_GPUS=1, and hide no card with CUDA_VISIBLE_DEVICES."
+        "room, start the job with GPUQUOTA_GPUS=1."
     ]
 
 

@@ -2,8 +2,11 @@
 
 A job with GPUQUOTA_GPUS, or the config's default for it, queues for its cards as `run` does, and keeps them
 while any process that asked is alive. In a job that has its cards, by this way or through an owner, a
-process stays on them whatever the program has made of CUDA_VISIBLE_DEVICES.
+process stays on them whatever the program has made of CUDA_VISIBLE_DEVICES. Only the config's default, which
+nobody asked for, gives way to a choice of other cards.
 """
+
+from collections.abc import Sequence
 
 from gpuquota.quota import tree
 from gpuquota.quota.errors import Error
@@ -33,7 +36,8 @@ def _place(ledger: Ledger, event: on.Place) -> None:
     job = joining.find(ledger, peer, greeting, "cuda")
     joining.require_room(ledger, peer, job, "cuda")
     options = joining.options_of(ledger, peer, greeting)
-    if job and _is_jobs_list(job, sight.given):
+    is_by_default = "gpus" not in greeting.options and not (job and job.reserved)
+    if job and _is_jobs_list(ledger, job, sight) and not (is_by_default and _may_stray(ledger, job, sight)):
         joining.member_of(ledger, job, peer.process, "cuda")
         _keep_on(ledger, event.ticket, job, sight)
         return
@@ -56,7 +60,7 @@ def _place(ledger: Ledger, event: on.Place) -> None:
     if not (job and is_placed):
         ledger.answers.append(do.Placed(event.ticket))
         return
-    asking = Asking(event.ticket, sight.variable, tuple(shown), options.device_ids)
+    asking = Asking(event.ticket, sight.variable, tuple(shown), options.device_ids, is_by_default)
     member = joining.member_of(ledger, job, peer.process, "cuda")
     lifecycle.set_askings(ledger, member, [*member.askings, asking])
     answer(ledger, job)
@@ -87,13 +91,18 @@ def _queue(
     peer, greeting, sight = event.peer, parse_greeting(event.text), parse_sight(event.text)
     if job and job.is_asking:
         return job
-    count = options.gpus or 1
-    if "gpus" not in greeting.options:
-        count = min(count, len(shown))
+    count, is_by_default = options.gpus or 1, "gpus" not in greeting.options
     # Such a worker's launcher has handed out the cards by itself.
     has_launcher = sight.variable is not None and greeting.job_pid not in (None, peer.process.pid)
-    if not count or (count > len(shown) and has_launcher):
+    if is_by_default:
+        is_left_alone = not shown or (has_launcher and len(shown) == 1)
+    else:
+        is_left_alone = has_launcher and count > len(shown)
+    if is_left_alone:
         return None
+    drafted = job or joining.draft(ledger, peer, greeting, options)
+    usable_count = placement.most_usable(drafted, shown)
+    count = min(count, usable_count) if is_by_default else count
     placement.require(count, shown, placement.limited_by(ledger, sight.variable, shown))
 
     held = [share.card for share in job.shares.values() if share.admitted] if job else []
@@ -104,16 +113,16 @@ def _queue(
         ledger.unsaved[job] = None
         return job
 
-    drafted = job or joining.draft(ledger, peer, greeting, options)
     placement.possible(drafted, drafted.options, shown, count)
     if not job:
         joining.enter(ledger, drafted, peer, greeting)
         if "limit" not in options:
             ledger.answers.append(do.Placing(event.ticket, joining.NO_LIMIT))
-    if "gpus" not in greeting.options and count < len(shown) and (sight.variable or greeting.is_rank):
+    if is_by_default and count < usable_count and (sight.variable or greeting.is_rank):
         text = message(
-            f"{wording.named(drafted)} gets {count} of the {len(shown)} GPUs, which is the config's default.",
-            f"For all of them, set GPUQUOTA_GPUS={len(shown)}",
+            f"{wording.named(drafted)} gets {count} of the {usable_count} GPUs, which is the config's "
+            "default.",
+            f"For all of them, set GPUQUOTA_GPUS={usable_count}",
         )
         ledger.answers.append(do.Placing(event.ticket, text))
     lifecycle.enqueue(ledger, Waiter(drafted, shown, count, ledger.now, options.wait, reserves=True))
@@ -127,6 +136,9 @@ def answer(ledger: Ledger, job: Job) -> None:
         peers = spill.choose_peers(job, list(asking.shown))
         # It was started before the job had cards, so its variable is in the machine's terms.
         seen = [card for card in own if card in asking.shown]
+        if asking.is_by_default and asking.shown and not seen:
+            ledger.answers.append(do.Placed(asking.ticket))
+            continue
         if not seen:
             ledger.answers.append(do.Placing(asking.ticket, _stays(job, asking.variable)))
         given, shown = (tuple(card.uuid for card in (*cards, *peers)) for cards in (own, seen or own))
@@ -140,20 +152,41 @@ def withdraw(ledger: Ledger, event: on.Unplace) -> None:
         lifecycle.tidy(ledger, member.job)
 
 
-def _is_jobs_list(job: Job, given: tuple[str, ...]) -> bool:
-    """A job with a limit of its own inherits its parent's."""
-    own = job.reserved_gpus
+def _is_jobs_list(ledger: Ledger, job: Job, sight: Sight) -> bool:
+    """A job with a limit of its own inherits its parent's, as do the workers that it starts early."""
+    own, given = job.reserved_gpus, sight.given
     if not own or len(given) < len(own) or (len(given) > len(own) and not job.options.spill.peer_bytes):
         return False
-    return given[0].isdigit() or list(given[: len(own)]) == own
+    if not given[0].isdigit():
+        return list(given[: len(own)]) == own
+    if job.reserved or not sight.is_surveyed:  # an owner writes the list before any process starts
+        return job.reserved
+    by_bus = sight.cards or [card.uuid for card in placement.visible(ledger, None)]
+    numbered = _numbered(by_bus)
+    return [numbered.get(name) for name in given[: len(own)]] == own
+
+
+def _may_stray(ledger: Ledger, job: Job, sight: Sight) -> bool:
+    """Whether the program names only other cards than the job's, as far as is known without a survey."""
+    if any(map(all, _readings(sight))):
+        return False
+    shown = placement.visible(ledger, sight.shown, sight.cards)
+    return not (sight.is_surveyed and any(card.uuid in job.reserved_gpus for card in shown))
+
+
+def _numbered(cards: Sequence[str]) -> dict[str, str]:
+    return {str(number): card for number, card in enumerate(cards)}
+
+
+def _readings(sight: Sight) -> tuple[list[str | None], list[str | None]]:
+    """The program may pick from the job's list, or count in it from 0 as it would in a container."""
+    given, numbered = sight.given, _numbered(sight.given)
+    names = given if sight.variable is None else [name.strip() for name in sight.variable.split(",")]
+    return [_copied_from(given, name) for name in names], [numbered.get(name) for name in names]
 
 
 def _keep_on(ledger: Ledger, ticket: on.Ticket, job: Job, sight: Sight) -> None:
-    """The program may pick from the job's list, or count in it from 0 as it would in a container."""
-    given = sight.given
-    names = given if sight.variable is None else [name.strip() for name in sight.variable.split(",")]
-    copied = [_copied_from(given, name) for name in names]
-    counted = [dict(zip(map(str, range(len(given))), given, strict=True)).get(name) for name in names]
+    given, (copied, counted) = sight.given, _readings(sight)
     picked = next((found for found in (copied, counted) if all(found)), None)
     if not picked:
         ledger.answers.append(do.Placing(ticket, _stays(job, sight.variable)))

@@ -45,9 +45,11 @@ def _find(ledger: Ledger, peer: Peer, token: str) -> Job | None:
 
 def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -> Job:
     """`running` is the job as its processes made it again, if the store was lost."""
-    cards, count = placement.candidates(ledger, body, ledger.config.defaults_of(peer.user).gpus)
+    cards, count = placement.candidates(ledger, body)
     options = _options(ledger, peer, body)
     job = running or lifecycle.draft(ledger, peer, body.token, options, body.command)
+    if body.gpus is None and not body.devices:
+        count = min(options.gpus or 1, placement.most_usable(job, cards))
     placement.possible(job, job.options, cards, count)
     if not running:
         lifecycle.enter(ledger, job)

@@ -35,7 +35,9 @@ def set_sizes(ledger: Ledger, share: Share, spare_bytes: int | None = None) -> N
     """Turns the job's options into bytes. `max` asks for its claim and `spare_bytes`."""
     job, card = share.job, share.card
     share.allowance_bytes *= share.admitted
-    share.limit_bytes = room.limit_bytes(job.options, card) + share.allowance_bytes
+    limit_bytes = room.limit_bytes(job.options, card)
+    # An observer has a share even of a card that is too small for the job.
+    share.limit_bytes = min(limit_bytes, card.usable_bytes or limit_bytes) + share.allowance_bytes
     request_bytes = room.least_request_bytes(job.options, card) + share.allowance_bytes
     if room.takes_available(job.options):
         if spare_bytes is None:

@@ -219,6 +219,17 @@ class Job(Undoable):
         return [process for process in (self.root, self.owner and self.owner.process) if process]
 
     @property
+    def processes(self) -> set[Process]:
+        """Those for which it may have a card."""
+        users = {member.process for member in self.members if member.role != "observer"}
+        return users | set(self.root_and_owner if self.reserved else ())
+
+    @property
+    def holds_memory(self) -> bool:
+        """Or is about to. A promise is not memory."""
+        return any(share.active or share.remains for share in self.all_shares)
+
+    @property
     def askings(self) -> list[Asking]:
         return [asking for member in self.members for asking in member.askings]
 
@@ -328,6 +339,7 @@ class Asking(NamedTuple):
     variable: str | None  # the process's CUDA_VISIBLE_DEVICES
     shown: tuple[Card, ...]  # the cards that it would see
     device_ids: str
+    is_by_default: bool = False  # only the config wants it placed
 
 
 @dataclass(slots=True, eq=False)
@@ -339,6 +351,7 @@ class Member(Undoable):
     allocator: str = "direct"
     wait_seconds: float | None = None
     connected: bool = False
+    gpu_count: int | None = None  # how many its CUDA sees
     askings: list[Asking] = field(default_factory=list)
     is_asking: bool = False  # it has askings, or had under the last broker and will send them again
     uses: dict[int, SharedBuffer] = field(default_factory=dict)

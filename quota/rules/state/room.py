@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gpuquota.quota import errors, kinds
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.state.model import Card, Job, Reservation, Share
-from gpuquota.quota.rules.state.tuning import SMALLEST_MAX_REQUEST_BYTES
+from gpuquota.quota.rules.state.tuning import HOST_OWN_USE_PARTS, SMALLEST_MAX_REQUEST_BYTES
 from gpuquota.quota.sizes import MAX_BYTES
 from gpuquota.quota.sizes import format_bytes as fmt
 
@@ -41,17 +41,43 @@ def unserved(card: Card) -> errors.Error | None:
 
 
 def is_taken(card: Card, job: Job | None = None) -> bool:
-    """Whether it is exclusive, and another has it or is about to."""
+    """Whether it is exclusive, and another has it or is about to. A job's own process is no other."""
     if not card.is_exclusive:
         return False
-    jobs = [
-        share.job for share in card.shares if (share.admitted or share.claim_bytes) and not share.is_guest
-    ]
+    jobs = [share.job for share in _occupants(card)]
     if job in jobs:
         return False
+    own = job.processes if job else ()
     return bool(jobs or card.broker_bytes) or any(
-        process.seen.computes for process in card.unmanaged.values()
+        process.seen.computes and not any(map(process.seen.may_be, own))
+        for process in card.unmanaged.values()
     )
+
+
+def is_taken_by_own_process(card: Card, job: Job) -> bool:
+    """Whether it is exclusive, and another job has it only for the sake of one of this job's processes.
+
+    Not where both have the same owner: a launcher's jobs take their turns.
+    """
+    if not is_taken(card, job):
+        return False
+    own, owner = job.processes, job.owner and job.owner.process
+    return any(
+        share.admitted
+        and own & share.job.processes
+        and all(account.member.process in own for account in share.active)
+        and not (share.job.owner and share.job.owner.process == owner)
+        for share in _occupants(card)
+    )
+
+
+def _occupants(card: Card) -> list[Share]:
+    return [share for share in card.shares if (share.admitted or share.claim_bytes) and not share.is_guest]
+
+
+def hosts_bytes(card: Card) -> int:
+    """What ordinary programs have of a card whose memory is the host's."""
+    return card.unlisted_bytes if kinds.INTEGRATED in card.traits else 0
 
 
 def reservation_of(job: Job, card: Card) -> Reservation | None:
@@ -96,6 +122,8 @@ def ceiling_bytes(share: Share) -> int:
 
 def reach_bytes(share: Share) -> int:
     """What it could really get to: the total behind the free memory that it is told."""
+    if not share.admitted and misfit(share.job, share.job.options, share.card):
+        return 0
     floor_bytes = share.promised_bytes if share.admitted else share.request_bytes
     if floor_bytes == share.limit_bytes or not may_borrow(share):
         return floor_bytes
@@ -124,6 +152,12 @@ def misfit(job: Job, options: Options, card: Card) -> errors.Error | None:
         return errors.DeviceFull(
             f"a request of {fmt(request)} can never fit: reservations for other jobs leave "
             f"{fmt(max(0, ever_bytes))} of GPU {card.index}. Ask for less"
+        )
+    lasting_bytes = min(hosts_bytes(card), card.total_bytes // HOST_OWN_USE_PARTS)
+    if not is_there and request > ever_bytes - lasting_bytes:
+        return errors.DeviceFull(
+            f"a request of {fmt(request)} can never fit: the memory of GPU {card.index} is the host's, whose "
+            f"own use leaves {fmt(max(0, ever_bytes - hosts_bytes(card)))}. Ask for less, or for max"
         )
     return None
 

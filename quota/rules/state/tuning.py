@@ -7,6 +7,7 @@ CONTEXT_GUESS_BYTES = 576 * MIB
 MAX_CONTEXT_BYTES = 2 * GIB  # a larger figure is some other memory, and teaches nothing
 HEADROOM_BEYOND_CONTEXT_BYTES = 256 * MIB
 HOST_HEADROOM_PARTS = 16  # where a card's memory is the host's, the host keeps one of so many parts
+HOST_OWN_USE_PARTS = 16  # and no job waits for its own use to fall below one of so many
 SMALLEST_MAX_REQUEST_BYTES = GIB  # `max` waits for at least this much
 
 BUFFER_UNIT_BYTES = 2 * MIB  # what the driver rounds a shared buffer up to
