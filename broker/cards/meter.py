@@ -10,6 +10,8 @@ from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.core.rows import Members, Row
 from gpuquota.quota.rules.overhead import PLAUSIBLE_CONTEXT_BYTES, Usage, overhead_of, without_imports
 
+State = tuple[int, ...]
+
 
 class Meter:
     def __init__(self, own: OwnUse, engine: Engine, members: Members) -> None:
@@ -18,7 +20,7 @@ class Meter:
         self._members = members
         self._shared: tuple[CardReading | None, int] = None, 0
 
-    def state(self, row: Row) -> tuple[int, ...]:
+    def state(self, row: Row) -> State:
         """A reading says something about the row only if this stood still while it was taken."""
         state = [row.cells.changes, row.cells.imported]
         for member in self._members.by_process.get(row.member.process, ()):
@@ -27,11 +29,17 @@ class Meter:
                 state += [member.buffer_requests, *((other.cells.changes, other.slab_bytes) if other else ())]
         return tuple(state)
 
-    def overhead(self, row: Row, reading: CardReading, *, is_new: bool = False) -> int | None:
+    def overhead(self, row: Row, reading: CardReading, state: State, *, is_new: bool = False) -> int | None:
         """None if NVML has no figure, or if a call in flight has made it useless.
 
-        `is_new` says that the process has just made a context, and was not on the card before.
+        `state` is the row's while the reading was taken. `is_new` says that the process has just made a
+        context, and was not on the card before.
         """
+        overhead_bytes = self._overhead(row, reading, is_new)
+        # Last, since the process runs on: a block that it has freed by now would pass for overhead.
+        return overhead_bytes if self.state(row) == state else None
+
+    def _overhead(self, row: Row, reading: CardReading, is_new: bool) -> int | None:
         if (figure_bytes := (reading.processes or {}).get(row.member.process.pid)) is None:
             return None
         row.gauge.was_listed = bool(row.gauge.contexts)
@@ -66,7 +74,6 @@ class Meter:
         return overhead_of(figure_bytes, self._usage(row, reading), self._own.charging, row.gauge.least_bytes)
 
     def _without_imports(self, row: Row, reading: CardReading, overhead_bytes: int) -> int:
-        """NVML may include one shared buffer and not another, so each is tried by itself, largest first."""
         rules, least_bytes, imported_bytes = self._engine.rules, row.gauge.least_bytes, row.cells.imported
         buffers = rules.mapped_buffers(row.member.process, row.gpu)
         paid_bytes = self._paid_by_exporters(row.gpu, reading) + self._paid_slab_bytes(row, reading)
@@ -74,9 +81,8 @@ class Meter:
         left_out = self._own.buffers if self._own.charging.while_exporter_lives is False else set()
         least_bytes = max(least_bytes, rules.least_context_bytes(row.gpu))  # that one outlasts a restart
         parts += [(size_bytes, least_bytes) for key, size_bytes in buffers.items() if key not in left_out]
-        for part_bytes, floor_bytes in sorted(parts, reverse=True):
-            overhead_bytes = without_imports(overhead_bytes, imported_bytes, part_bytes, floor_bytes)
-        return overhead_bytes
+        known_bytes = row.gauge.overhead_bytes or least_bytes * row.gauge.resumed
+        return without_imports(overhead_bytes, imported_bytes, parts, known_bytes)
 
     def _paid_by_exporters(self, gpu: str, reading: CardReading) -> int:
         """The most that NVML can have added to importers while another process pays for it."""

@@ -18,7 +18,7 @@ from gpuquota.broker.cards import nvml
 from gpuquota.broker.cards.card import Card
 from gpuquota.broker.cards.contexts import Contexts
 from gpuquota.broker.cards.kin import Kin
-from gpuquota.broker.cards.meter import Meter
+from gpuquota.broker.cards.meter import Meter, State
 from gpuquota.broker.cards.observer import PERIOD_SECONDS, Look, Observer, OwnUse
 from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.core.link import Request
@@ -157,7 +157,7 @@ class CardWatch:
 
         (look, heirless), after = looking.result(), self._changes()
         quiet = before == after and own_changes == self.own.changes and not self.own.changing
-        steady = {row for row, changes in after.items() if before.get(row) == changes}
+        steady = {row: state for row, state in after.items() if before.get(row) == state}
         self.own.is_listed |= bool(look.own_bytes)
         broker_bytes = self.own.holder_bytes + self.own.ballast_bytes
         if self.own.testing_bytes:
@@ -168,7 +168,7 @@ class CardWatch:
         if questions:
             self._charge_importers(look.reading, steady)
         for question in questions:
-            self._try_to_answer(question, look.reading, question.row in steady)
+            self._try_to_answer(question, look.reading, steady.get(question.row))
         if not survey:
             return
         self._correct(look.reading, steady, after)
@@ -188,7 +188,7 @@ class CardWatch:
         look = self._observer.look(shims, with_contexts, survey)
         return look._replace(seen=self._kin.trace(look.seen, shims)), heirless
 
-    def _changes(self) -> dict[Row, tuple[int, ...]]:
+    def _changes(self) -> dict[Row, State]:
         return {row: self._meter.state(row) for row in self._rows.values()}
 
     def _fail(self, problem: str, questions: list[_Question], waiters: list[_Waiter]) -> None:
@@ -197,7 +197,7 @@ class CardWatch:
         self._engine.feed(inputs.SampleFailed(self.card.uuid, problem))
         _wake(waiters, None)
 
-    def _try_to_answer(self, question: _Question, reading: nvml.CardReading, steady: bool) -> None:
+    def _try_to_answer(self, question: _Question, reading: nvml.CardReading, steady: State | None) -> None:
         row = question.row
         if row.gauge.resumed and row.gauge.contexts and not row.cells.changes and question.waits < _MAX_WAITS:
             # The process has yet to write its slabs and imports into the new page.
@@ -206,8 +206,9 @@ class CardWatch:
             asyncio.get_running_loop().call_later(_WAIT_SECONDS, lambda: self.look_soon(survey=False))
             return
         is_new = question.created and row.is_newcomer
-        is_clear = steady and not row.gauge.opening
-        overhead_bytes = self._meter.overhead(row, reading, is_new=is_new) if is_clear else None
+        overhead_bytes = None
+        if steady and not row.gauge.opening:
+            overhead_bytes = self._meter.overhead(row, reading, steady, is_new=is_new)
         has_figure = (reading.processes or {}).get(row.member.process.pid) is not None
         question.tries += 1
         if overhead_bytes is None and has_figure and row.gauge.contexts and question.tries < _MAX_TRIES:
@@ -245,9 +246,9 @@ class CardWatch:
             if not is_busy and row.gauge.follow(self._contexts.guess):
                 self.report(row)
 
-    def _charge_importers(self, reading: nvml.CardReading, steady: set[Row]) -> None:
+    def _charge_importers(self, reading: nvml.CardReading, steady: dict[Row, State]) -> None:
         """An exporter measures when it lets go. What an importer pins is charged before it is answered."""
-        for row in steady:
+        for row, state in steady.items():
             known_bytes = row.gauge.overhead_bytes
             if (
                 row.member.has_shim
@@ -256,13 +257,13 @@ class CardWatch:
                 and not row.gauge.opening
                 and not row.member.gone
             ):
-                overhead_bytes = self._meter.overhead(row, reading)
+                overhead_bytes = self._meter.overhead(row, reading, state)
                 if overhead_bytes is not None and overhead_bytes > known_bytes:
                     row.gauge.accept(overhead_bytes)
                     self.report(row)
 
     def _correct(
-        self, reading: nvml.CardReading, steady: set[Row], changes: dict[Row, tuple[int, ...]]
+        self, reading: nvml.CardReading, steady: dict[Row, State], changes: dict[Row, State]
     ) -> None:
         """Finds memory that no hooked call took, and members that have become another program."""
         state = (reading.processes, changes, self.own.changes)
@@ -287,7 +288,7 @@ class CardWatch:
             if agreed.get(row) == facts and not (gauge.estimated or row.cells.imported):
                 self._agreed[row] = facts
                 continue
-            had_doubt, overhead_bytes = gauge.is_in_doubt, self._meter.overhead(row, reading)
+            had_doubt, overhead_bytes = gauge.is_in_doubt, self._meter.overhead(row, reading, steady[row])
             if overhead_bytes is not None and overhead_bytes == gauge.overhead_bytes:
                 self._agreed[row] = facts
             if gauge.confirms(overhead_bytes):
