@@ -20,8 +20,6 @@ def audit(world):
     for process in world.processes:
         process.stopped = False
     world.reconnect()
-    for seconds in REST_SECONDS:
-        world.advance(seconds)
     status = _status_at_rest(world)
     books = [Book(world, status, gpu) for gpu in world.served]
     _check_dead_are_gone(world, status)
@@ -34,9 +32,12 @@ def audit(world):
 
 
 def _status_at_rest(world):
-    """The look that `status` asks for may let a job in, or have the idle policy stop one."""
+    """Time, or the look that `status` asks for, may let a job in or have the idle policy stop one."""
     while True:
-        changes, status = world.changes, world.status()
+        changes = world.changes
+        for seconds in REST_SECONDS:
+            world.advance(seconds)
+        status = world.status()
         if changes == world.changes:
             return status
 
