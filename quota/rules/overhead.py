@@ -59,7 +59,7 @@ def without_imports(
     """Imports come off only as far as another pays for them. One whose exporter has let go is charged.
 
     NVML may include one and not another. So each size in `paid` is tried by itself, largest first, and comes
-    off if it leaves the least that goes with it. That is a guess, which a call in flight spoils. So the result
+    off if it leaves the least that goes with it. A call in flight spoils that guess. So the result
     is above `known_bytes`, if there is such a figure, only by what none of them can explain.
     """
     likely_bytes = overhead_bytes

@@ -58,8 +58,10 @@ class Blocks:
             assert size > sure_bytes, f"{size} bytes of a sure {sure_bytes} were refused: {refusal}"
             return False
         assert pointer not in self.blocks
+        # After a resize it may be over its limit, and a block in a page that it has takes nothing more.
+        has_page = size < PAGE_BYTES and pointer // PAGE_BYTES in {each // PAGE_BYTES for each in self.blocks}
         self.blocks[pointer] = size, _write(pointer, size, self.rng)
-        assert self.held_bytes() <= self.most_bytes, "past the limit"
+        assert has_page or self.held_bytes() <= self.most_bytes, "past the limit"
         return True
 
     def give(self, pointer):
