@@ -86,7 +86,7 @@ class Tenant:
         wait_until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED, "", PATIENCE_SECONDS)
         home_bytes, guest_bytes = self.on_card(self.card), self.on_card(1 - self.card)
         self.puppet.signal(signal.SIGCONT)
-        assert home_bytes <= self.limit_bytes, self.name
+        assert home_bytes <= self.limit_bytes, f"{self.name} has {home_bytes >> 20} MiB: {self.puppet.stderr}"
         assert guest_bytes <= SPILL * isinstance(self, Spiller), self.name
 
     def reach(self, request_bytes):
