@@ -88,6 +88,12 @@ class CardWatch:
         self.look_soon()
         return await self._waiters[-1]
 
+    async def look_until_measured(self, row: Row) -> None:
+        """A call in flight spoils a look, so it may take a few."""
+        await self.look()
+        while any(question.row is row for question in self._questions):
+            await self.look()
+
     def context_allowed(self, row: Row) -> None:
         row.gauge.opening = True
         self._contexts.opening(row)
@@ -227,6 +233,7 @@ class CardWatch:
             if question.created and gauge.contexts == 1:
                 self._contexts.guess.observe(overhead_bytes, is_sure=True)
         else:
+            gauge.assume(self._engine.rules.least_context_bytes(row.gpu))
             gauge.follow(self._contexts.guess)
         self._settled = ()
         event = self._measured(row)

@@ -153,7 +153,8 @@ class Shims:
                 if row in self._resumed:
                     # If the store did not have its contexts, they are charged only once they are measured.
                     self._resumed.discard(row)
-                    spawn(self._feed_after(self._watches[row.gpu].look(), want), request.refuse)
+                    measured = self._watches[row.gpu].look_until_measured(row)
+                    spawn(self._feed_after(measured, want), request.refuse)
                 else:
                     self._engine.feed(want)
             case Kind.CONTEXT if slabs.pools.may_hide_a_context:

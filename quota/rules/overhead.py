@@ -145,9 +145,13 @@ class Gauge:
         if not contexts:
             self._context_bytes, self.was_listed = 0, False
 
+    def assume(self, context_bytes: int) -> None:
+        """Where its first context was not measured, it goes by the least that one has cost on the card."""
+        self._context_bytes = self._context_bytes or context_bytes
+
     def resume(self, context_bytes: int) -> None:
-        """A new broker never saw its first context, so it goes by the least that one has cost on the card."""
-        self._context_bytes, self.resumed = self._context_bytes or context_bytes, True
+        self.assume(context_bytes)
+        self.resumed = True
 
     def accept(self, overhead_bytes: int, *, created: bool = False) -> None:
         self.overhead_bytes, self.estimated, self._candidate_bytes = overhead_bytes, False, None

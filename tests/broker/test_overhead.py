@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -82,17 +83,51 @@ def test_memory_taken_past_the_hooks_is_found_and_charged(box):
     assert status(box)["jobs"][0]["reason"]
 
 
+PROCESSES = "nvmlDeviceGetComputeRunningProcesses"
+
+
 @pytest.mark.slow
-def test_allocation_in_flight_does_not_shrink_the_overhead(box):
+@pytest.mark.parametrize("was_measured", [True, False])
+def test_allocation_in_flight_does_not_shrink_the_overhead(box, was_measured):
     broker = box.serve()
-    job = box.puppet(limit=LIMIT, allocator="direct")
+    box.puppet(limit=GiB, allocator="direct").exit()
+    wait_for_value(lambda: status(box)["jobs"], [])
+    job = box.puppet(limit=LIMIT, allocator="direct", context=False)
+    with contextlib.ExitStack() as stack:
+        with box.machine.block("cuDevicePrimaryCtxRetain", pid=job.pid) as blocked:
+            job.send("open_context")
+            wait_until(lambda: blocked.hits)
+            if not was_measured:
+                stack.enter_context(box.machine.fail("nvmlDeviceGetMemoryInfo*", pid=broker.pid, times=1000))
+        job.receive()
+    wait_for_value(lambda: share(box)["estimated"], False)
     with box.machine.block("cuMemAlloc", pid=job.pid) as blocked:
         job.send("alloc", 100 * MiB)
         wait_until(lambda: blocked.hits)
-        looks = box.machine.count("nvmlDeviceGetComputeRunningProcesses", pid=broker.pid)
-        wait_until(lambda: looks.calls >= 3)
+        looks = box.machine.count(PROCESSES, pid=broker.pid)
+        wait_until(lambda: looks.calls >= 6)
         assert share(box)["overhead_bytes"] == 256 * MiB
     job.receive()
+
+
+@pytest.mark.slow
+def test_context_that_the_store_has_lost_is_charged_before_more_is_granted(box):
+    broker = box.serve()
+    job = box.puppet(limit=2 * GiB, allocator="direct")
+    with box.machine.block("cuMemAlloc", pid=job.pid, times=1) as blocked:
+        # While this block is in flight, no reading of the card shows what the context takes.
+        job.execute(
+            "import threading; threading.Thread(target=lambda: (open_context(), alloc(1 << 29))).start()"
+        )
+        wait_until(lambda: blocked.hits)
+        job.signal(signal.SIGSTOP)
+        broker.kill()
+        broker.wait()
+        shutil.rmtree(box.env()["GPUQUOTA_STATE_DIR"])
+        broker = box.serve()
+        with box.machine.delay(PROCESSES, 0.3, pid=broker.pid):
+            job.signal(signal.SIGCONT)
+            assert job.try_alloc(1400 * MiB)[0] == OUT_OF_MEMORY
 
 
 @pytest.mark.parametrize(
