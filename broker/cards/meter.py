@@ -4,6 +4,8 @@ Besides its own blocks, a figure may include what the process has imported: slab
 and the buffers that it has from the Python API.
 """
 
+from typing import NamedTuple
+
 from gpuquota.broker.cards.nvml import CardReading
 from gpuquota.broker.cards.observer import OwnUse
 from gpuquota.broker.core.engine import Engine
@@ -13,12 +15,19 @@ from gpuquota.quota.rules.overhead import PLAUSIBLE_CONTEXT_BYTES, Usage, overhe
 State = tuple[int, ...]
 
 
+class _Exported(NamedTuple):
+    """The most that NVML can have added to importers while another process pays for it."""
+
+    paid_bytes: int
+    shown_bytes: int  # the same, less what the card holds and no process's figure shows
+
+
 class Meter:
     def __init__(self, own: OwnUse, engine: Engine, members: Members) -> None:
         self._own = own
         self._engine = engine
         self._members = members
-        self._shared: tuple[CardReading | None, int] = None, 0
+        self._shared: tuple[CardReading | None, _Exported] = None, _Exported(0, 0)
 
     def state(self, row: Row) -> State:
         """A reading says something about the row only if this stood still while it was taken."""
@@ -47,7 +56,7 @@ class Meter:
             return self._api_context(row, figure_bytes, is_new)
         overhead_bytes = self._with_imports(row, reading, figure_bytes)
         if row.cells.imported:
-            overhead_bytes = self._without_imports(row, reading, overhead_bytes)
+            overhead_bytes = self._without_imports(row, reading, figure_bytes, overhead_bytes)
         # NVML counts a buffer from its import on, and the shim learns its size only when it is mapped.
         known_bytes = row.gauge.overhead_bytes
         if unsure_bytes := self._unsure_bytes(row):
@@ -73,30 +82,35 @@ class Meter:
         figure_bytes -= self._engine.rules.spilled_bytes(row.member.key, row.gpu)
         return overhead_of(figure_bytes, self._usage(row, reading), self._own.charging, row.gauge.least_bytes)
 
-    def _without_imports(self, row: Row, reading: CardReading, overhead_bytes: int) -> int:
-        rules, least_bytes, imported_bytes = self._engine.rules, row.gauge.least_bytes, row.cells.imported
+    def _without_imports(self, row: Row, reading: CardReading, figure_bytes: int, overhead_bytes: int) -> int:
+        rules, gauge, imported_bytes = self._engine.rules, row.gauge, row.cells.imported
         buffers = rules.mapped_buffers(row.member.process, row.gpu)
-        paid_bytes = self._paid_by_exporters(row.gpu, reading) + self._paid_slab_bytes(row, reading)
-        parts = [(min(max(0, imported_bytes - sum(buffers.values())), paid_bytes), least_bytes)]
+        blocks_bytes = max(0, imported_bytes - sum(buffers.values()))
+        exported, slab_bytes = self._paid_by_exporters(row.gpu, reading), self._paid_slab_bytes(row, reading)
         left_out = self._own.buffers if self._own.charging.while_exporter_lives is False else set()
-        least_bytes = max(least_bytes, rules.least_context_bytes(row.gpu))  # that one outlasts a restart
-        parts += [(size_bytes, least_bytes) for key, size_bytes in buffers.items() if key not in left_out]
-        known_bytes = row.gauge.overhead_bytes or least_bytes * row.gauge.resumed
-        return without_imports(overhead_bytes, imported_bytes, parts, known_bytes)
+        sizes = [size for key, size in buffers.items() if key not in left_out and size <= figure_bytes]
+        least_bytes = max(gauge.least_bytes, rules.least_context_bytes(row.gpu))  # that outlasts a restart
+        parts = [(min(blocks_bytes, exported.paid_bytes + slab_bytes), gauge.least_bytes)]
+        parts += [(size_bytes, least_bytes) for size_bytes in sizes]
+        shown_bytes = min(blocks_bytes, exported.shown_bytes + slab_bytes) + sum(sizes)
+        # With the store lost, no context's cost may be known.
+        resumed_bytes = least_bytes if gauge.resumed and least_bytes in PLAUSIBLE_CONTEXT_BYTES else 0
+        known_bytes = gauge.overhead_bytes or resumed_bytes
+        return without_imports(overhead_bytes, imported_bytes, parts, known_bytes, shown_bytes)
 
-    def _paid_by_exporters(self, gpu: str, reading: CardReading) -> int:
-        """The most that NVML can have added to importers while another process pays for it."""
+    def _paid_by_exporters(self, gpu: str, reading: CardReading) -> _Exported:
         if self._shared[0] is not reading:
             figures = reading.processes or {}
             used_bytes = reading.total_bytes - reading.reserved_bytes - reading.free_bytes
-            twice_bytes = max(0, sum(filter(None, figures.values())) - used_bytes)
+            excess_bytes = sum(filter(None, figures.values())) - used_bytes  # shown twice, or for nobody
             moved_bytes = 0  # what exporters pay for and NVML shows with their importers instead
             for row in self._members.rows_on[gpu].values():
                 figure_bytes = figures.get(row.member.process.pid)
                 if row.member.has_shim and row.gauge.contexts and figure_bytes is not None:
                     rest_bytes = self._with_imports(row, reading, figure_bytes)
                     moved_bytes += max(0, row.gauge.least_bytes - rest_bytes)
-            self._shared = reading, twice_bytes + moved_bytes
+            paid_bytes = moved_bytes + max(0, excess_bytes)
+            self._shared = reading, _Exported(paid_bytes, max(0, moved_bytes + excess_bytes))
         return self._shared[1]
 
     def _paid_slab_bytes(self, row: Row, reading: CardReading) -> int:

@@ -54,19 +54,20 @@ def overhead_of(figure_bytes: int, usage: Usage, charging: Charging, least_bytes
 
 
 def without_imports(
-    overhead_bytes: int, imported_bytes: int, paid: list[tuple[int, int]], known_bytes: int
+    overhead_bytes: int, imported_bytes: int, paid: list[tuple[int, int]], known_bytes: int, shown_bytes: int
 ) -> int:
     """Imports come off only as far as another pays for them. One whose exporter has let go is charged.
 
     NVML may include one and not another. So each size in `paid` is tried by itself, largest first, and comes
-    off if it leaves the least that goes with it. A call in flight spoils that guess. So the result
-    is above `known_bytes`, if there is such a figure, only by what none of them can explain.
+    off if it leaves the least that goes with it. A call in flight spoils that guess. So the result is above
+    `known_bytes`, if there is such a figure, only by what `shown_bytes` cannot explain: the most of `paid`
+    that NVML can have included.
     """
     likely_bytes = overhead_bytes
     for size_bytes, least_bytes in sorted(paid, reverse=True):
         if (rest_bytes := likely_bytes - min(imported_bytes, size_bytes)) >= least_bytes:
             likely_bytes = rest_bytes
-    sure_bytes = overhead_bytes - min(imported_bytes, sum(size_bytes for size_bytes, _ in paid))
+    sure_bytes = overhead_bytes - min(imported_bytes, shown_bytes)
     return min(likely_bytes, max(known_bytes or likely_bytes, sure_bytes))
 
 

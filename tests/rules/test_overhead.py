@@ -19,11 +19,15 @@ def test_overhead_is_the_context_whomever_nvml_charges_for_slabs(figure, chargin
 
 @pytest.mark.parametrize(("paid", "expected"), [(1024, 256), (512, 768), (0, 1280)])
 def test_imported_memory_is_charged_as_far_as_nobody_else_pays(paid, expected):
-    assert without_imports(1280, 1024, [(paid, 256)], 256) == expected
+    assert without_imports(1280, 1024, [(paid, 256)], 256, paid) == expected
 
 
 def test_imported_memory_that_nvml_has_left_out_is_not_taken_off():
-    assert without_imports(300, 1024, [(1024, 256)], 0) == 300
+    assert without_imports(300, 1024, [(1024, 256)], 0, 1024) == 300
+
+
+def test_imported_memory_that_nvml_shows_for_nobody_hides_no_module():
+    assert without_imports(264, 1024, [(1024, 256)], 256, 0) == 264
 
 
 @pytest.mark.parametrize(
@@ -32,7 +36,7 @@ def test_imported_memory_that_nvml_has_left_out_is_not_taken_off():
     ids=["a block in flight", "some of the slabs", "a module"],
 )
 def test_overhead_rises_only_by_what_no_import_can_explain(figure, expected):
-    assert without_imports(figure, 928, [(544, 256), (384, 256)], 256) == expected
+    assert without_imports(figure, 928, [(544, 256), (384, 256)], 256, 928) == expected
 
 
 @pytest.fixture
