@@ -169,7 +169,8 @@ def test_buffers_that_outlive_their_holder_are_not_charged_again(box, switch, fa
         wait_for_value(lambda: status(box)["gpus"][0]["broker_bytes"], 0)
     server.execute("second = job.allocate('64MiB')")
     assert holders(broker.pid)
-    assert after_looks(box) == {"own": 384 * MiB, "api": 3136 * MiB}
+    # Until the shim has found a new broker, all of its last grant counts.
+    wait_for_value(lambda: after_looks(box), {"own": 384 * MiB, "api": 3136 * MiB})
     assert box.job_bytes("own", "peak_bytes") == 384 * MiB
 
 
@@ -189,7 +190,8 @@ def test_buffer_that_a_capped_process_makes_itself_is_charged_once(box, switch):
     server.alloc(GiB - CONTEXT)
     wait_for_value(lambda: after_looks(box), {"own": GiB, "api": 4 * GiB})
     server.execute("buffer.free()")
-    assert (after_looks(box), box.used_bytes()) == ({"own": GiB, "api": 0}, GiB)
+    assert box.used_bytes() == GiB
+    wait_for_value(lambda: after_looks(box), {"own": GiB, "api": 0})  # a free waits for no reconnection
     assert box.job_bytes("own", "peak_bytes") == GiB
 
 

@@ -1,5 +1,7 @@
 """Random histories. `CheckedRules` checks the ledger after every event, and `World` the promises."""
 
+import re
+
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -77,4 +79,8 @@ def test_histories_notice_a_function_that_does_nothing(monkeypatch, function, an
     monkeypatch.setattr(f"gpuquota.quota.rules.{function}", lambda *_: answer)
     with pytest.raises(BrokenInvariant, match=finding):
         for seed in range(60):
-            play(seed)
+            try:
+                play(seed)
+            except BrokenInvariant as error:
+                if re.search(finding, str(error)):  # else another check came first, and this one is unproven
+                    raise

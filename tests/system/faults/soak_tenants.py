@@ -91,9 +91,12 @@ class Tenant:
 
     def reach(self, request_bytes):
         """While it is paused. What it has spilled does not count, so the card is asked."""
-        if (lack_bytes := request_bytes - self.owes()[self.name]) > 0:
+        if (lack_bytes := request_bytes - self.in_use_bytes()) > 0:
             assert self.program("take", self.guaranteed, lack_bytes), f"{self.name}: {self.puppet.stderr}"
-        assert self.owes()[self.name] >= request_bytes, self.name
+        assert (owed := self.owes())[self.name] >= request_bytes, owed
+
+    def in_use_bytes(self):
+        return self.owes()[self.name]
 
     def kill(self):
         self.puppet.kill()
@@ -109,6 +112,10 @@ class Pooled(Tenant):
 
     def set_up(self):
         self.program("use_blocks", 0, ROOM, True)  # what is stranded counts too
+
+    def in_use_bytes(self):
+        """The card also counts an empty slab, which goes back before the next block is made."""
+        return CONTEXT + self.program("holdings")["blocks"]
 
 
 class Borrower(Tenant):

@@ -32,7 +32,7 @@ def test_every_library_keeps_its_name_and_links_on_glibc_2_28(tmp_path, conda, w
     for kind, name in [("cuda", "libcuda.so.1"), ("nvml", "libnvidia-ml.so.1")]:  # the audit module's work
         (tmp_path / f"gpuquota-real-{kind}").symlink_to(lib / "sim" / name)
     search = f"{linker.parent}:{lib}:{tmp_path}"
-    for name in files(lib):
+    for name in [name for name in files(lib) if name.suffix not in (".sh", ".supp")]:
         # As `ldd -r` does, it binds every symbol and reports what it cannot find.
         trace = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_WARN": "1", "LD_BIND_NOW": "1"}
         done = run(linker, "--library-path", search, lib / name, cwd=tmp_path, **trace)
