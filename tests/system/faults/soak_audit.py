@@ -2,10 +2,11 @@
 
 from collections import Counter
 
-from support import GiB, MiB, wait_for_value
+from support import GiB, wait_for_value
 from system.faults.soak_tenants import (
     CONTEXT,
     HEADROOM,
+    PAGE,
     PATIENCE_SECONDS,
     WEIGHTS,
     Borrower,
@@ -15,7 +16,6 @@ from system.faults.soak_tenants import (
 
 CARDS = (0, 1)
 KINDS = ("unmanaged", "shared", "spilled")  # of memory that is in no job's use
-PAGE = 2 * MiB
 # Runs in a puppet.
 GLUTTON = """
 def eat(size):

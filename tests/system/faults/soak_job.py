@@ -40,6 +40,7 @@ class Blocks:
         self.rng, self.sure_bytes, self.most_bytes = rng, sure_bytes, most_bytes
         self.trusts_free = trusts_free  # nor may one be refused that `cuMemGetInfo` has room for
         self.blocks = {}
+        self.small_calls = []  # when each call for less than a page began and ended
 
     def held_bytes(self, unit_bytes=1):
         return sum(-(-size // unit_bytes) * unit_bytes for size, _ in self.blocks.values())
@@ -53,7 +54,10 @@ class Blocks:
     def take(self, size):
         sure_bytes = cuda.mem_info()[0] if self.trusts_free else 0
         sure_bytes = max(sure_bytes, self.sure_bytes - self.held_bytes(PAGE_BYTES))
+        began = time.monotonic()
         pointer, refusal = self._allocate(size)
+        if size < PAGE_BYTES:
+            self.small_calls.append((began, time.monotonic()))
         if refusal:
             assert size > sure_bytes, f"{size} bytes of a sure {sure_bytes} were refused: {refusal}"
             return False
@@ -188,6 +192,10 @@ class Program:
     def progress(self):
         assert not self.failure, self.failure
         return self.steps
+
+    def was_in_small_call(self, moment):
+        with self._turn:
+            return any(began <= moment <= ended for began, ended in self.stocks["blocks"].small_calls)
 
     def holdings(self):
         return {kind: stock.held_bytes() for kind, stock in self.stocks.items()}

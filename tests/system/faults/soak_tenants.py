@@ -2,12 +2,14 @@
 
 import itertools
 import signal
+import time
 from pathlib import Path
 
 import psutil
 
 from support import GiB, MiB, wait_until
 
+PAGE = 2 * MiB
 CONTEXT = 256 * MiB
 LIMIT = 768 * MiB
 ROOM = LIMIT - CONTEXT
@@ -85,7 +87,11 @@ class Tenant:
         self.puppet.signal(signal.SIGSTOP)
         wait_until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED, "", PATIENCE_SECONDS)
         home_bytes, guest_bytes = self.on_card(self.card), self.on_card(1 - self.card)
+        stopped_at = time.monotonic()
         self.puppet.signal(signal.SIGCONT)
+        if home_bytes > self.limit_bytes and self.program("was_in_small_call", stopped_at):
+            print(f"{self.name} has {home_bytes >> 20} MiB during a call for a small block")
+            home_bytes -= PAGE  # docs/backings.md: only the driver knows whether it needs one
         assert home_bytes <= self.limit_bytes, f"{self.name} has {home_bytes >> 20} MiB: {self.puppet.stderr}"
         assert guest_bytes <= SPILL * isinstance(self, Spiller), self.name
 
