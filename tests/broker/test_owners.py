@@ -188,6 +188,8 @@ def test_buffer_that_a_capped_process_makes_itself_is_charged_once(box, switch):
     broker.end()
     box.serve()
     server.alloc(GiB - CONTEXT)
+    # Its stored grant is as large, but is no peak: this shows that the shim has found the new broker.
+    wait_for_value(lambda: box.job_bytes("own", "peak_bytes"), GiB)
     wait_for_value(lambda: after_looks(box), {"own": GiB, "api": 4 * GiB})
     server.execute("buffer.free()")
     assert box.used_bytes() == GiB
