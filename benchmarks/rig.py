@@ -66,7 +66,9 @@ class Rig:
         env = self.box.env()
         if side in BACKINGS:
             token = token or new_token()
-            env = job_environment(env, token=token, name=side, limit=f"{limit_bytes}B", allocator=side)
+            # The job has no root. Were it this process, bare workers would be in its tree and charged to it.
+            settings = {"limit": f"{limit_bytes}B", "allocator": side}
+            env = job_environment(env, token=token, name=side, pid=0, **settings)
         elif side == "peer":
             env |= {
                 "LD_PRELOAD": str(self.options.peer_preload),

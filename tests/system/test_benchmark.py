@@ -17,6 +17,22 @@ COUNTS = (
     "tightest limit",
 )
 
+SIDE_BY_SIDE = """
+from benchmarks.rig import Options, simulated
+from support import GiB, wait_for_value
+from support.raw import status
+
+with simulated(Options(), 16 * GiB) as rig:
+    capped, bare = rig.worker("direct", GiB), rig.worker("bare", GiB)
+    wait_for_value(lambda: [each["pid"] for each in status(rig.box)["unmanaged"]], [bare.process.pid], 10)
+"""
+
+
+@pytest.mark.simulated
+def test_bare_worker_is_charged_to_no_job_beside_it():
+    done = subprocess.run([sys.executable, "-c", SIDE_BY_SIDE], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
 
 @pytest.mark.slow
 @pytest.mark.simulated
