@@ -168,31 +168,41 @@ class _Bystander:
     def __init__(self) -> None:
         self._pid: int | None = None
         self._pipe: int | None = None
+        self._untold: set[int] = set()  # what earlier ones had pending, and we have yet to handle
         self._summon()
 
     def was_sent(self, number: int) -> bool:
-        if self._pid is None:
-            return False
-        time.sleep(_SWEEP_SECONDS)
-        pending = self._pending(self._pid)
-        if number not in pending:
-            return False
-        if not pending & signal.sigpending() - {number}:  # else it has more to tell
-            self.dismiss()  # a pending signal cannot be cleared from outside
-            self._summon()
-        return True
+        was_sent = number in self._untold
+        if self._pid is not None:
+            time.sleep(_SWEEP_SECONDS)
+            if number in self._pending(self._pid):
+                was_sent = True
+                self._replace(self._pid)  # a pending signal cannot be cleared from outside
+        self._untold &= signal.sigpending() - {number}
+        return was_sent
 
     def note_end(self, pid: int) -> None:
         if pid == self._pid:
             self._pid = None
 
     def dismiss(self) -> None:
-        if self._pid is not None:
-            os.kill(self._pid, Signals.SIGKILL)
-            os.waitpid(self._pid, 0)
-        if self._pipe is not None:
-            os.close(self._pipe)
+        self._end(self._pid, self._pipe)
         self._pid = self._pipe = None
+
+    def _replace(self, pid: int) -> None:
+        """The new one comes first, so that no signal falls between the two."""
+        pipe, self._pid = self._pipe, None
+        self._summon()
+        self._untold |= self._pending(pid)
+        self._end(pid, pipe)
+
+    @staticmethod
+    def _end(pid: int | None, pipe: int | None) -> None:
+        if pid is not None:
+            os.kill(pid, Signals.SIGKILL)
+            os.waitpid(pid, 0)
+        if pipe is not None:
+            os.close(pipe)
 
     def _summon(self) -> None:
         read_end, self._pipe = os.pipe()

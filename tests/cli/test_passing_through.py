@@ -107,6 +107,33 @@ def test_each_signal_reaches_the_command_once_and_a_kill_takes_it_along(box):
     wait_for_value(lambda: box.status()["jobs"], [])
 
 
+# A second signal goes to the group just after the first has been seen to have gone there.
+SIGNAL_AT_THE_WORST_TIME = """
+import os, signal
+from gpuquota.cli.supervisor import _Bystander
+os.setpgid(0, 0)
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+bystander, late = _Bystander(), [signal.SIGINT]
+
+def read_and_signal(pid):
+    pending = _Bystander._pending(pid)
+    if late:
+        os.killpg(0, late.pop())
+    return pending
+
+bystander._pending = read_and_signal
+os.killpg(0, signal.SIGTERM)
+print(*(bystander.was_sent(signal.sigwait({each})) for each in (signal.SIGTERM, signal.SIGINT)))
+os.kill(os.getpid(), signal.SIGINT)
+print(bystander.was_sent(signal.sigwait({signal.SIGINT})))
+"""
+
+
+def test_signal_to_the_group_is_known_as_such_while_another_is_handled():
+    done = subprocess.run([sys.executable, "-c", SIGNAL_AT_THE_WORST_TIME], capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "True", "False"], done.stderr
+
+
 def test_the_terminal_and_job_control_are_the_commands_own(box):
     (box.folder / "listener.py").write_text(LISTENER)
     terminal = Terminal(box)
