@@ -78,6 +78,7 @@ class GpuStatus(Report):
     spilled_bytes: int = 0  # of granted: what jobs have spilled here from other GPUs
     traits: list[str] = []  # how it differs from a plain card: see kinds.py
     notes: list[str] = []  # the same in words, with where its figures come from if not from NVML
+    utilization: int | None = None  # the percentage of about the last second in which it was working
 
 
 class ShareStatus(Report):
@@ -114,6 +115,8 @@ class JobStatus(Report):
     gpus: list[ShareStatus]  # of a waiting job: what it asks for, on the card that it is likeliest to get
     command: str | None = None  # only for its owner and admins
     age_seconds: int = 0
+    priority: str = "normal"
+    submitted: bool = False  # by `submit`
 
 
 class UnmanagedStatus(Report):
@@ -157,6 +160,7 @@ class ShareRecord(Report):
     limit_bytes: int
     request_bytes: int
     peak_bytes: int
+    wanted_bytes: int = 0  # the limit that its latest denial at the limit would have needed
 
 
 class JobRecord(Report):
@@ -174,11 +178,36 @@ class JobRecord(Report):
     gib_hours: float  # of memory promised or borrowed
     gpus: list[ShareRecord]
     stopped_by: str | None = None
+    command: str | None = None  # only for its owner and admins
+    running: bool = False  # it has not ended, and `ended_at` is when this was told
+    unmanaged: bool = False  # a process in no job. Its id is "pid-" and its pid, and it has no limit
 
 
 EventKind = Literal[
-    "admitted", "waiting", "denied", "resized", "pressure", "idle", "ended", "over_limit", "uncapped"
-]
+    "admitted", "waiting", "denied", "resized", "pressure", "idle", "ended", "over_limit", "uncapped",
+    "stopping",
+]  # fmt: skip
+
+
+class QuotaStatus(Report):
+    kind: Literal["user", "group"]
+    name: str
+    quota_bytes: int | None  # none: the user has no quota of their own
+    used_bytes: int  # the sum of the next three
+    granted_bytes: int  # promised to jobs, or borrowed by them
+    shared_bytes: int
+    unmanaged_bytes: int
+
+
+class UserStatus(Report):
+    """The output of `quota --json`."""
+
+    user: str
+    quotas: list[QuotaStatus]  # the user's own first
+    running_jobs: int
+    waiting_jobs: int  # of those that the broker has been offered
+    high_until: str | None  # the last day of their leave for high priority, as 2027-01-15, until it is over
+    defaults: dict[str, str]  # the options that the config gives their jobs
 
 
 class Event(_Body, Report):
@@ -223,6 +252,16 @@ class Reserve(_Body):
     options: dict[str, str] = {}  # those of `options.OPTIONS` that have no field above, as text
     detached: bool = False  # the job outlives the sender, and any process of its user may claim or release it
     cards: list[str] | None = None  # the UUIDs of those that the caller can open; none: it does not know
+    id: str | None = None  # from `Booked`. It marks a submitted job, which waits for what it cannot borrow
+    submitted_at: float | None = None  # when that was submitted, in seconds since the epoch
+
+
+class Book(_Body):
+    """Takes `count` ids for submitted jobs, unless `job` could never be served. Final reply: `Booked`."""
+
+    job: Reserve
+    count: int = 1  # 0 only checks the job
+    above: int = 0  # the highest id that the caller has had, from any broker
 
 
 class Started(_Body):
@@ -263,6 +302,13 @@ class Resize(_Body):
     request: str | None = None
 
 
+class Prioritize(_Body):
+    """Final reply: `JobReply`."""
+
+    job: str
+    level: str
+
+
 class Reclaim(_Body):
     """Asks a job to give back what it does not need. Final reply, within seconds: `Reclaimed`."""
 
@@ -275,6 +321,21 @@ class Stop(_Body):
     job: str | None = None
     grace_seconds: float = 10.0
     all: bool = False  # every job of that name; with no `job`, all the caller's own
+
+
+class StopWaiting(_Body):
+    """As `Stop`, for those that have not started. An older broker would ignore a field that said so."""
+
+    job: str | None = None
+    all: bool = False
+
+
+class GetQuota(_Body):
+    """Final reply: `QuotaReply`."""
+
+
+class GetRunning(_Body):
+    """The records of the jobs and unmanaged processes that have not ended. Final reply: `History`."""
 
 
 class Remove(_Body):
@@ -313,6 +374,16 @@ class Reserved(_Body):
     peers: list[str] = []  # UUIDs to show after the job's own, for it to spill to
     device_ids: str | None = None  # as asked, or the default
     warnings: list[str] = []  # about the broker itself, for the job's stderr
+
+
+class Booked(_Body):
+    first_id: int  # the others follow it
+    most_limit_bytes: int  # the largest limit and request that this job could ever be given
+    warnings: list[str] = []  # for the user, such as that `high` counts only among their own jobs
+
+
+class QuotaReply(_Body):
+    user: UserStatus
 
 
 class Released(_Body):
@@ -396,10 +467,15 @@ RequestBody = (
     | Subscribe
     | GetHistory
     | Remove
+    | Book
+    | Prioritize
+    | StopWaiting
+    | GetQuota
+    | GetRunning
 )
 ReplyBody = (
     Done | Waiting | Event | Reserved | Released | StatusReply | JobReply | Explanation | Reclaimed | Stopped
-) | (History | Removed | Failure)
+) | (History | Removed | Booked | QuotaReply | Failure)
 
 
 class Request(msgspec.Struct):

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from gpuquota.quota import values
 from gpuquota.quota.errors import InvalidValue
-from gpuquota.quota.sizes import parse_size
+from gpuquota.quota.sizes import parse_limit, parse_size
 from gpuquota.quota.values import one_of
 
 T = TypeVar("T")
@@ -57,9 +57,9 @@ class Options:
     """The options that were given, parsed. The others read as their defaults. It never changes."""
 
     # fmt: off
-    limit = Option(parse_size, parse_size("max"), USUAL | {DEFAULTS},
-        "SIZE", "the cap per GPU, context included: 4GiB, 25% or max")
-    request = Option(parse_size, None, USUAL,
+    limit = Option(parse_limit, parse_size("max"), USUAL | {DEFAULTS, USERS},
+        "SIZE", "the cap per GPU, context included: 4GiB, 25%, max or auto")
+    request = Option(parse_size, None, USUAL | {DEFAULTS, USERS},
         "SIZE", "the guaranteed part of it (default: all)")
     name = Option(values.parse_name, "", USUAL,
         "NAME", "the job's name (default: from the command)")
@@ -71,6 +71,14 @@ class Options:
         "LIST", "these GPUs in this order: indexes as in status, or UUIDs", ",".join)
     device_ids = Option(one_of("a way to name GPUs", "uuid", "index"), "uuid", USUAL | {DEFAULTS, USERS},
         "KIND", "how CUDA_VISIBLE_DEVICES names them: uuid (default) or index", may_be_blank=True)
+    placement = Option(one_of("a placement", "spread", "pack"), "spread", USUAL | {DEFAULTS, USERS},
+        "KIND", "spread (default): the least busy GPU; pack: the fullest", may_be_blank=True)
+    priority = Option(values.parse_priority, "normal", USUAL,
+        "LEVEL", "low, normal (default) or high", may_be_blank=True)
+    on_limit = Option(one_of("a thing to do at the limit", "fail", "wait"), "fail", USUAL,
+        "ACTION", "fail (default), or wait for a resize or for room", may_be_blank=True)
+    time_limit = Option(values.parse_time_limit, None, USUAL,
+        "TIME", "stop the job once it has run this long", values.spell_seconds, may_be_blank=True)
     hold = Option(values.parse_switch, False, {FLAG, KEYWORD},
         "", "take the request from the card now, out of unmanaged reach")
     on_pressure = Option(str, None, {FLAG},

@@ -13,6 +13,7 @@ GIB = 1 << 30
 TIB = 1 << 40
 MAX_BYTES = 64 * TIB  # far beyond any card, with room for a quota over many
 MIN_LIMIT_BYTES = MIB
+SMALLEST_ADVICE_BYTES = 2 * GIB  # some libraries take a fixed margin of over 1 GiB off the card's size
 MAX_SECONDS = 3650 * 86400
 
 _WHOLE = 100_000_000  # 100%, in the millionths of a percent that a Size holds
@@ -45,11 +46,16 @@ class Size:
 
     def __init__(self, amount: int, unit: str = "B") -> None:
         self.amount = amount
-        self.unit = unit  # "B", "%" or "max"
+        self.unit = unit  # "B", "%", "max" or "auto"
 
     @property
     def is_max(self) -> bool:
         return self.unit == "max"
+
+    @property
+    def is_auto(self) -> bool:
+        """Only a limit can be. The broker puts a size in its place as the job begins."""
+        return self.unit == "auto"
 
     def of(self, capacity_bytes: int) -> int:
         """The bytes that it means on a card where `capacity_bytes` can be promised."""
@@ -67,10 +73,22 @@ class Size:
     def __str__(self) -> str:
         if self.unit == "B":
             return spell_bytes(self.amount)
-        if self.is_max:
-            return "max"
+        if self.unit != "%":
+            return self.unit
         whole, part = divmod(self.amount, _WHOLE // 100)
         return f"{whole}.{part:06}".rstrip("0").rstrip(".") + "%"
+
+
+def parse_limit(value: str | int) -> Size:
+    """As `parse_size`, and `auto` too."""
+    is_auto = isinstance(value, str) and value.strip().lower() == "auto"
+    return Size(_WHOLE, "auto") if is_auto else parse_size(value)
+
+
+def advised_limit_bytes(need_bytes: int) -> int:
+    """For a job that needed this much: a tenth more, in steps of 64 MiB."""
+    step_bytes = 64 * MIB
+    return max(SMALLEST_ADVICE_BYTES, -(-need_bytes * 11 // 10 // step_bytes) * step_bytes)
 
 
 def parse_size(value: str | int) -> Size:

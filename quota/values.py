@@ -24,6 +24,7 @@ class Spill(NamedTuple):
 
 
 NO_SPILL = Spill()
+PRIORITIES = ("low", "normal", "high")
 
 
 def parse_name(text: object) -> str:
@@ -57,6 +58,16 @@ def parse_seconds(duration: float | str) -> float:
     if duration < 0 or (isinstance(duration, float) and math.isnan(duration)):
         raise InvalidValue(f"{duration} is not a duration: it must be zero or more seconds")
     return float(min(duration, MAX_SECONDS))
+
+
+def parse_time_limit(duration: float | str) -> float:
+    if (seconds := parse_seconds(duration)) < 0.001:
+        raise InvalidValue("a time limit must be above zero. For none, leave it out")
+    return seconds
+
+
+def parse_priority(level: object) -> str:
+    return one_of("a priority", *PRIORITIES)(level)
 
 
 def spell_seconds(seconds: float) -> str:

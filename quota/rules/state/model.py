@@ -179,6 +179,7 @@ class Job(Undoable):
     command: str
     submitted_at: float
     branch: str = ""  # set if it split off from the job that has the token
+    is_submitted: bool = False
 
     # Where it is in its life. Only `jobs/lifecycle.py` writes these.
     phase: Phase = Phase.NEW
@@ -258,6 +259,7 @@ class Share(Undoable):
     claim_bytes: int = 0
     in_rows_bytes: int = 0  # of charged: credit that the job can see in its page
     peak_bytes: int = 0
+    wanted_bytes: int = 0  # see `ShareRecord`
     over_limit: bool = False
     frozen: bool = False  # it holds more than it may, so its credit is less than its use
     pressed_at: float = NEVER
