@@ -161,6 +161,7 @@ class Sampled:
     broker_bytes: int = 0  # holder, self-test and ballast as they were on the card; not members' slabs
     quiet: bool = True  # no row's `changes` moved from `began_at` until now, nor did the broker's own use
     heirless: frozenset[Process] = frozenset()  # of `Rules.lingering`: no child of theirs is left to pin any
+    utilization: int | None = None  # the card's, as a percentage
 
 
 @dataclass(slots=True)
