@@ -1,6 +1,7 @@
 """The config file: its model, and how it is read from bytes."""
 
 import codecs
+import datetime
 import difflib
 import itertools
 import re
@@ -35,7 +36,7 @@ _KEYS = {
     ),
     "spill": ("host",),
     "defaults": tuple(dict.fromkeys(("limit", "quota", *given_in(DEFAULTS)))),
-    "users": ("quota", *given_in(USERS)),
+    "users": ("quota", "high_until", *given_in(USERS)),
     "groups": ("quota",),
     "reservations": ("user", "device", "request"),
     "idle": ("after", "action", "dry_run", "unmanaged"),
@@ -61,6 +62,17 @@ class Idle:
 
 
 @dataclass(frozen=True)
+class Leave:
+    """While it holds, a user's high priority counts against other users."""
+
+    last_day: str
+    ends_at: float  # seconds since the epoch
+
+    def holds_at(self, moment: float) -> bool:
+        return moment < self.ends_at
+
+
+@dataclass(frozen=True)
 class Config:
     admins: frozenset[str] = frozenset()
     headroom_bytes: int | None = None  # None: one context and 256 MiB
@@ -70,10 +82,17 @@ class Config:
     default_quota_bytes: int | None = None
     user_quota_bytes: Mapping[str, int] = field(default_factory=dict)
     group_quota_bytes: Mapping[str, int] = field(default_factory=dict)
+    leaves: Mapping[str, Leave] = field(default_factory=dict)  # by user
     reservations: tuple[Reservation, ...] = ()
     idle: Idle | None = None
     host_spill_bytes: int | None = None  # for all jobs together. None: half of the machine's memory
     warnings: tuple[str, ...] = field(default=(), compare=False)
+
+    def is_admin(self, uid: int, user: str) -> bool:
+        return uid == 0 or user in self.admins
+
+    def is_admin(self, uid: int, user: str) -> bool:
+        return uid == 0 or user in self.admins
 
     def defaults_of(self, user: str) -> Options:
         return self.defaults | self.user_defaults.get(user, Options())
@@ -116,6 +135,7 @@ def parse_config(
         default_quota_bytes=defaults.get("quota", _bytes_or_zero),
         user_quota_bytes=_by_name(users, "quota", _bytes_or_zero),
         group_quota_bytes=_by_name(groups, "quota", _bytes_or_zero),
+        leaves=_by_name(users, "high_until", _leave),
         reservations=tuple(reservations.values()),
         idle=_idle(idle) if idle.values else None,
         host_spill_bytes=file.table(("spill",)).get("host", _bytes_or_zero),
@@ -302,6 +322,15 @@ def _duration(value: object) -> float:
     if seconds := parse_duration(_spelled(value)):
         return seconds
     raise InvalidValue('this must be above zero, like "8h"')
+
+
+def _leave(value: object) -> Leave:
+    """Until that day ends, by the machine's own time zone."""
+    try:
+        day = datetime.date.fromisoformat(str(value).strip())
+        return Leave(str(day), datetime.datetime.combine(day, datetime.time.max).timestamp())
+    except (ValueError, OverflowError):
+        raise InvalidValue("this must be a day, with no time of day, like 2027-01-15") from None
 
 
 def _device(value: object) -> str:

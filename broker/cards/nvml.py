@@ -125,6 +125,14 @@ class Device:
         node = ctypes.c_int()
         return bool(function(self._handle, ctypes.byref(node)) == pynvml.NVML_SUCCESS and node.value >= 0)
 
+    def utilization(self) -> int | None:
+        """The percentage of about the last second in which anything ran on the card."""
+        try:
+            percent = int(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
+        except pynvml.NVMLError:
+            return None
+        return percent if percent <= 100 else None
+
     def is_busy(self) -> bool | None:
         """Whether anything has run on the card in about the last second."""
         try:

@@ -20,6 +20,7 @@ from gpuquota.broker.cards.contexts import Contexts
 from gpuquota.broker.cards.kin import Kin
 from gpuquota.broker.cards.meter import Meter, State
 from gpuquota.broker.cards.observer import PERIOD_SECONDS, Look, Observer, OwnUse
+from gpuquota.broker.cards.utilization import Utilization
 from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.core.link import Request
 from gpuquota.broker.core.rows import Member, Members, Row
@@ -59,6 +60,7 @@ class CardWatch:
         self._meter = Meter(self.own, engine, members)
         self._contexts = Contexts(card.uuid, self.own, engine, self._rows)
         self._kin = Kin()
+        self._utilization = Utilization(card)
         self._wanted = asyncio.Event()
         self._survey_wanted = False
         self._questions: list[_Question] = []
@@ -130,6 +132,7 @@ class CardWatch:
             look = self._look_once(survey, questions, waiters)
             await asyncio.wait([spawn(look, partial(self._abandon, questions, waiters))])
             if survey:
+                self._utilization.read_if_due()  # after the answers: the driver may serve one query at a time
                 seconds = max(PERIOD_SECONDS, len(self._rows) / _PROCESSES_PER_SECOND)
                 timer = asyncio.get_running_loop().call_later(seconds, self.look_soon)
 
@@ -178,10 +181,8 @@ class CardWatch:
         if not survey:
             return
         self._correct(look.reading, steady, after)
-        free_bytes = look.reading.free_bytes
-        self._engine.feed(
-            inputs.Sampled(self.card.uuid, began_at, free_bytes, look.seen, broker_bytes, quiet, heirless)
-        )
+        figures = (look.reading.free_bytes, look.seen, broker_bytes, quiet, heirless)
+        self._engine.feed(inputs.Sampled(self.card.uuid, began_at, *figures, self._utilization.percent))
         _wake(waiters, look.reading)
 
     def _look(

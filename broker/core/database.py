@@ -5,12 +5,13 @@ again once it can. A damaged file is renamed, never overwritten, and a newer rel
 """
 
 import contextlib
+import itertools
 import math
 import os
 import sqlite3
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import msgspec
 
@@ -167,13 +168,21 @@ class Database:
         except sqlite3.Error as error:
             self._fail(error)
             return Failure("Error", f"the history cannot be read: {error}")
-        page = History([], rows[-1][:2] if len(rows) == _PAGE_JOBS else None)
-        for _, _, record in rows:
-            try:
-                page.jobs.append(_read_job(record))
-            except (msgspec.DecodeError, TypeError):
-                self._report("history", f"the history in {self.path} has jobs that cannot be read")
-        return page
+        jobs = list(self._readable(record for _, _, record in rows))
+        return History(jobs, rows[-1][:2] if len(rows) == _PAGE_JOBS else None)
+
+    def latest_jobs(self, count: int) -> list[JobRecord]:
+        """Oldest first, and no unmanaged process. None of them if the store is in trouble."""
+        if self._database is None:
+            return []
+        try:
+            query = "SELECT record FROM history ORDER BY rowid DESC"
+            with contextlib.closing(self._database.execute(query)) as rows:
+                jobs = (job for job in self._readable(record for (record,) in rows) if not job.unmanaged)
+                return list(itertools.islice(jobs, count))[::-1]
+        except sqlite3.Error as error:
+            self._fail(error)
+            return []
 
     def tend(self, changed: Mapping[str, bytes | None], ended: Iterable[JobRecord], *, probe: bool) -> None:
         """Writes, recovers from a fault or a removed file, and drops old history.
@@ -204,6 +213,13 @@ class Database:
             with contextlib.suppress(sqlite3.Error):
                 self._database.close()
             self._database = None
+
+    def _readable(self, records: Iterable[bytes]) -> Iterator[JobRecord]:
+        for record in records:
+            try:
+                yield _read_job(record)
+            except (msgspec.DecodeError, TypeError):
+                self._report("history", f"the history in {self.path} has jobs that cannot be read")
 
     def _open(self, *, restore: bool) -> None:
         for _ in range(2):  # again, if the first file was set aside

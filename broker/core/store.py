@@ -122,6 +122,13 @@ class Store:
                     return self._page.result()
         return Failure("Error", f"the history cannot be read just now: {self._database.path} does not answer")
 
+    async def latest_jobs(self, count: int) -> list[JobRecord]:
+        """The last jobs to end, oldest first, with their commands. Only for the start: writes wait for it."""
+        if self._is_stalled:
+            return []
+        reading = in_thread(self._submit(partial(self._database.latest_jobs, count)).result)
+        return reading.result() if await finishes(reading, _HISTORY_SECONDS) else []
+
     def tend(self) -> None:
         """Call about once a second: recovers from a fault, a stall or a removed file, and drops old jobs."""
         if self._chore is not None and not self._chore.is_done:

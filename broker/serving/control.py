@@ -164,23 +164,35 @@ class Control:
         if isinstance(body, messages.Subscribe) and not self._has_room_for_subscriber(who.uid):
             return f"you have reached the limit of {MAX_SUBSCRIBERS_PER_USER} subscriptions to events"
         # What ends jobs must work at the limit, or there would be no way back under it.
-        return (
-            None if isinstance(body, messages.Release | messages.Stop) else self._connections.refusal(who.uid)
-        )
+        ends_jobs = isinstance(body, messages.Release | messages.Stop | messages.StopWaiting)
+        return None if ends_jobs else self._connections.refusal(who.uid)
 
     async def _serve(
         self, caller: _Caller, who: Credentials, body: messages.RequestBody, size_bytes: int
     ) -> None:
         try:
-            if isinstance(body, messages.GetHistory):
-                self._send(caller, await self._engine.store.history(body))
-                return
             peer = await peers.identify(who, fully=False)
+            if isinstance(body, messages.GetHistory):
+                self._send(caller, await self._history(caller, peer, body))
+                return
         finally:
             self._unread_bytes[who.uid] -= size_bytes
         self._catch_up()
         child = processes.child_of(peer.process, body.pid) if isinstance(body, messages.Started) else None
         self._engine.feed(inputs.Control(caller, peer, body, child))
+
+    async def _history(
+        self, caller: _Caller, peer: inputs.Peer, wanted: messages.GetHistory
+    ) -> messages.History | messages.Failure:
+        page = await self._engine.store.history(wanted)
+        if isinstance(page, messages.Failure):
+            return page
+        # The first release's clients would take an unmanaged process for a job.
+        page.jobs = [job for job in page.jobs if caller.reads_unknown or not job.unmanaged]
+        if not self._engine.rules.config.is_admin(peer.uid, peer.user):
+            for job in page.jobs:
+                job.command = job.command if job.uid == peer.uid else None
+        return page
 
     def _send(self, caller: _Caller, body: messages.ReplyBody) -> int:
         """Returns 0, or EAGAIN if the caller does not read, or EHOSTUNREACH if it has gone."""

@@ -171,6 +171,15 @@ def _of_gpus(status: Status) -> Iterator[Metric]:
     for gpu in status.gpus:
         readable.add_metric((str(gpu.index), gpu.uuid), int(gpu.problem is None))
     yield readable
+    busy = GaugeMetricFamily(
+        "gpuquota_gpu_utilization_ratio",
+        "The part of about the last second in which the card was working",
+        labels=("gpu", "UUID"),
+    )
+    for gpu in status.gpus:
+        if gpu.utilization is not None:
+            busy.add_metric((str(gpu.index), gpu.uuid), gpu.utilization / 100)
+    yield busy
     traits = GaugeMetricFamily(
         "gpuquota_gpu_trait",
         "1 for each way in which the card is not a plain one",

@@ -168,7 +168,7 @@ def _remove(ledger: Ledger, peer: Peer, body: say.Remove) -> say.Removed:
 
 
 def _is_admin(ledger: Ledger, peer: Peer) -> bool:
-    return peer.uid == 0 or peer.user in ledger.config.admins
+    return ledger.config.is_admin(peer.uid, peer.user)
 
 
 def _permitted(ledger: Ledger, peer: Peer, job: Job) -> Job:
