@@ -112,4 +112,6 @@ class Observer:
         user = None if uid is None else peers.user_name(uid)
         carries_limit = bool(processes.variable_of(pid, "GPUQUOTA_LIMIT"))
         command = processes.arguments_of(pid)
-        return inputs.Seen(pid, None, None, process.started, uid, user, command, carries_limit), group
+        groups = () if uid is None else peers.group_names(uid)
+        who = inputs.Seen(pid, None, None, process.started, uid, user, command, carries_limit, groups=groups)
+        return who, group

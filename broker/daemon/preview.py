@@ -9,7 +9,8 @@ from gpuquota.quota.devices import ambiguity, find_card
 from gpuquota.quota.messages import BrokerStatus, GpuStatus
 from gpuquota.quota.rules import inputs
 from gpuquota.quota.rules.machine import Rules
-from gpuquota.quota.sizes import format_bytes
+from gpuquota.quota.sizes import Size, format_bytes
+from gpuquota.quota.text import printable
 
 
 def gpus(config: Config, cards: Sequence[CardReading]) -> list[GpuStatus]:
@@ -46,9 +47,20 @@ def misfits(config: Config, cards: Sequence[CardReading]) -> Iterator[str]:
         if find_card(found, reservation.device) is None:
             cause = f"this machine has no GPU {reservation.device}{ambiguity(found, reservation.device)}"
             yield f"reservations.{reservation.name}: {cause}"
-    if served and not (limit := config.defaults.limit).is_max:
-        fitting = [size for gpu in served if (size := limit.of(gpu.capacity_bytes)) <= gpu.capacity_bytes]
-        if not fitting:
-            yield f"defaults.limit: no GPU has {limit} to give, so a job that names no limit is refused"
-        elif config.default_quota_bytes and min(fitting) > config.default_quota_bytes:
-            yield "defaults.limit: it is above defaults.quota, so a job that names no limit is refused"
+    if served:
+        yield from _limit_misfits("defaults", config.defaults.limit, config.default_quota_bytes, served)
+    for name, options in config.user_defaults.items() if served else ():
+        if "limit" in options.texts():
+            quota_bytes = config.user_quota_bytes.get(name, config.default_quota_bytes)
+            yield from _limit_misfits(f"users.{printable(name)}", options.limit, quota_bytes, served)
+
+
+def _limit_misfits(table: str, limit: Size, quota_bytes: int | None, served: list[GpuStatus]) -> Iterator[str]:
+    if limit.is_max or limit.is_auto:  # both are cut to what there is
+        return
+    fitting = [size for gpu in served if (size := limit.of(gpu.capacity_bytes)) <= gpu.capacity_bytes]
+    if not fitting:
+        yield f"{table}.limit: no GPU has {limit} to give, so a job that names no limit is refused"
+    elif quota_bytes and min(fitting) > quota_bytes:
+        quota = "defaults.quota" if table == "defaults" else "that user's quota"
+        yield f"{table}.limit: it is above {quota}, so a job that names no limit is refused"

@@ -45,6 +45,10 @@ def user_name(uid: int) -> str:
     return _account(uid, time.monotonic() // _FRESH_SECONDS)[0]
 
 
+def group_names(uid: int) -> tuple[str, ...]:
+    return _account(uid, time.monotonic() // _FRESH_SECONDS)[1]
+
+
 @functools.lru_cache(maxsize=1024)
 def _account(uid: int, _period: float) -> tuple[str, tuple[str, ...]]:
     """Groups are the account's, not the process's, which could drop one to escape its quota."""

@@ -1,4 +1,4 @@
-"""Prints a line whenever a job is admitted, waits, is denied, resized, asked to give back, idle or ended.
+"""Prints a line when a job is admitted, waits, is denied, resized, asked for memory, idle, stopped or ended.
 
 It runs until it is interrupted, and carries on over a restart of the broker.
 """
@@ -28,6 +28,7 @@ _COLOURS = {
     "over_limit": "red",
     "idle": "yellow",
     "uncapped": "red",
+    "stopping": "red",
 }
 
 

@@ -1,37 +1,34 @@
-"""Lists the jobs that have ended, and the GiB-hours of each user: memory promised or borrowed, times hours.
+"""Lists jobs and unmanaged processes, ended or running, and the GiB-hours of each user.
 
+GiB-hours are memory times hours: what a job was promised or borrowed, and what an unmanaged process held.
 The broker keeps jobs for 90 days, and at most 100,000 of them. A job counts whole, at the time when it
-ended. A limit is marked when it is at least twice the peak and 1 GiB above it.
+ended. A limit is marked when it is at least twice the peak and 1 GiB above it. In a long list, like jobs
+share a row. Only a job's owner and admins see its command.
 """
 
 import argparse
 import datetime
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-
-import msgspec
 
 from gpuquota.cli.options import checked
-from gpuquota.cli.output import print_json
-from gpuquota.cli.views import unknown
-from gpuquota.cli.views.measure import advised_bytes
-from gpuquota.cli.views.report import Row, outcome, table
+from gpuquota.cli.output import say
+from gpuquota.cli.views import history, records
+from gpuquota.cli.views.export import print_csv, print_report
 from gpuquota.cli.views.table import Style
+from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.client import Client
+from gpuquota.clients.api.rendezvous import Rendezvous
 from gpuquota.quota.bounds import HISTORY_DAYS, MAX_HISTORY_JOBS
 from gpuquota.quota.errors import InvalidValue
-from gpuquota.quota.messages import STATUS_SCHEMA, JobRecord
-from gpuquota.quota.sizes import GIB, format_bytes, format_duration, parse_duration, spell_bytes
+from gpuquota.quota.messages import STATUS_SCHEMA, GetRunning, History, JobRecord
+from gpuquota.quota.sizes import parse_duration
 from gpuquota.quota.text import printable, quoted
 
 EXAMPLES = """\
   gpuquota history --since 7d --user user0
-  gpuquota history --since 2026-09-01 --until 2026-10-01 --json
+  gpuquota history --since 2026-09-01 --until 2026-10-01 --csv > september.csv
 """
-
-_SHOWN_JOBS = 30
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,21 +36,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--user", type=printable, help="only this user's jobs")
     add("--since", metavar="WHEN", type=checked(moment), help="a time ago, like 7d, or a local date and time")
     add("--until", metavar="WHEN", type=checked(moment), help="the same; a date means the start of that day")
-    add("--all", action="store_true", help=f"list every job, not only the last {_SHOWN_JOBS}")
+    add("--all", action="store_true", help=f"a row for each job, and not only the last {history.SHOWN_ROWS}")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--json", action="store_true", help="print every job for programs, with sizes in bytes")
+    add("--csv", action="store_true", help="the same for a spreadsheet")
 
 
 def main(options: argparse.Namespace) -> int:
     since, until = (text and moment(text) for text in (options.since, options.until))
     if since and until and since >= until:
         raise argparse.ArgumentError(None, "--since must be earlier than --until")
-    jobs = Client().history(user=options.user, since=since, until=until)
+    runs = records.runs(_jobs(options.user, since, until))
     if options.json:
-        rows = [dict(job) | {"advised_limit_bytes": advice_bytes(job)} for job in jobs]
-        kept = {"days": HISTORY_DAYS, "jobs": MAX_HISTORY_JOBS}
-        print_json({"schema": STATUS_SCHEMA, "retention": kept, "jobs": rows, "users": _users(jobs)})
+        print_report(_report(runs))
+    elif options.csv:
+        print_csv(history.COLUMNS, map(history.cells, runs))
     else:
-        print("\n".join(_render(jobs, len(jobs) if options.all else _SHOWN_JOBS, Style.of(sys.stdout))))
+        print("\n".join(history.render(runs, Style.of(sys.stdout), every_job=options.all)))
     return 0
 
 
@@ -69,75 +68,28 @@ def moment(text: str) -> float:
         ) from None
 
 
-def advice_bytes(job: JobRecord) -> int | None:
-    """A limit that would have been enough, if the job's own was far too large."""
-    peak_bytes, limit_bytes = _sizes(job)
-    # A job that was refused or cut short may have needed more than its peak.
-    is_telling = peak_bytes and not (job.denials or job.exit_status or job.stopped_by)
-    is_far_above = limit_bytes >= max(2 * peak_bytes, peak_bytes + GIB)
-    return advised_bytes(peak_bytes, limit_bytes) if is_telling and is_far_above else None
+def _jobs(user: str | None, since: float | None, until: float | None) -> list[JobRecord]:
+    """The running ones are asked for first, so that one which ends meanwhile is not missed."""
+    is_now = (since or 0.0) <= time.time() and (until is None or time.time() < until)
+    running = [job for job in _running() if user in (None, job.user)] if is_now else []
+    ended = Client().history(user=user, since=since, until=until)
+    ends = {(job.uid, job.id): job.ended_at for job in ended}
+    return ended + [job for job in running if ends.get((job.uid, job.id), 0.0) < job.ended_at]
 
 
-class _User(msgspec.Struct):
-    user: str
-    jobs: int
-    gib_hours: float
-    waited_seconds: float
-    denials: int
+def _running() -> list[JobRecord]:
+    try:
+        return Control(Rendezvous()).call(GetRunning(), History).jobs
+    except InvalidValue:  # how an earlier release refuses a request that it does not know
+        say("warning: this broker is too old to tell of running jobs, unmanaged processes or commands")
+        return []
 
 
-def _users(jobs: Sequence[JobRecord]) -> list[_User]:
-    grouped = defaultdict(list)
-    for job in jobs:
-        grouped[job.user].append(job)
-    users = [
-        _User(
-            user,
-            len(own),
-            *(sum(getattr(job, field) for job in own) for field in _User.__struct_fields__[2:]),
-        )
-        for user, own in grouped.items()
-    ]
-    return sorted(users, key=lambda user: -user.gib_hours)
-
-
-def _sizes(job: JobRecord) -> tuple[int, int]:
-    return max((gpu.peak_bytes for gpu in job.gpus), default=0), max(
-        (gpu.limit_bytes for gpu in job.gpus), default=0
-    )
-
-
-def _row(job: JobRecord) -> Row:
-    notes = [f"on each of {len(job.gpus)} GPUs"] * (len(job.gpus) > 1)
-    notes += [f"stopped by {job.stopped_by}"] * bool(job.stopped_by)
-    if advice := advice_bytes(job):
-        notes.append(f"limit far above the peak: {spell_bytes(advice)} would do")
-    notes += unknown.fields(job, *job.gpus)
-    ended = time.strftime("%m-%d %H:%M", time.localtime(job.ended_at))
-    figures = (*map(format_bytes, _sizes(job)), format_duration(round(job.waited_seconds)), str(job.denials))
-    return Row((ended, job.name, job.user, *figures, outcome(job)), notes, "yellow" if advice else "dim")
-
-
-def _render(jobs: Sequence[JobRecord], shown: int, style: Style) -> Iterator[str]:
-    kept = f"Jobs are kept for {HISTORY_DAYS} days."
-    if not jobs:
-        yield f"No ended job matches. {kept}"
-        return
-    titles = ("ENDED", "NAME", "USER", "PEAK", "LIMIT", "WAITED", "DENIALS", "EXIT")
-    yield from table(titles, "<<<>>>>>", [_row(job) for job in jobs[-shown:]], style)
-    yield ""
-    rows = [
-        Row(
-            (
-                u.user,
-                str(u.jobs),
-                f"{u.gib_hours:,.2f}",
-                format_duration(round(u.waited_seconds)),
-                str(u.denials),
-            )
-        )
-        for u in _users(jobs)
-    ]
-    yield from table(("USER", "JOBS", "GIB-HOURS", "WAITED", "DENIALS"), "<>>>>", rows, style)
-    more = f"The last {shown} of {len(jobs)} are listed; --all lists them all. " * (shown < len(jobs))
-    yield "\n" + style.paint(more + kept, "dim")
+def _report(runs: list[records.Run]) -> dict[str, object]:
+    lists: dict[str, list[object]] = {"jobs": [], "running": [], "unmanaged": []}
+    for run in runs:
+        job = run.job
+        more = {"advised_limit_bytes": records.advice_bytes(job), "attempt": run.attempt}
+        lists["unmanaged" if job.unmanaged else "running" if job.running else "jobs"].append(dict(job) | more)
+    kept = {"days": HISTORY_DAYS, "jobs": MAX_HISTORY_JOBS}
+    return {"schema": STATUS_SCHEMA, "retention": kept, **lists, "users": records.users(runs)}

@@ -1,6 +1,7 @@
 """Shows the GPUs, jobs, queue and unmanaged processes, live. It carries on over a restart of the broker.
 
-Keys: s sorts by the next column, / filters, r resizes the chosen job, k stops it, q leaves.
+Keys: s sorts by the next column, / filters, r resizes the chosen job, k stops it, l shows its log if you
+submitted it, q leaves.
 """
 
 import argparse

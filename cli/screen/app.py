@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import ClassVar
 
+import psutil
 from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
@@ -15,6 +16,7 @@ from textual.widgets import DataTable, Footer, Input, Static
 
 from gpuquota.cli.output import plain
 from gpuquota.cli.screen import bars, rows
+from gpuquota.cli.screen.log import LogScreen
 from gpuquota.cli.views import unknown
 from gpuquota.cli.views.report import outcome
 from gpuquota.clients.api.client import Client
@@ -43,6 +45,7 @@ class Top(App[None]):
         Binding("slash", "filter", "Filter", key_display="/"),
         Binding("r", "resize", "Resize"),
         Binding("k", "stop", "Stop"),
+        Binding("l", "log", "Log"),
         Binding("q", "quit", "Quit"),
         Binding("escape", "cancel", show=False),
         Binding("ctrl+c", "quit", show=False, priority=True),
@@ -93,7 +96,7 @@ class Top(App[None]):
             self._wanted = text
             self._draw()
 
-        self._ask("Show rows with this name, user or state (nothing shows all)", keep)
+        self._ask("Show rows with this id, name, user, state or command (nothing shows all)", keep)
 
     def action_resize(self) -> None:
         def resize(job: JobStatus, size: str) -> str:
@@ -110,6 +113,17 @@ class Top(App[None]):
             return f'Stopped job "{job.name}".'
 
         self._ask_about_job('Stop job {id}, "{name}", of {user}? Type y and Enter', stop)
+
+    def action_log(self) -> None:
+        row = self._chosen()
+        if row and row.job and row.job.submitted and row.job.user == psutil.Process().username():
+            self.push_screen(LogScreen(row.job, self._interval_seconds))
+        else:
+            self.notify("Only a job that you submitted has a log to show.", markup=False)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """The table's keys must not act on a row that a log hides."""
+        return action == "quit" or not isinstance(self.screen, LogScreen)
 
     def action_cancel(self) -> None:
         self._answer, self._prompt.display = None, False
@@ -215,4 +229,4 @@ def _ended_line(job: JobRecord) -> Text:
         f", peak {format_bytes(g.peak_bytes)} of {format_bytes(g.limit_bytes)}" for g in job.gpus[:1]
     )
     status = f", exit {outcome(job)}" * (job.exit_status is not None)
-    return Text(plain(f"{when} ended: {job.name} ({job.user}){sizes}{status}"), "dim")
+    return Text(plain(f"{when} ended: {job.name} (job {job.id}, {job.user}){sizes}{status}"), "dim")

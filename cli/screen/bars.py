@@ -7,6 +7,7 @@ from rich.text import Text
 
 from gpuquota.cli.output import plain
 from gpuquota.cli.views import unknown
+from gpuquota.cli.views.report import busy
 from gpuquota.quota import kinds
 from gpuquota.quota.messages import GpuStatus, JobStatus, Status
 from gpuquota.quota.sizes import format_bytes
@@ -17,6 +18,7 @@ TREND_POINTS = 12
 
 _COLOURS = ("#4fc1e9", "#a0d468", "#ffce54", "#ec87c0", "#ac92ec", "#fc9a51", "#48cfad")
 _GREY = "#8a8f98"
+_WIDE = 90
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
@@ -29,6 +31,7 @@ def gpu_lines(
 ) -> Iterator[Text]:
     used = "?" if gpu.used_bytes is None else format_bytes(gpu.used_bytes)
     figures = f"{used} of {format_bytes(gpu.total_bytes)}, {format_bytes(gpu.available_bytes)} available"
+    figures += f", {busy(gpu)}" * (gpu.utilization is not None)
     state, title = Text(figures), Text(f"GPU {gpu.index:<2}", "bold")
     if gpu.problem:
         line = Text.assemble(title, " ", (plain(f"{kinds.problem_phrase(gpu.traits)}: {gpu.problem}"), "red"))
@@ -38,12 +41,13 @@ def gpu_lines(
             yield _bar(status, gpu, width)
         return
     if brief:
-        yield Text.assemble(title, " ", _bar(status, gpu, max(10, width - 50)), " ", state)
+        yield Text.assemble(title, " ", _bar(status, gpu, max(10, width - 60)), " ", state)
         return
     levels = "".join(_LEVELS[min(7, 8 * size // gpu.total_bytes)] for size in trend).rjust(TREND_POINTS)
+    levels = levels if width >= _WIDE else levels[-TREND_POINTS // 2 :]
     traits = [plain(trait).replace("_", " ") for trait in gpu.traits]  # first, since the end may be cut off
     name = Text("; ".join([*traits, plain(gpu.name), *unknown.fields(gpu)]))
-    name.truncate(max(0, width - len(title) - len(state) - TREND_POINTS - 3), overflow="ellipsis", pad=True)
+    name.truncate(max(0, width - len(title) - len(state) - len(levels) - 3), overflow="ellipsis", pad=True)
     yield Text.assemble(title, " ", name, " ", state, " ", (levels, _GREY))
     yield _bar(status, gpu, width)
 

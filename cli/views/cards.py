@@ -11,25 +11,26 @@ from gpuquota.broker.cards.nvml import CardReading
 from gpuquota.broker.core.database import may_hold_jobs
 from gpuquota.broker.daemon import preview
 from gpuquota.broker.daemon.paths import Settings
-from gpuquota.cli.output import plain, print_json, say
-from gpuquota.cli.views.report import card_notes, process_row, size, table
+from gpuquota.cli.output import plain, say
+from gpuquota.cli.views.export import print_report
+from gpuquota.cli.views.report import card_notes, process_row, render_queue, size, table
 from gpuquota.cli.views.table import Style
 from gpuquota.quota import kinds
 from gpuquota.quota.errors import ConfigError
 from gpuquota.quota.folder import choose_folder
-from gpuquota.quota.messages import STATUS_SCHEMA, GpuStatus, Status, UnmanagedStatus
+from gpuquota.quota.messages import STATUS_SCHEMA, GpuStatus, JobStatus, Status, UnmanagedStatus
 from gpuquota.quota.sizes import format_bytes
 from gpuquota.quota.text import printable
 
 
-def show_cards(as_json: bool, *, is_own: bool) -> None:
+def show_cards(waiting: list[JobStatus], as_json: bool, *, is_own: bool, every_job: bool) -> None:
     cards = read_cards()
     foreseen = _foreseen(cards) if is_own else []
     if as_json:
         gpus = [_without_self_test(gpu) for gpu in foreseen] or [_gpu(card) for card in cards]
         unmanaged = [process for card in cards for process in _processes(card)]
-        known = {"schema": STATUS_SCHEMA, "gpus": gpus, "jobs": [], "unmanaged": unmanaged}
-        print_json(dict.fromkeys(Status.__struct_fields__) | known)
+        known = {"schema": STATUS_SCHEMA, "gpus": gpus, "jobs": waiting, "unmanaged": unmanaged}
+        print_report(dict.fromkeys(Status.__struct_fields__) | known)
         return
     style = Style.of(sys.stdout)
     for card in cards:
@@ -48,6 +49,9 @@ def show_cards(as_json: bool, *, is_own: bool) -> None:
         for line in table(("PROCESS", "COMMAND", "USER", "USED"), "<<<>", rows, style):
             print(line)
         print(flush=True)
+    for line in render_queue(waiting, style, every_job=every_job):
+        print(line)
+    sys.stdout.flush()
 
 
 def _foreseen(cards: list[CardReading]) -> list[GpuStatus]:

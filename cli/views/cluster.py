@@ -11,7 +11,7 @@ from gpuquota.quota.errors import Error
 from gpuquota.quota.messages import STATUS_SCHEMA
 
 
-def show_cluster(address: str, as_json: bool) -> int:
+def show_cluster(address: str, as_json: bool, *, every_job: bool) -> int:
     try:
         nodes.import_ray().init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
@@ -26,5 +26,6 @@ def show_cluster(address: str, as_json: bool) -> int:
         if isinstance(status, Error):
             say(f"node {node}: {status}")
         elif not as_json:
-            print(f"Node {plain(node)}", *render(status, Style.of(sys.stdout)), "", sep="\n")
+            lines = render(status, Style.of(sys.stdout), every_job=every_job)
+            print(f"Node {plain(node)}", *lines, "", sep="\n")
     return int(any(isinstance(status, Error) for status in found.values()))

@@ -2,12 +2,13 @@
 
 import signal
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from gpuquota.cli.output import plain
-from gpuquota.cli.views import unknown
-from gpuquota.cli.views.table import Style, align
+from gpuquota.cli.views import folding, unknown
+from gpuquota.cli.views.table import Style, align, cells_in
 from gpuquota.quota import kinds
 from gpuquota.quota.messages import (
     BufferStatus,
@@ -24,30 +25,44 @@ from gpuquota.quota.text import printable
 _WIDTH = 80
 _IDLE_SECONDS = 60  # shorter pauses are part of any job
 _COMMAND_CHARS = 36
+_COLUMN_CHARS = 60
 _LISTED_JOBS = 4
+_WAITING_ROWS = 10
+_SIZES = ("USED", "PEAK", "REQUEST", "LIMIT")
 
 
 class Row(NamedTuple):
     cells: Sequence[str]
     notes: Sequence[str] = ()
     colour: str | None = None  # of the notes
+    command: str = ""
+    common_words: Set[str] = frozenset()  # what a command that is too long loses first
 
 
-def render(status: Status, style: Style) -> Iterator[str]:
+def render(status: Status, style: Style, *, every_job: bool = False) -> Iterator[str]:
     admitted = [job for job in status.jobs if job.state != "waiting"]
+    may_fold = len(status.jobs) > folding.MOST_UNFOLDED and not every_job
+    placed = [job for job in admitted if job.gpus]
+    # The runs of a sweep are spread over the cards, so one table for them all is far shorter.
+    is_brief = may_fold and len(folding.fold(status.jobs, _likeness)) < len(status.jobs)
+    commands = _Commands(status.jobs)
     for gpu in status.gpus:
-        yield from _heading(gpu, style)
-        rows = [_job(job, share) for job in admitted for share in job.gpus if share.uuid == gpu.uuid]
-        yield from table(("JOB", "NAME", "USER", "USED", "PEAK", "REQUEST", "LIMIT"), "<<<>>>>", rows, style)
+        yield from _brief_heading(gpu, style) if is_brief else _heading(gpu, style)
+        shares = [(job, share) for job in placed for share in job.gpus if share.uuid == gpu.uuid]
+        rows = [] if is_brief else [commands.add(_job(job, share), [job]) for job, share in shares]
+        yield from table(("JOB", "NAME", "USER", *_SIZES), "<<<>>>>", rows, style)
         rows = [_buffer(buffer) for buffer in status.buffers if buffer.uuid == gpu.uuid]
         yield from table(("SHARED", "USER", "SIZE", "STATE", "JOBS"), "<<><<", rows, style)
         rows = [process_row(process) for process in status.unmanaged if process.uuid == gpu.uuid]
         yield from table(("UNMANAGED", "COMMAND", "USER", "USED"), "<<<>", rows, style)
+        if not is_brief or gpu is status.gpus[-1]:
+            yield ""
+    if is_brief and placed:
+        yield style.paint("Running", "bold")
+        rows = [commands.add(_jobs(group), group) for group in folding.fold(placed, _likeness)]
+        yield from table(("JOB", "NAME", "USER", "GPU", *_SIZES), "<<<<>>>>", rows, style)
         yield ""
-    if queue := [_waiting(job) for job in status.jobs if job.state == "waiting"]:
-        yield style.paint("Waiting", "bold")
-        yield from table(("JOB", "NAME", "USER", "REQUEST", "FOR"), "<<<>>", queue, style)
-        yield ""
+    yield from _queue(status.jobs, commands, style, may_fold=may_fold)
     if resting := [_resting(job) for job in admitted if not job.gpus]:
         yield style.paint("On no GPU", "bold")
         yield from table(("JOB", "NAME", "USER"), "<<<", resting, style)
@@ -56,17 +71,36 @@ def render(status: Status, style: Style) -> Iterator[str]:
         spilled, budget = map(format_bytes, (status.host_spilled_bytes, status.host_budget_bytes))
         yield f"Spilled to the host: {spilled} of a budget of {budget}."
     yield from _notes(unknown.fields(status, status.broker), "", "dim", style)
+    if is_brief:
+        yield style.paint(folding.HINT, "dim")
     counts = unknown.counts(status.jobs) if status.jobs else "No jobs"
     yield style.paint(plain(f"{counts}. Broker {status.broker.version}, pid {status.broker.pid}."), "dim")
 
 
-def table(titles: Sequence[str], sides: str, rows: Sequence[Row], style: Style) -> Iterator[str]:
+def render_queue(jobs: Sequence[JobStatus], style: Style, *, every_job: bool) -> Iterator[str]:
+    """Only the jobs that wait."""
+    may_fold = len(jobs) > folding.MOST_UNFOLDED and not every_job
+    return _queue(jobs, _Commands(jobs), style, may_fold=may_fold)
+
+
+def table(
+    titles: Sequence[str], sides: str, rows: Sequence[Row], style: Style, width: int = 0
+) -> Iterator[str]:
+    """Commands make a last column where `width` leaves room for one, and else go under their rows."""
     if not rows:
         return
     heading, *lines = align([titles, *([plain(cell) for cell in row.cells] for row in rows)], sides)
-    yield "  " + style.paint(heading, "dim")
+    width, taken = width or max(style.width, _WIDTH), max(map(cells_in, [heading, *lines]))
+    longest, room = max(len(row.command) for row in rows), width - taken - 4
+    has_column = longest > 0 and room >= min(max(longest, len("COMMAND")), _COLUMN_CHARS)
+    yield "  " + style.paint(heading.ljust(taken) + "  COMMAND" if has_column else heading, "dim")
     for line, row in zip(lines, rows, strict=True):
-        yield "  " + line
+        command = folding.shorten(plain(row.command), row.common_words, room if has_column else width - 4)
+        if has_column and command:
+            yield f"  {line}{' ' * (taken - cells_in(line))}  {command}"
+        else:
+            yield "  " + line
+            yield from ["    " + command] * bool(command)
         yield from _notes(row.notes, "    ", row.colour, style)
 
 
@@ -89,10 +123,27 @@ def card_notes(
     yield from _notes(notes, "  ", "yellow", style)
 
 
-def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
-    yield style.paint(plain(f"GPU {gpu.index}  {gpu.name}"), "bold")
+def busy(gpu: GpuStatus) -> str:
+    return "" if gpu.utilization is None else f"{gpu.utilization}% busy"
+
+
+def _room(gpu: GpuStatus, style: Style) -> tuple[str, str]:
     bar = style.bar(gpu.used_bytes or 0, gpu.total_bytes - gpu.available_bytes, gpu.total_bytes)
-    available = style.paint(f"{format_bytes(gpu.available_bytes)} available", "green")
+    return bar, style.paint(f"{format_bytes(gpu.available_bytes)} available", "green")
+
+
+def _brief_heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
+    bar, available = _room(gpu, style)
+    figures = filter(
+        None, (f"{size(gpu.used_bytes)} of {size(gpu.total_bytes or None)}", available, busy(gpu))
+    )
+    yield f"{style.paint(f'GPU {gpu.index}', 'bold')} {bar} {', '.join(figures)}"
+    yield from card_notes(gpu.problem, gpu.traits, (), style)
+
+
+def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
+    yield f"{style.paint(plain(f'GPU {gpu.index}  {gpu.name}'), 'bold')}  {busy(gpu)}".rstrip()
+    bar, available = _room(gpu, style)
     yield f"  {bar}  {size(gpu.used_bytes)} of {size(gpu.total_bytes or None)} used, {available}"
     yield from card_notes(gpu.problem, gpu.traits, gpu.notes, style)
     parts = (
@@ -117,13 +168,64 @@ def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
         yield from _notes([*notes, f"pool self-test {outcome}"], "  ", "dim", style)
 
 
-def _job(job: JobStatus, share: ShareStatus) -> Row:
+class _Commands:
+    """Gives a row its command where the name alone may not tell which run it is."""
+
+    def __init__(self, jobs: Sequence[JobStatus]) -> None:
+        self._names = Counter((job.user, job.name) for job in jobs)
+        self._common = folding.common_words(jobs)
+
+    def add(self, row: Row, group: Sequence[JobStatus]) -> Row:
+        job = group[0]
+        if not (job.submitted or len(group) > 1 or self._names[job.user, job.name] > 1):
+            return row
+        return row._replace(command=folding.commands(group), common_words=self._common[folding.family(job)])
+
+
+def _likeness(job: JobStatus) -> Hashable:
+    """A job that is in trouble never hides among those that are not."""
+    if job.state == "waiting":
+        return folding.family(job), job.priority
+    troubles = bool(job.denials), bool(job.reason), bool(_idle(job.idle_seconds))
+    return folding.family(job), job.priority, job.state, len(job.gpus), troubles
+
+
+def _queue(jobs: Sequence[JobStatus], commands: _Commands, style: Style, *, may_fold: bool) -> Iterator[str]:
+    if not (waiting := [job for job in jobs if job.state == "waiting"]):
+        return
+    groups = folding.fold(waiting, _likeness)[:_WAITING_ROWS] if may_fold else [[job] for job in waiting]
+    yield style.paint("Waiting", "bold")
+    rows = [commands.add(_waiting(group), group) for group in groups]
+    yield from table(("JOB", "NAME", "USER", "REQUEST", "FOR"), "<<<>>", rows, style)
+    if more := len(waiting) - sum(map(len, groups)):
+        yield style.paint(f"  and {more} more; --all lists them", "dim")
+    yield ""
+
+
+def _priority(job: JobStatus) -> list[str]:
+    return [f"{job.priority} priority"] * (job.priority != "normal")
+
+
+def _warnings(group: Sequence[JobStatus]) -> list[str]:
+    job, denials = group[0], max(each.denials for each in group)
     warnings = [] if job.state == "running" else [printable(job.state)]
-    warnings += _idle(job.idle_seconds)
-    if job.denials:
-        warnings.append("1 denial" if job.denials == 1 else f"{job.denials} denials")
-    if job.reason:
-        warnings.append(job.reason)
+    warnings += _idle(max(each.idle_seconds or 0 for each in group))
+    if denials:
+        warnings.append("1 denial" if denials == 1 else f"{denials} denials")
+    return [*warnings, *filter(None, [job.reason])]
+
+
+def _jobs(group: Sequence[JobStatus]) -> Row:
+    job, shares = group[0], [share for job in group for share in job.gpus]
+    gpus = folding.spans(share.index for share in shares)
+    sizes = (max(getattr(share, f"{title.lower()}_bytes") for share in shares) for title in _SIZES)
+    cells = (folding.ids(group), folding.names(group), job.user, gpus, *map(format_bytes, sizes))
+    warnings = _warnings(group)
+    return Row(cells, warnings + _priority(job), "yellow" if warnings else "dim")
+
+
+def _job(job: JobStatus, share: ShareStatus) -> Row:
+    warnings = _warnings([job])
     parts = (
         (min(share.used_bytes, share.limit_bytes) - share.request_bytes, "borrowed"),
         (share.allowance_bytes, "context beside its limit"),
@@ -133,7 +235,8 @@ def _job(job: JobStatus, share: ShareStatus) -> Row:
         (share.spilled_bytes - share.host_spilled_bytes, "spilled to other GPUs"),
         (share.host_spilled_bytes, "spilled to the host"),
     )
-    notes = [f"{format_bytes(size_bytes)} {what}" for size_bytes, what in parts if size_bytes >= MIB]
+    notes = _priority(job)
+    notes += [f"{format_bytes(size_bytes)} {what}" for size_bytes, what in parts if size_bytes >= MIB]
     if share.estimated:
         notes.append(f"context estimated at {format_bytes(share.overhead_bytes)}")
     notes += unknown.fields(job, share)
@@ -149,12 +252,15 @@ def _buffer(buffer: BufferStatus) -> Row:
     return Row(cells, unknown.fields(buffer), "dim")
 
 
-def _waiting(job: JobStatus) -> Row:
-    request = size(job.gpus[0].request_bytes if job.gpus else None)
+def _waiting(group: Sequence[JobStatus]) -> Row:
+    """The reason is that of the first."""
+    job = group[0]
+    request = size(max((each.gpus[0].request_bytes for each in group if each.gpus), default=None))
     if len(job.gpus) > 1:
         request = f"{len(job.gpus)} x {request}"
-    cells = (job.id, job.name, job.user, request, format_duration(job.age_seconds))
-    return Row(cells, [*filter(None, [job.reason]), *unknown.fields(job, *job.gpus[:1])], "yellow")
+    age = format_duration(max(each.age_seconds for each in group))
+    notes = [*_priority(job), *filter(None, [job.reason]), *unknown.fields(job, *job.gpus[:1])]
+    return Row((folding.ids(group), folding.names(group), job.user, request, age), notes, "yellow")
 
 
 def _resting(job: JobStatus) -> Row:

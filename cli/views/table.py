@@ -1,5 +1,6 @@
 """Columns, bars and colour. Rich would do this, but it takes too long to import for `status`."""
 
+import os
 from collections.abc import Sequence
 from typing import Self, TextIO
 
@@ -10,15 +11,17 @@ _BAR_CELLS = 20
 
 
 class Style:
-    def __init__(self, *, colour: bool = False, unicode: bool = False) -> None:
+    def __init__(self, *, colour: bool = False, unicode: bool = False, width: int = 0) -> None:
+        self.width = width  # of the terminal, or 0
         self._colour = colour
         self._cells = "█▒░" if unicode else "#+."
 
     @classmethod
     def of(cls, stream: TextIO) -> Self:
-        return cls(
-            colour=wants_colour(stream), unicode=stream.isatty() and stream.encoding.lower() == "utf-8"
-        )
+        if not stream.isatty():
+            return cls()
+        width = os.get_terminal_size(stream.fileno()).columns
+        return cls(colour=wants_colour(stream), unicode=stream.encoding.lower() == "utf-8", width=width)
 
     def paint(self, text: str, colour: str | None) -> str:
         return f"\x1b[{_CODES[colour]}m{text}\x1b[0m" if self._colour and colour and text else text
@@ -35,18 +38,18 @@ class Style:
 
 def align(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
     """One line for each row. `sides` has `<` or `>` for each column."""
-    widths = [max(_width(row[column]) for row in rows) for column in range(len(sides))]
+    widths = [max(cells_in(row[column]) for row in rows) for column in range(len(sides))]
     lines = []
     for row in rows:
         cells = []
         for text, width, side in zip(row, widths, sides, strict=True):
-            padding = " " * (width - _width(text))
+            padding = " " * (width - cells_in(text))
             cells.append(text + padding if side == "<" else padding + text)
         lines.append("  ".join(cells).rstrip())
     return lines
 
 
-def _width(text: str) -> int:
+def cells_in(text: str) -> int:
     if text.isascii():
         return len(text)
     from unicodedata import combining, east_asian_width

@@ -36,10 +36,10 @@ def test_ended_jobs_keep_their_figures_over_a_restart_and_a_wasteful_limit_is_ma
     assert [
         (job["gpus"][0]["peak_bytes"], job["denials"], job["exit_status"], job["advised_limit_bytes"])
         for job in found["jobs"]
-    ] == [(1280 * MiB, 0, 0, 1344 * MiB), (256 * MiB, 1, -9, None)]
+    ] == [(1280 * MiB, 0, 0, 2 * GiB), (256 * MiB, 1, -9, None)]
     assert 0 < found["jobs"][0]["gib_hours"] < 12 * hours
     text = box.gpuquota("history").stdout
-    assert text.count("far above") == 1 and "1344MiB" in text and "SIGKILL" in text and "90 days" in text
+    assert text.count("far above") == 1 and "2GiB would do" in text and "SIGKILL" in text and "90 days" in text
     assert "\x1b" not in text
 
 
@@ -58,13 +58,16 @@ def test_filters_and_sums_hold_over_many_pages(box):
             database.execute("INSERT INTO history VALUES (?, ?, ?)", (ended, n % 2, record))
 
     assert [job["id"] for job in history(box)["jobs"]] == [str(n) for n in range(451)]
-    assert history(box, "--since", day, "--until", "1d", TZ="UTC")["users"] == [
+    users = history(box, "--since", day, "--until", "1d", TZ="UTC")["users"]
+    assert [dict(list(user.items())[:5]) for user in users] == [
         {"user": "user1", "jobs": 150, "gib_hours": 225, "waited_seconds": 300, "denials": 150},
         {"user": "user0", "jobs": 150, "gib_hours": 75, "waited_seconds": 300, "denials": 150},
     ]
     assert len(history(box, "--user", "user1", "--until", day, TZ="UTC")["jobs"]) == 75
     assert history(box, "--user", "' OR 1 --")["jobs"] == []
-    assert "The last 30 of 451" in box.gpuquota("history").stdout
+    text = box.gpuquota("history").stdout
+    assert (text.count(" j x75 "), text.count(" j x150 "), text.count(" j  ")) == (2, 2, 1)
+    assert box.gpuquota("history", "--all").stdout.count(" j  ") == 451
 
 
 @pytest.mark.parametrize(
