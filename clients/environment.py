@@ -19,8 +19,11 @@ AUDIT_MODULE = "libgpuquota-audit.so"
 RAY_TASK = "GPUQUOTA_RAY_TASK"  # `SIZE:NAME`, in a worker for adapters/ray.py
 SLURM_JOB = "GPUQUOTA_JOB_SLURM"  # the Slurm job in which this job began
 
-# A job's size, shape and cards. Its other options are tastes, which suit the jobs that it starts as well.
-_TERMS = tuple(f"GPUQUOTA_{key}" for key in ("LIMIT", "REQUEST", "JOB_REQUEST", "SCOPE", "GPUS", "JOB_GPUS"))
+# A job's size, shape, cards and time. Its other options are tastes, which suit the jobs that it starts too.
+_TERMS = tuple(
+    f"GPUQUOTA_{key}"
+    for key in ("LIMIT", "REQUEST", "JOB_REQUEST", "SCOPE", "GPUS", "JOB_GPUS", "TIME_LIMIT")
+)
 
 
 def job_environment(

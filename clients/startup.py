@@ -36,7 +36,7 @@ def limit(size: str | int, request: str | int | None = None, **settings: object)
     """
     from gpuquota.clients import loading
     from gpuquota.quota.options import VARIABLE, Options
-    from gpuquota.quota.sizes import parse_size
+    from gpuquota.quota.sizes import parse_limit
 
     if any("\0" in value for value in settings.values() if isinstance(value, str)):
         raise InvalidValue("a job's settings cannot hold a NUL character")
@@ -45,7 +45,7 @@ def limit(size: str | int, request: str | int | None = None, **settings: object)
         raise TypeError("limit() takes the limit as its first argument")
     blank = {key: None for key, value in settings.items() if value == ""}  # as for a variable: not set
     options = Options.from_keywords(settings | blank | {"request": request}, VARIABLE)
-    texts = blank | {"request": None, "job_request": None} | options.replace(limit=parse_size(size)).texts()
+    texts = blank | {"request": None, "job_request": None} | options.replace(limit=parse_limit(size)).texts()
     name = texts.pop("name", None)
     changed = environment.job_environment(
         os.environ, token=environment.new_token(), name=environment.own_name(), pid=os.getpid(), **texts

@@ -85,10 +85,12 @@ def parse_limit(value: str | int) -> Size:
     return Size(_WHOLE, "auto") if is_auto else parse_size(value)
 
 
-def advised_limit_bytes(need_bytes: int) -> int:
-    """For a job that needed this much: a tenth more, in steps of 64 MiB."""
+def advised_limit_bytes(need_bytes: int, most_bytes: int = MAX_BYTES) -> int:
+    """For a job that needed this much: a tenth more, in steps of 64 MiB, within the most that it can have."""
     step_bytes = 64 * MIB
-    return max(SMALLEST_ADVICE_BYTES, -(-need_bytes * 11 // 10 // step_bytes) * step_bytes)
+    advised_bytes = max(SMALLEST_ADVICE_BYTES, -(-need_bytes * 11 // 10 // step_bytes) * step_bytes)
+    round_most_bytes = most_bytes // MIB * MIB
+    return min(advised_bytes, round_most_bytes if need_bytes <= round_most_bytes else most_bytes)
 
 
 def parse_size(value: str | int) -> Size:
@@ -97,6 +99,8 @@ def parse_size(value: str | int) -> Size:
         text = value.strip().lower()
         if text == "max":
             return Size(_WHOLE, "max")
+        if text == "auto":
+            raise _bad(value, "size", "only the limit of a job that is yet to begin can be auto")
         if text.endswith("%"):
             numerator, denominator, unit = _split(value, "size", "25%")
             amount = numerator * (_WHOLE // 100) // denominator

@@ -3,6 +3,7 @@
 The start-up hook imports this, so it imports next to nothing.
 """
 
+from gpuquota.quota import launchers
 from gpuquota.quota.errors import InvalidValue
 
 TYPE_CHECKING = False
@@ -18,10 +19,10 @@ IDENTITY = {
 }
 OWN, SHARED, PER_PROCESS = "own", "shared", "per process"
 RLIMIT_LOCKS = 10
+PROBE_NAME = "gpuquota-doctor"  # of the jobs by which `doctor` tries a limit
 
 _PRIME = (1 << 61) - 1
 _MAX_NAME_CHARS = 64
-_LAUNCHERS = ("bash", "sh", "zsh", "env", "nice", "nohup", "time")
 
 
 def place_of(environ: "Mapping[str, str]") -> str:
@@ -44,10 +45,10 @@ def leave_parent(environ: "MutableMapping[str, str]") -> None:
     if not all(environ.get(f"GPUQUOTA_{key}") for key in ("JOB", "LIMIT", "REQUEST")):
         return
 
-    from gpuquota.quota.sizes import parse_size
+    from gpuquota.quota.sizes import parse_limit, parse_size
 
     try:
-        request, limit = parse_size(environ["GPUQUOTA_REQUEST"]), parse_size(environ["GPUQUOTA_LIMIT"])
+        request, limit = parse_size(environ["GPUQUOTA_REQUEST"]), parse_limit(environ["GPUQUOTA_LIMIT"])
     except InvalidValue:
         return  # the broker explains it, if the program ever uses a GPU
     if request.unit != limit.unit:
@@ -61,10 +62,10 @@ def _has_another_limit(environ: "Mapping[str, str]") -> bool:
     if own is None or own == inherited:
         return False
 
-    from gpuquota.quota.sizes import parse_size
+    from gpuquota.quota.sizes import parse_limit
 
     try:
-        return inherited is None or parse_size(own) != parse_size(inherited)
+        return inherited is None or parse_limit(own) != parse_limit(inherited)
     except InvalidValue:
         return True
 
@@ -74,21 +75,7 @@ def default_name(command: "Sequence[str]") -> str:
 
     Other users see the name, so it never comes from the program's own arguments.
     """
-    program = command[0].rpartition("/")[2] if command else ""
-    if program in _LAUNCHERS:
-        # Only their plainest form: an option may take a value, or be a script's text.
-        start = next((at for at, word in enumerate(command) if at and "=" not in word), 0)
-        if start and not any(word.startswith("-") for word in command[1 : start + 1]):
-            command = command[start:]
-            program = command[0].rpartition("/")[2]
-    if program.startswith(("python", "pypy")):
-        kind, target = python_target(command)
-        if kind == "module":
-            program = target
-        elif kind == "script":
-            program = target.rstrip("/").rpartition("/")[2].removesuffix(".py") or program
-    else:
-        program = program.removesuffix(".py").removesuffix(".sh")
+    program = launchers.program_of(command)
     return "".join(c if c.isprintable() else "_" for c in program[:_MAX_NAME_CHARS]).strip() or "job"
 
 
@@ -99,21 +86,7 @@ def process_name(words: "Sequence[str]") -> str:
 
 def python_target(command: "Sequence[str]") -> tuple[str, str]:
     """What a Python command line runs: ("script", path), ("module", name) or ("", "")."""
-    arguments = iter(command[1:])
-    for argument in arguments:
-        if argument == "-":
-            break
-        if argument == "--" or not argument.startswith("-"):
-            return "script", next(arguments, "") if argument == "--" else argument
-        if argument == "--check-hash-based-pycs":
-            next(arguments, "")
-        elif not argument.startswith("--"):
-            # Short options can be run together, up to the first that takes a value.
-            at = next((at for at, letter in enumerate(argument) if letter in "cmWX"), 0)
-            value = (argument[at + 1 :] or next(arguments, "")) if at else ""
-            if argument[at] in "cm":
-                return ("module", value) if argument[at] == "m" else ("", "")
-    return "", ""
+    return launchers.split_python(command)[:2]
 
 
 def mark_of(token: str) -> int:

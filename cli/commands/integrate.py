@@ -10,7 +10,7 @@ import sys
 from gpuquota.cli.integrations.guide import Choices, Guide, one_line
 from gpuquota.cli.options import checked
 from gpuquota.cli.output import say
-from gpuquota.quota.sizes import parse_size
+from gpuquota.quota.sizes import parse_limit
 from gpuquota.quota.text import quoted
 from gpuquota.quota.values import parse_name
 
@@ -33,7 +33,7 @@ _OPTIONS = {
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("program", choices=_OPTIONS, help="docker also covers Podman, Apptainer and Compose")
-    add("--limit", metavar="SIZE", type=checked(parse_size), help="the limit that jobs get (default: 8GiB)")
+    add("--limit", metavar="SIZE", type=checked(parse_limit), help="the limit that jobs get (default: 8GiB)")
     add("--name", type=checked(parse_name), help="docker, jupyter: the job's name")
     add("--user", action="store_const", const=True, help="login, jupyter: for yourself alone, with no root")
     add("--file", metavar="NAME", help="print only this one of the files, such as gpuquota.service")
@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> int:
         if getattr(options, option) and option not in _OPTIONS[options.program]:
             raise argparse.ArgumentError(None, f"--{option} means nothing for {options.program}")
     choices = Choices(
-        limit=options.limit and str(parse_size(options.limit)),
+        limit=options.limit and str(parse_limit(options.limit)),
         name=options.name and one_line(options.name.strip()),
         for_user=bool(options.user),
     )

@@ -24,24 +24,33 @@ from gpuquota.clients.api.rendezvous import CannotStart, Rendezvous
 from gpuquota.clients.api.reservation import Reservation, environment_for
 from gpuquota.clients.environment import without_job
 from gpuquota.quota import messages, tree
-from gpuquota.quota.errors import InvalidValue
-from gpuquota.quota.options import FLAG, Options, given_in
+from gpuquota.quota.errors import Error, InvalidValue
+from gpuquota.quota.options import FLAG, VARIABLE, Options, given_in
+from gpuquota.quota.sizes import GIB, Size
 from gpuquota.quota.text import quoted
 
 EXAMPLES = """\
   gpuquota run --limit 4GiB -- python train.py
   gpuquota run --limit 20GiB --request 8GiB --name chat -- ./server
   gpuquota run --limit 50% --gpus 2 --wait 2h -- torchrun --nproc-per-node 2 train.py
+  gpuquota run --limit auto -- python train.py
   gpuquota run --measure -- python train.py
 """
 
 FAILURE = 125
 _CANNOT_EXECUTE = 126
 _NOT_FOUND = 127
+_MEASURED_REQUEST = Size(GIB)
+_ADVICE_SECONDS = 2.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "gpuquota run --limit SIZE [options] -- CMD..."
+    add_options(parser)
+    add_command(parser)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     for name, option in given_in(FLAG).items():
         add, text = (
@@ -52,11 +61,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
             add(option.flag, metavar=option.metavar, type=checked(option.read), help=text)
         else:
             add(option.flag, action="store_const", const=True, help=text)
-    add_command(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    command, options = command_of(arguments), _options(arguments)
+    command, options = command_of(arguments), options_of(arguments)
     if not _exists(command[0]):  # a misspelt command should not queue for hours first
         return _explain(command[0], errno.ENOENT)
     environ = _callers_environment()
@@ -84,22 +92,29 @@ def main(arguments: argparse.Namespace) -> int:
         status = _supervise(command, reservation.environment(environ), reservation, options.on_pressure)
     finally:
         record = reservation.release(status)
-    if options.measure:
-        from gpuquota.cli.views.measure import report
+    has_failed = status not in (0, -signal.SIGINT) and not (record and record.stopped_by)
+    was_denied = bool(record and record.denials and record.gpus)
+    if options.measure or (was_denied and has_failed):
+        from gpuquota.cli.views import measure, rerun
 
-        say(report(record))
+        most_bytes = _most_bytes(request, record)
+        if options.measure:
+            say(measure.report(record, most_bytes))
+        if record and was_denied:
+            say(rerun.report(record, _given(arguments, options), command, most_bytes))
     return exit_like(status)
 
 
-def _options(arguments: argparse.Namespace) -> Options:
-    typed = {name: text for name in given_in(FLAG) if (text := getattr(arguments, name)) is not None}
+def options_of(arguments: argparse.Namespace) -> Options:
+    """The flags of `add_options`, over the variables."""
+    typed = _typed(arguments)
     flags, environ = Options.parse(typed), dict(os.environ)
-    if "limit" in flags and "GPUQUOTA_JOB" in environ:
+    if ("limit" in flags or flags.measure) and "GPUQUOTA_JOB" in environ:
         environ.pop("GPUQUOTA_REQUEST", None)  # it goes with the limit of the job around this one
-    elif flags.measure:
-        flags = flags.replace(limit=flags.limit)  # max, whatever the variable says
     elif tree.place_of(environ) == tree.OWN:
         tree.leave_parent(environ)
+    if flags.measure and ("limit" not in flags or flags.limit.is_auto):
+        flags = flags.replace(limit=Options().limit)  # max, whatever the variable says
     if "request" in flags:
         environ.pop("GPUQUOTA_JOB_REQUEST", None)  # one that was typed is no parent's
     if "device" in flags:
@@ -107,8 +122,38 @@ def _options(arguments: argparse.Namespace) -> Options:
     options = Options.from_variables(environ, but={*typed, *flags.texts()}) | flags
     if options.scope == "process" and (options.measure or options.hold or options.on_pressure):
         raise InvalidValue("--measure, --hold and --on-pressure need one job, not one for each process")
-    # The unused part of a slab is no need of the job's.
-    return Options(allocator="direct" if options.measure else None) | options
+    if not options.measure:
+        return options
+    if options.limit.is_max and "request" not in options:
+        # It borrows the rest, so that it neither waits for an empty card nor keeps others off one.
+        options = options.replace(request=_MEASURED_REQUEST, job_request=_MEASURED_REQUEST)
+    return Options(allocator="direct") | options  # the unused part of a slab is no need of the job's
+
+
+def _typed(arguments: argparse.Namespace) -> dict[str, str | bool]:
+    return {name: text for name in given_in(FLAG) if (text := getattr(arguments, name, None)) is not None}
+
+
+def _given(arguments: argparse.Namespace, options: Options) -> dict[str, str | bool]:
+    """With the variables that counted, which may have been set for this one command."""
+    variables = {
+        name: text
+        for name, option in given_in(FLAG).items()
+        if VARIABLE in option.places
+        and (text := os.environ.get(option.variable, "").strip())
+        and name in options
+        and not (name == "limit" and options.measure)
+    }
+    return variables | _typed(arguments)
+
+
+def _most_bytes(request: messages.Reserve, record: messages.JobRecord | None) -> int:
+    """The largest limit that the job could have. If the broker does not say, the one that it had is safe."""
+    try:
+        control = Control(Rendezvous(), start=False, timeout=_ADVICE_SECONDS)
+        return control.call(messages.Book(request, count=0), messages.Booked).most_limit_bytes
+    except (Error, OSError):
+        return max((share.limit_bytes for share in record.gpus), default=0) if record else 0
 
 
 def _supervise(

@@ -7,7 +7,7 @@ from gpuquota.clients.api.client import Client
 from gpuquota.clients.api.usage import Usage, usage
 from gpuquota.clients.startup import limit
 from gpuquota.quota.errors import Error, NoSuchJob
-from gpuquota.quota.sizes import format_bytes, parse_size
+from gpuquota.quota.sizes import format_bytes, parse_limit
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -18,7 +18,7 @@ def magic(line: str) -> None:
     """`%gpuquota` shows this kernel's GPU memory and its limit. `%gpuquota 8GiB` changes the limit."""
     try:
         if line.strip():
-            _change(str(parse_size(line)))
+            _change(str(parse_limit(line)))
         print(_describe(usage()))
     except NoSuchJob:
         print("This kernel has no GPU memory limit. Set one before it uses a GPU: %gpuquota 8GiB")

@@ -20,12 +20,15 @@ from gpuquota.quota.options import VARIABLE, given_in
 _RELEASE_SECONDS = 2.0  # a hung broker must not hold up the end of a job
 _HOLD_SECONDS = 60.0  # to start a holder and take the memory from the card
 _MAX_RETRY_SECONDS = 0.5
+_TOLD_EVENTS = ("uncapped", "idle", "stopping")
 
 
 def environment_for(request: messages.Reserve, environ: Mapping[str, str], pid: int) -> dict[str, str]:
     """A copy of `environ` with the job's settings in place of those that it had."""
     texts = reserve.options_of(request).texts()
     texts.pop("gpus", None)  # it has them, and a job that it starts asks for its own number
+    if request.scope != "process":
+        texts.pop("time_limit", None)  # it covers the whole tree, and is not meant for what that submits
     # GPUQUOTA_NAME would name the jobs that its children split off, too.
     settings = {name: texts.get(name) for name in given_in(VARIABLE) if name != "name"}
     return job_environment(
@@ -53,6 +56,7 @@ class Reservation:
         self._keeper: threading.Thread | None = None
         self._released = Alarm()
         self._releasing = threading.Lock()
+        self._has_told_of_stop = False
         try:
             granted = self._wait_for_room(on_wait or (lambda _: None))
             self.uuids = [share.uuid for share in granted.job.gpus]
@@ -64,7 +68,8 @@ class Reservation:
         warn(granted.warnings)
         self.token = request.token
         self.job = granted.job
-        self.limit = granted.limit
+        # What `auto` came to suits this command alone, and a job that it starts learns its own.
+        self.limit = "auto" if request.limit == "auto" else granted.limit
 
     @property
     def is_kept(self) -> bool:
@@ -93,7 +98,7 @@ class Reservation:
     def keep(
         self, root_pid: int | None = None, on_pressure: Callable[[messages.Event], object] | None = None
     ) -> None:
-        """Starts the thread that hears of pressure, and claims the job again from each new broker."""
+        """Starts the thread that hears the job's events, and claims it again from each new broker."""
         self._keeper = threading.Thread(
             target=self._keep, args=(root_pid, on_pressure), name="gpuquota-job", daemon=True
         )
@@ -110,7 +115,10 @@ class Reservation:
         for _ in range(2):  # the open channel may lead to a broker that has just been replaced
             try:
                 self._channel = self._channel or self._reconnect()
-                return self._channel.call(request, messages.Released, _RELEASE_SECONDS).record
+                record = self._channel.call(request, messages.Released, _RELEASE_SECONDS).record
+                if record and record.stopped_by and self._keeper and not self._has_told_of_stop:
+                    tell_user(f'gpuquota: job "{record.name}" was stopped by {record.stopped_by}.')
+                return record
             except BrokerLost:
                 continue
             except (Error, OSError):
@@ -192,7 +200,8 @@ class Reservation:
                 warn(reply.warnings)
             elif isinstance(reply, messages.Event) and reply.kind == "pressure" and on_pressure:
                 on_pressure(reply)
-            elif isinstance(reply, messages.Event) and reply.kind == "uncapped":
+            elif isinstance(reply, messages.Event) and reply.kind in _TOLD_EVENTS:
+                self._has_told_of_stop |= reply.kind == "stopping"
                 tell_user(f"gpuquota: {reply.message}.")
 
     def _reconnect(self) -> Channel:

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import gpuquota
-from support import GiB, mps, wait_until
+from support import GiB, mps, wait_for_value, wait_until
+from support.box import GPUQUOTA
 from support.loading import AUDIT, LIB, PROGRAMS, build
 
 pytestmark = pytest.mark.simulated
@@ -26,6 +27,9 @@ def doctor(box, **variables):
 
 def test_sound_machine_passes_by_a_real_denial(box):
     box.is_tested = False
+    box.serve()
+    events = box.start(GPUQUOTA, "events", "--json")
+    wait_until(lambda: events.stderr_text, "it has subscribed")
     report, found = doctor(box, limit="2MiB", job="secret")
     checks = [
         "driver",
@@ -41,8 +45,13 @@ def test_sound_machine_passes_by_a_real_denial(box):
     ]
     assert found == dict.fromkeys(checks, "ok")
     assert "secret" not in json.dumps(report) and report["gpus"][0]["total_bytes"] == 16 * GiB
-    ended = json.loads(box.gpuquota("history", "--json").stdout)["jobs"]
-    assert [(job["name"], job["denials"]) for job in ended] == [("doctor", 1)] * 2
+
+    def names(kind):
+        seen = map(json.loads, events.stdout_text.splitlines())
+        return [event["name"] for event in seen if event["kind"] == kind]
+
+    wait_for_value(lambda: (names("denied"), names("ended")), (["gpuquota-doctor"] * 2,) * 2)
+    assert json.loads(box.gpuquota("history", "--json").stdout)["jobs"] == []
 
 
 @pytest.mark.machine(switches={"driver": "none", "nvml": False})

@@ -189,16 +189,16 @@ def test_the_pressure_command_runs_when_another_job_waits(box):
 @pytest.mark.machine(gpus=[16 * GiB] * 2)
 def test_measure_prints_the_peak_and_a_limit_that_is_enough(box):
     def work(job):
-        job.free(job.alloc(1000 * MiB))
+        job.free(job.alloc(3000 * MiB))
         job.alloc(100 * MiB)
         job.exit()
         assert job.process.wait() == 0
         return job.stderr
 
     report = work(box.puppet(run=["--measure", "--device", "1"]))
-    assert "peaked at 1.2 GiB on GPU 1, context included" in report  # 1256 MiB
-    assert "Ask for: --limit 1344MiB" in report  # 5% more, in steps of 64 MiB
-    assert work(box.puppet(run=["--limit", "1344MiB"])) == ""
+    assert "peaked at 3.2 GiB on GPU 1, context included" in report  # 3256 MiB
+    assert "Ask for: --limit 3584MiB" in report  # a tenth more, in steps of 64 MiB
+    assert work(box.puppet(run=["--limit", "3584MiB"])) == ""
 
     short = box.puppet(run=["--measure", "--limit", "1GiB"])
     assert short.try_alloc(GiB)[0] == OUT_OF_MEMORY
