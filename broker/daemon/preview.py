@@ -55,7 +55,9 @@ def misfits(config: Config, cards: Sequence[CardReading]) -> Iterator[str]:
             yield from _limit_misfits(f"users.{printable(name)}", options.limit, quota_bytes, served)
 
 
-def _limit_misfits(table: str, limit: Size, quota_bytes: int | None, served: list[GpuStatus]) -> Iterator[str]:
+def _limit_misfits(
+    table: str, limit: Size, quota_bytes: int | None, served: list[GpuStatus]
+) -> Iterator[str]:
     if limit.is_max or limit.is_auto:  # both are cut to what there is
         return
     fitting = [size for gpu in served if (size := limit.of(gpu.capacity_bytes)) <= gpu.capacity_bytes]

@@ -19,6 +19,7 @@ HINT = "A row of like jobs shows their largest figures; --all lists each job."
 _FEWEST = 3  # a row of two would save nothing
 _IDS_CHARS = 13
 _LISTED_VALUES = 4
+_PROGRAM_WORDS = 2  # as in `python train.py`
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e-?\d+)?)")
 _BREAK = re.compile(r"([ =])")
 
@@ -72,10 +73,11 @@ def spans(numbers: Iterable[int]) -> str:
     return whole if len(whole) <= _IDS_CHARS or len(parts) < _FEWEST else f"{parts[0]},...,{parts[-1]}"
 
 
-def commands(jobs: Iterable[Job]) -> str:
+def commands(jobs: Sequence[Job]) -> str:
     """`python train.py --lr {0.1,0.01} --seed {1,2,...,20}`"""
-    words = []
-    distinct = [_BREAK.split(text) for text in dict.fromkeys(job.command for job in jobs) if text]
+    words: list[str] = []
+    in_order = sorted(jobs, key=lambda job: (len(job.id), job.id))
+    distinct = [_BREAK.split(text) for text in dict.fromkeys(job.command for job in in_order) if text]
     for column in itertools.zip_longest(*distinct):
         values = list(dict.fromkeys(column))
         if None in values or (len(values) > 1 and " " in values):  # from here on they do not line up
@@ -108,7 +110,7 @@ def shorten(command: str, common: Set[str], max_chars: int) -> str:
     excess = len(" ".join(kept)) - max_chars
     for at, (word, after) in enumerate(itertools.pairwise([*words, words[0]])):
         is_telling = word not in common or (word.startswith("-") and after not in common)
-        if at and excess > 0 and not is_telling:
+        if at >= _PROGRAM_WORDS and excess > 0 and not is_telling:
             is_first = kept[at - 1] not in ("...", "")
             kept[at] = "..." if is_first else ""
             excess -= len(word) + (-3 if is_first else 1)

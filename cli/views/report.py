@@ -172,12 +172,12 @@ class _Commands:
     """Gives a row its command where the name alone may not tell which run it is."""
 
     def __init__(self, jobs: Sequence[JobStatus]) -> None:
-        self._names = Counter((job.user, job.name) for job in jobs)
+        self._families = Counter(map(folding.family, jobs))
         self._common = folding.common_words(jobs)
 
     def add(self, row: Row, group: Sequence[JobStatus]) -> Row:
         job = group[0]
-        if not (job.submitted or len(group) > 1 or self._names[job.user, job.name] > 1):
+        if not (job.submitted or self._families[folding.family(job)] > 1):
             return row
         return row._replace(command=folding.commands(group), common_words=self._common[folding.family(job)])
 

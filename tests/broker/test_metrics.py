@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import gpuquota
 from support import ROOT, GiB, MiB, greedy, wait_for_value
+from support.puppet import PROGRAM
 
 pytestmark = pytest.mark.simulated
 MONITORING = ROOT / "monitoring"
@@ -45,6 +46,9 @@ def test_figures_have_dcgms_labels_and_are_served_on_loopback(box):
     assert samples(text, "gpuquota_job_used_bytes") == [(card | {"user": "root", "name": NAME}, 1280 * MiB)]
     assert samples(text, "gpuquota_gpu_available_bytes") == [(card, 14 * GiB)]
     assert ({"kind": "denied", "user": "root"}, 1) in samples(text, "gpuquota_events_total")
+    assert str(PROGRAM) not in text
+    box.machine.set_busy(job.pid)
+    wait_for_value(lambda: samples(scrape(), "gpuquota_gpu_utilization_ratio"), [(card, 0.5)])
     job.exit()
     wait_for_value(lambda: samples(scrape(), "gpuquota_job_used_bytes"), [])
 

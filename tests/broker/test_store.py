@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from gpuquota.broker.core.database import Database
+from gpuquota.quota.messages import JobRecord
 from support import OUT_OF_MEMORY, GiB, wait_for_value, wait_until
 from support.raw import raw_control, status, used_by_name
 
@@ -164,3 +166,14 @@ def test_store_that_fails_under_a_running_broker_catches_up(box, store, fault):
     assert history(store) == ["meanwhile"]
     box.serve()
     assert box.job_bytes("job", "limit_bytes") == 3 * GiB
+
+
+def test_latest_jobs_have_their_commands_and_leave_out_unmanaged_processes(tmp_path):
+    database = Database(str(tmp_path), lambda topic, text: None)
+    assert database.latest_jobs(2) == []
+    database.restore()
+    figures = ("root", 0, 0.0, 1.0, 0.0, 0, 0, 0.0, [])
+    ended = [JobRecord(str(n), "job", *figures, command=f"run {n}", unmanaged=n == 3) for n in range(5)]
+    database.write({}, ended)
+    assert [job.command for job in database.latest_jobs(3)] == ["run 1", "run 2", "run 4"]
+    database.close()

@@ -39,7 +39,9 @@ def test_ended_jobs_keep_their_figures_over_a_restart_and_a_wasteful_limit_is_ma
     ] == [(1280 * MiB, 0, 0, 2 * GiB), (256 * MiB, 1, -9, None)]
     assert 0 < found["jobs"][0]["gib_hours"] < 12 * hours
     text = box.gpuquota("history").stdout
-    assert text.count("far above") == 1 and "2GiB would do" in text and "SIGKILL" in text and "90 days" in text
+    assert (
+        text.count("far above") == 1 and "2GiB would do" in text and "SIGKILL" in text and "90 days" in text
+    )
     assert "\x1b" not in text
 
 

@@ -84,3 +84,32 @@ def test_top_shows_cards_that_cannot_be_served_and_why(box):
     Terminal(box).shows(
         r"GPU 0 +cannot be read: GPU is lost.*GPU 1 +cannot be used: MIG is on.*GPU 2 .*exclusive"
     )
+
+
+@pytest.mark.frameworks
+def test_top_shows_a_submitted_jobs_log_as_text_and_stops_one_that_waits(box):
+    script = r"""
+        printf '\033[31mred\033[0m [b]x\n\033]2;title\007\033[2J\n10%%\r99%%\n'
+        until [ -e more ]; do sleep 0.1; done; seq 100; sleep 600
+    """
+    box.gpuquota("submit", "--limit", "16GiB", "--name", "noisy", "--", "sh", "-c", script)
+    (box.folder / "sweep").write_text("".join(f"sleep {n}\n" for n in range(600, 750)))
+    last = box.gpuquota("submit", "--priority", "low", "--file", "sweep").stdout.split()[-1]
+    top = Terminal(box)
+    top.shows(r"1 running, 150 waiting.* 0% busy.*noisy +root +0 .*running")
+
+    top.press("l")
+    top.shows(r"red \[b\]x *\n\\x1b\]2;title\\x07\\x1b\[2J *\n99%")
+    assert top._run("display-message", "-p", "#{pane_title}").strip() != "title"
+    top.press("k")
+    (box.folder / "more").touch()
+    top.shows(r"\n99 .*\n100 ")
+    top.press("q")
+    top.shows("sorted by use")
+    assert "Stop job" not in top.text()
+
+    top.answer("/", "Show rows", "sleep 749")
+    top.shows("low priority; sleep 749")
+    top.answer("k", f"Stop job {last}", "y")
+    top.shows("1 running, 149 waiting")
+    assert last not in [job["id"] for job in box.status()["jobs"]]
