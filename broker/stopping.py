@@ -29,8 +29,11 @@ def may_signal_everyone() -> bool:
 
 
 async def terminate(order: Terminate) -> None:
-    deadline = time.monotonic() + order.grace_seconds
     tree = await _find(order, order.processes)
+    if order.delay_seconds:
+        await asyncio.sleep(order.delay_seconds)
+        tree = await _find(order, tree)
+    deadline = time.monotonic() + order.grace_seconds
     _signal(tree, signal.SIGTERM)
     _signal(tree, signal.SIGCONT)  # a stopped process cannot act on SIGTERM
     pause_seconds = 0.05

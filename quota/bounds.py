@@ -12,3 +12,5 @@ MAX_BUFFER_USES_PER_USER = 4096  # attachments to them, and waits for one
 MAX_TOKEN_CHARS = 128
 MAX_CONFIG_BYTES = 1 << 20
 STOP_SLACK_SECONDS = 5.0  # how long `stop` waits after SIGKILL, for the memory to come back
+MAX_BOOKED = 1_000_000  # jobs in one submission
+MAX_ID = 10**12  # that a caller may name, beyond those that were handed out

@@ -91,9 +91,6 @@ class Config:
     def is_admin(self, uid: int, user: str) -> bool:
         return uid == 0 or user in self.admins
 
-    def is_admin(self, uid: int, user: str) -> bool:
-        return uid == 0 or user in self.admins
-
     def defaults_of(self, user: str) -> Options:
         return self.defaults | self.user_defaults.get(user, Options())
 

@@ -253,7 +253,7 @@ class Reserve(_Body):
     detached: bool = False  # the job outlives the sender, and any process of its user may claim or release it
     cards: list[str] | None = None  # the UUIDs of those that the caller can open; none: it does not know
     id: str | None = None  # from `Booked`. It marks a submitted job, which waits for what it cannot borrow
-    submitted_at: float | None = None  # when that was submitted, in seconds since the epoch
+    submitted_at: float | None = None  # when that attempt began to wait, in seconds since the epoch
 
 
 class Book(_Body):
@@ -396,6 +396,7 @@ class StatusReply(_Body):
 
 class JobReply(_Body):
     job: JobStatus
+    warnings: list[str] = []  # as in `Booked`
 
 
 class Explanation(_Body):

@@ -59,6 +59,8 @@ _NVML_START_SECONDS = 30.0
 _LEAST_DESCRIPTORS, _LEAST_THREADS = 32, 10  # for itself and one job on one card
 _MAX_DESCRIPTORS = 1 << 20
 
+_REMEMBERED_JOBS = 5000  # for `--limit auto`
+
 _log = logging.getLogger(__name__)
 
 
@@ -198,6 +200,7 @@ class Broker:
         loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
         self._store.tend()
         self._engine.feed(inputs.Restore(dict(self._store.records)))
+        self._engine.feed(inputs.Remember(await self._store.latest_jobs(_REMEMBERED_JOBS)))
         await asyncio.gather(*(watch.start() for watch in self._watches.values()))
         await self._configured()
         await self._rivals.look_if_due()

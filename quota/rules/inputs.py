@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from gpuquota.quota.config import Config
-from gpuquota.quota.messages import RequestBody
+from gpuquota.quota.messages import JobRecord, RequestBody
 
 Ticket = Hashable
 HOST = "host"  # as a place to spill to; any other is a GPU
@@ -96,6 +96,13 @@ class Restore:
 
 
 @dataclass(slots=True)
+class Remember:
+    """The latest jobs in history, oldest first. Unlike `Restore`'s records, they outlast a reboot."""
+
+    jobs: Sequence[JobRecord]
+
+
+@dataclass(slots=True)
 class Configure:
     config: Config
 
@@ -133,6 +140,7 @@ class Seen:
     carries_limit: bool = False  # has GPUQUOTA_LIMIT in its environment
     lineage: tuple[Forebear, ...] = ()  # itself, then its ancestors. Only for a process with no shim
     computes: bool = True  # False for one that only draws, which leaves an exclusive card free
+    groups: tuple[str, ...] = ()  # its user's
 
     def may_be(self, process: Process) -> bool:
         return self.pid == process.pid and self.started in (None, process.started)
@@ -410,7 +418,7 @@ class Control:
 Input = (
     (CardFound | Restore | Configure | Tick | Sampled | SampleFailed | BrokerUse | SelfTested | Held | Died)
     | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Disconnected)
-    | (HostFound | WantSpill | WantRoom | Faulted)
+    | (HostFound | WantSpill | WantRoom | Faulted | Remember)
     | (Place | Unplace)
     | BufferInput
     | Control

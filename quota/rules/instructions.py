@@ -261,6 +261,7 @@ class Terminate:
     grace_seconds: float
     token: str | None = None
     spare: tuple[Process, ...] = ()  # never these: the caller of `stop`, and the `run` that waits
+    delay_seconds: float = 0.0  # before SIGTERM
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from gpuquota.quota.messages import BrokerStatus, Failure, Status
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import samples, settling
-from gpuquota.quota.rules.jobs import joining, members, placing
+from gpuquota.quota.rules.jobs import joining, members, needs, placing, unmanaged
 from gpuquota.quota.rules.memory import buffers, credit, hold, spill
 from gpuquota.quota.rules.records import restoring, saving
 from gpuquota.quota.rules.requests import dispatch, report
@@ -175,6 +175,11 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
         case on.Restore():
             restoring.restore(ledger, event)
             _warn_of_homeless(ledger)
+        case on.Remember():
+            for record in event.jobs:
+                needs.learn(ledger, record)
+                ledger.last_id = max(ledger.last_id, int(record.id))
+            ledger.unsaved[ledger] = None
         case on.Configure():
             _configure(ledger, event.config)
             _warn_of_homeless(ledger)
@@ -244,6 +249,7 @@ def _configure(ledger: Ledger, config: Config) -> None:
             share.reservation = room.reservation_of(job, share.card)
             if share.reservation:
                 share.reservation.claimed_bytes += share.claim_bytes
+    unmanaged.count(ledger)
     ledger.unsettled = True
 
 

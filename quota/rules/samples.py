@@ -1,7 +1,7 @@
 """What the cards themselves say: unmanaged memory, and when a dead process's memory is back."""
 
 from gpuquota.quota.rules import inputs as on
-from gpuquota.quota.rules.jobs import idle, lifecycle, members, outsiders
+from gpuquota.quota.rules.jobs import idle, lifecycle, members, outsiders, unmanaged
 from gpuquota.quota.rules.memory import allowance, buffers, credit
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Card, Job, Remains
@@ -20,7 +20,7 @@ from gpuquota.quota.text import printable
 def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
     if event.began_at < card.sampled_at:
         return
-    card.problem, card.sampled_at = None, event.began_at
+    card.problem, card.sampled_at, card.utilization = None, event.began_at, event.utilization
     card.used_bytes = max(0, card.usable_bytes - event.free_bytes)
     buffers.refund_dropped(ledger, card)
     listed = {seen.pid: seen for seen in event.processes}
@@ -39,7 +39,9 @@ def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
     card.unmanaged_bytes = max(0, outside_bytes - uncapped_bytes)
     card.unlisted_bytes = min(outside_bytes - certain_bytes, card.unmanaged_bytes)
     outsiders.charge(ledger, card, found)
+    before = list(card.unmanaged.values())
     outsiders.note_unmanaged(card, found)
+    unmanaged.follow(ledger, card, before)
 
     for job in relieved:
         if job.key in ledger.jobs:
@@ -61,7 +63,8 @@ def sampled(ledger: Ledger, card: Card, event: on.Sampled) -> None:
 
 def failed(ledger: Ledger, card: Card, event: on.SampleFailed) -> None:
     card.problem, card.sampled_at, card.used_bytes = printable(event.problem), ledger.now, None
-    card.unmanaged.clear()
+    before, card.unmanaged, card.utilization = list(card.unmanaged.values()), {}, None
+    unmanaged.follow(ledger, card, before)
     buffers.refund_dropped(ledger, card)
     for share in card.shares:
         share.idle_since = None

@@ -7,7 +7,7 @@ from gpuquota.quota.messages import Failure
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import samples
 from gpuquota.quota.rules.inputs import Faulted
-from gpuquota.quota.rules.jobs import admission, lifecycle
+from gpuquota.quota.rules.jobs import admission, lifecycle, time_limits
 from gpuquota.quota.rules.memory import buffers, demands, hold, pressure, spill
 from gpuquota.quota.rules.requests import dispatch, reserving
 from gpuquota.quota.rules.state.ledger import Ledger
@@ -25,6 +25,7 @@ def _steps() -> dict[str, Callable[[Ledger], None]]:
         "buffers": buffers.serve_all,
         "ballast": hold.adjust,
         "owners": reserving.confirm,
+        "time limits": time_limits.enforce,
         "commands": dispatch.finish_commands,
         "polls": samples.poll,
     }

@@ -194,8 +194,8 @@ def test_job_with_one_gpu_is_refused_a_second_that_is_full(make_world):
     assert job.context(2) is True
 
 
-def test_placement_keeps_whole_cards_free_and_honours_the_choice_of_devices(make_world):
-    world = make_world([16 * GiB] * 4)
+def test_packing_keeps_whole_cards_free_and_honours_the_choice_of_devices(make_world):
+    world = make_world([16 * GiB] * 4, config='[defaults]\nplacement = "pack"')
     assert world.run("6GiB", devices=["1"]).indexes == [1]
     assert world.run("12GiB", visible="GPU-0002").indexes == [2]
     assert [world.run("4GiB").indexes for _ in range(2)] == [[2], [1]]

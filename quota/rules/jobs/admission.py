@@ -1,10 +1,11 @@
 """The queue.
 
-Waiting jobs are considered in fair order: the user with the least recent use first, and each user's
-jobs in order of arrival. The first that does not fit *guards* the cards or the quota that it needs.
+Waiting jobs are considered by standing, then the user with the least recent use first, and each user's jobs
+by priority and then by arrival. The first that does not fit *guards* the cards or the quota that it needs.
 A later job may fill a gap there if the two would fit side by side, so that it cannot delay the guard.
-A few may do so anyway (MAX_PASSES). A job that too many have overtaken is *overdue* (MAX_OVERTAKES): it
-goes first, and guards even what another guards already. Both counts only grow, so nobody starves.
+A few that it does not outrank may do so anyway (MAX_PASSES). A job that too many have overtaken is *overdue*
+(MAX_OVERTAKES): it goes first, and guards even what another guards already. Both counts only grow, so nobody
+starves but a `low` job. That takes nothing that another waits for, and guards only against its like.
 """
 
 import heapq
@@ -15,7 +16,7 @@ from gpuquota.quota.messages import Waiting
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.jobs import lifecycle, placement
 from gpuquota.quota.rules.memory import credit, demands, hold, pressure, returning
-from gpuquota.quota.rules.state import entries, room, wording
+from gpuquota.quota.rules.state import entries, priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Quota, User, Waiter
 from gpuquota.quota.rules.state.tuning import (
@@ -51,8 +52,8 @@ def run(ledger: Ledger) -> None:
             ahead.append(waiter)
     scarce: list[Card | Quota] = [*ledger.cards.values(), *ledger.quotas.values()]
     for resource in scarce:
-        if resource.contested != (resource in guards):
-            resource.contested = resource in guards
+        if resource.contested != any(not _is_low(guard) for guard in guards.get(resource, ())):
+            resource.contested = not resource.contested
             ledger.moved |= dict.fromkeys(ledger.cards.values())
 
 
@@ -66,9 +67,13 @@ def in_order(ledger: Ledger) -> Iterator[Waiter]:
         else:
             lines.setdefault(waiter.job.user, []).append(waiter)
     yield from urgent
+    for line in lines.values():
+        line.sort(key=lambda waiter: -priority.level(waiter.job))
 
-    def turn(user: User, place: int) -> tuple[float, float, int, int]:
-        return ledger.average_bytes(user) + user.claimed_bytes, lines[user][place].since, user.uid, place
+    def turn(user: User, place: int) -> tuple[int, float, float, int, int]:
+        waiter = lines[user][place]
+        use_bytes = ledger.average_bytes(user) + user.claimed_bytes + user.unmanaged_bytes
+        return -priority.standing(ledger, waiter.job), use_bytes, waiter.since, user.uid, place
 
     turns = sorted(turn(user, 0) for user in lines)
     while turns:
@@ -80,7 +85,23 @@ def in_order(ledger: Ledger) -> Iterator[Waiter]:
 
 
 def _is_overdue(waiter: Waiter) -> bool:
-    return waiter.overtakes >= MAX_OVERTAKES
+    return waiter.overtakes >= MAX_OVERTAKES and not _is_low(waiter)
+
+
+def _is_low(waiter: Waiter) -> bool:
+    return priority.level(waiter.job) == priority.LOW
+
+
+def _wanted_by_others(ledger: Ledger, waiter: Waiter) -> set[Card | Quota]:
+    """What a `low` job must leave alone. A job guards only its likeliest card, but would take any."""
+    wanted: set[Card | Quota] = set()
+    if _is_low(waiter) and not _is_within_reservation(waiter):
+        for other in ledger.queue:
+            if not _is_low(other) and not isinstance(other.obstacle, Quota):
+                job = other.job
+                cards = [card for card in other.cards if _need_bytes(job, card) <= _unaided_bytes(job, card)]
+                wanted.update(cards, job.quotas if cards else ())
+    return wanted
 
 
 def _is_within_reservation(waiter: Waiter) -> bool:
@@ -136,10 +157,16 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
 
     cards = [card for card in cards if not card.problem]
     fitting = [card for card in cards if _lack_bytes(job, card) <= 0]
-    open_to_it = [card for card in fitting if _may_pass(waiter, card, guards.get(card, []))]
+    wanted = _wanted_by_others(ledger, waiter)
+    open_to_it = [
+        card
+        for card in fitting
+        if card not in wanted and _may_pass(ledger, waiter, card, guards.get(card, []))
+    ]
     enough = len(open_to_it) >= waiter.count
     if enough:
-        chosen = placement.best(job, open_to_it, waiter.count)
+        others_wait = any(other is not waiter and isinstance(other.obstacle, Card) for other in ledger.queue)
+        chosen = placement.best(job, open_to_it, waiter.count, others_wait)
         if any(_need_bytes(job, card) > room.in_quotas(job) // waiter.count for card in chosen):
             # A percentage is fewer bytes on a smaller card.
             chosen = sorted(open_to_it, key=lambda card: _need_bytes(job, card))[: waiter.count]
@@ -149,11 +176,13 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
 
     for quota in job.quotas:
         guard = guards[quota][0] if quota in guards else None
-        is_closed = any(each.passes >= MAX_PASSES for each in guards.get(quota, []))
+        is_closed = quota in wanted or any(_bars(ledger, each, waiter) for each in guards.get(quota, []))
         if need_bytes > quota.available_bytes or is_closed:
             waiter.obstacle, waiter.behind = quota, guard
             returning_bytes = 0 if guard else returning.to_quota(ledger, quota).total_bytes
-            if _waits(ledger, waiter, need_bytes <= quota.available_bytes + returning_bytes and not guard):
+            is_coming = need_bytes <= quota.available_bytes + returning_bytes and not guard
+            # As with a card, keeping others out gains nothing against unmanaged memory.
+            if _waits(ledger, waiter, is_coming) and need_bytes <= quota.size_bytes - quota.unmanaged_bytes:
                 # Never its cards: they would stand idle for as long as its own user's jobs run.
                 for each in job.quotas if _is_overdue(waiter) else [quota]:
                     _guard(guards, each, waiter)
@@ -169,7 +198,7 @@ def _wait_for_cards(
 ) -> None:
     job = waiter.job
     closed = [card for card in nearest if card in guards or _lack_bytes(job, card) > 0]
-    waiter.obstacle = closed[0] if closed else next(card for card in waiter.cards if card.problem)
+    waiter.obstacle = [*closed, *(card for card in waiter.cards if card.problem), *nearest][0]
     waiter.behind = guards[waiter.obstacle][0] if waiter.obstacle in guards else None
     soon = [
         card
@@ -200,6 +229,7 @@ def _guard(guards: Guards, resource: Card | Quota, waiter: Waiter) -> None:
 def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
     """Announces the wait, or ends it if its time is up."""
     job = waiter.job
+    room_is_coming &= not _is_low(waiter)  # nobody is asked to give back for it
     # Two jobs that each held one GPU and waited for the other's would wait for ever.
     holds = [share.card for share in job.shares.values() if share.admitted]
     wait_seconds = 0.0 if holds or _waits_for_itself(waiter) else waiter.wait_seconds
@@ -255,7 +285,9 @@ def _give_up(ledger: Ledger, waiter: Waiter, holds: list[Card], wait_seconds: fl
     error: errors.Error = errors.DeviceFull(text)
     if isinstance(quota, Quota):
         request_bytes = waiter.count * room.least_request_bytes(job.options, waiter.cards[0])
-        error = errors.QuotaExceeded(text, request_bytes, quota.claimed_bytes, quota.size_bytes)
+        error = errors.QuotaExceeded(
+            text, request_bytes, quota.size_bytes - quota.available_bytes, quota.size_bytes
+        )
     advice = "Ask for less, or wait longer with GPUQUOTA_WAIT."
     if holds:
         advice = (
@@ -301,7 +333,8 @@ def _count_overtakes(ledger: Ledger, admitted: Waiter, cards: list[Card]) -> Non
     """Only for each user's first job: the rest of a long line would all be overdue at once."""
     firsts: dict[User, Waiter] = {}
     for waiter in sorted(ledger.queue, key=lambda waiter: waiter.since):
-        firsts.setdefault(waiter.job.user, waiter)
+        if not _is_low(waiter):
+            firsts.setdefault(waiter.job.user, waiter)
     for waiter in firsts.values():
         if waiter.since < admitted.since and any(card in waiter.cards for card in cards):
             waiter.overtakes += 1
@@ -324,8 +357,15 @@ def _unaided_bytes(job: Job, card: Card) -> int:
     return room.ever_on_card(job, card) - card.unmanaged_bytes - kept_bytes
 
 
-def _may_pass(waiter: Waiter, card: Card, guards: list[Waiter]) -> bool:
-    return all(guard.passes < MAX_PASSES or not _may_delay(waiter, card, guard) for guard in guards)
+def _may_pass(ledger: Ledger, waiter: Waiter, card: Card, guards: list[Waiter]) -> bool:
+    return not any(_bars(ledger, guard, waiter) and _may_delay(waiter, card, guard) for guard in guards)
+
+
+def _bars(ledger: Ledger, guard: Waiter, waiter: Waiter) -> bool:
+    if _is_low(guard) and not _is_low(waiter):  # it came first only by its reservation
+        return False
+    is_outranked = priority.outranks(ledger, guard.job, waiter.job) and not _is_overdue(waiter)
+    return is_outranked or guard.passes >= MAX_PASSES
 
 
 def _may_delay(waiter: Waiter, card: Card, guard: Waiter) -> bool:

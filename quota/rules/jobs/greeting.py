@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gpuquota.quota import tree
 from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.options import Options
-from gpuquota.quota.sizes import Size, parse_size
+from gpuquota.quota.sizes import Size, parse_limit
 from gpuquota.quota.text import MAX_NAME_CHARS, printable
 from gpuquota.quota.values import parse_token
 from gpuquota.quota.wire import HELLO_NAMES, HELLO_VARIABLES
@@ -91,6 +91,6 @@ def _number_or_none(text: str) -> int | None:
 def _size_or_none(text: str) -> Size | None:
     """A parent's bad limit does not stop a child that has a good one."""
     try:
-        return parse_size(text)
+        return parse_limit(text)
     except InvalidValue:
         return None

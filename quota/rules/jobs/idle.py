@@ -8,11 +8,10 @@ from gpuquota.quota.rules.jobs import lifecycle
 from gpuquota.quota.rules.state import wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Unmanaged
+from gpuquota.quota.rules.state.tuning import GRACE_SECONDS, IDLE_WARNING_SECONDS
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import printable
-
-GRACE_SECONDS = 10.0
 
 
 def observe(ledger: Ledger, card: Card, listed: dict[int, Seen]) -> None:
@@ -62,18 +61,37 @@ def _verdict(policy: Idle, may_stop: bool, act: str = "stopped") -> tuple[bool, 
 
 def _judge_job(ledger: Ledger, job: Job, policy: Idle) -> None:
     seconds = job_seconds(ledger, job) or 0.0
+    # A server with a reservation is meant to sit and wait.
+    may_act = not any(share.reservation for share in job.shares.values())
+    if _verdict(policy, may_act and bool(job.reserved or job.holds_memory))[0]:
+        _warn(ledger, job, policy, seconds)
     reported, job.idle_reported = job.idle_reported, seconds >= policy.after_seconds
     if not job.idle_reported or reported:
         return
-    # A server with a reservation is meant to sit and wait.
-    may_act = not any(share.reservation for share in job.shares.values())
     if not (job.reserved or job.holds_memory):
         return _judge_promise(ledger, job, policy, may_act, seconds)
     stop, fate = _verdict(policy, may_act)
-    text = f"{wording.named(job)} has held {fmt(job.claimed_bytes)} with no GPU work for "
-    ledger.publish("idle", job, text + format_duration(seconds) + fate, size_bytes=job.claimed_bytes)
+    event = ledger.publish("idle", job, _held(job, seconds) + fate, size_bytes=job.claimed_bytes)
+    if may_act:
+        ledger.tell_job(job, event)
     if stop:
         ledger.actions.append(lifecycle.stop(ledger, job, "the idle policy", GRACE_SECONDS, None))
+
+
+def _warn(ledger: Ledger, job: Job, policy: Idle, seconds: float) -> None:
+    """To the job alone: subscribers take an `idle` event to mean that the time is up."""
+    left_seconds = policy.after_seconds - seconds
+    warned = job.idle_warned
+    job.idle_warned = left_seconds <= min(IDLE_WARNING_SECONDS, policy.after_seconds / 2)
+    if job.idle_warned and not warned and left_seconds > 0:
+        fate = f". Unless it uses the GPU, the idle policy will stop it in {format_duration(left_seconds)}"
+        text = _held(job, seconds) + fate
+        ledger.tell_job(job, Event("idle", ledger.epoch + ledger.now, text, job.id, job.name, job.user.name))
+
+
+def _held(job: Job, seconds: float) -> str:
+    held = f"{wording.named(job)} has held {fmt(job.claimed_bytes)}"
+    return f"{held} with no GPU work for {format_duration(seconds)}"
 
 
 def _judge_promise(ledger: Ledger, job: Job, policy: Idle, may_act: bool, seconds: float) -> None:
@@ -104,4 +122,5 @@ def _judge_unmanaged(ledger: Ledger, card: Card, process: Unmanaged, policy: Idl
     ledger.actions.append(do.Publish(event))
     if stop:
         assert seen.uid is not None and seen.started is not None
+        process.stopped_by = "the idle policy"
         ledger.actions.append(do.Terminate(seen.uid, (Process(seen.pid, seen.started),), GRACE_SECONDS))

@@ -6,14 +6,17 @@ from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
+from gpuquota.quota.rules.jobs import needs
 from gpuquota.quota.rules.memory import hold
-from gpuquota.quota.rules.state import entries, phases, room, wording
+from gpuquota.quota.rules.state import entries, phases, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Asking, Card, Job, Member, Owner, Share, Waiter
 from gpuquota.quota.rules.state.phases import Change
+from gpuquota.quota.rules.state.tuning import NOTICE_SECONDS, PROBE_BYTE_SECONDS
 from gpuquota.quota.sizes import GIB
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import message, printable
+from gpuquota.quota.tree import PROBE_NAME
 
 
 def draft(ledger: Ledger, peer: Peer, token: str, options: Options, command: str) -> Job:
@@ -23,18 +26,27 @@ def draft(ledger: Ledger, peer: Peer, token: str, options: Options, command: str
         raise NotPermitted(
             f"{user.name} has {MAX_JOBS_PER_USER} jobs, the most allowed. Wait for some to end"
         )
-    if options.request == options.job_request and room.request_is_above_limit(options, ledger.cards.values()):
-        options = options.replace(request=None)  # it came with the parent's limit: see `tree.leave_parent`
     job_id = str(ledger.last_id + 1)
     key = f"{ledger.salt}-{job_id}"
     job = Job(key, job_id, user, peer.groups, token, options, printable(command), ledger.now)
     job.quotas = entries.quotas_of(ledger, job)
+    job.options = needs.sized(ledger, job)
+    job.has_leave = options.priority == "high" and ledger.config.is_admin(peer.uid, peer.user)
     return job
+
+
+def mark_submitted(ledger: Ledger, job: Job, job_id: str, submitted_at: float) -> None:
+    """For a draft. It keeps its id through every attempt, unless a job that still runs has that."""
+    job.is_submitted, job.submitted_at, job.waited_seconds = True, submitted_at, ledger.now - submitted_at
+    if not any(other.id == job_id and (other.members or other.kept) for other in ledger.jobs.values()):
+        job.id, job.key = job_id, f"{ledger.salt}-{job_id}.{ledger.entered}"
 
 
 def enter(ledger: Ledger, job: Job, root: Process | None = None) -> None:
     _change(job, Change.ENTER)
-    ledger.last_id = max(ledger.last_id, int(job.id))
+    ledger.last_id, ledger.entered = max(ledger.last_id, int(job.id)), ledger.entered + 1
+    if job.options.time_limit:
+        ledger.timed[job] = None
     ledger.jobs[job.key] = ledger.by_token[job.user.uid, job.token, job.branch] = job
     job.user.jobs[job] = ledger.unsaved[ledger] = None
     job.user.names[job.name] = job.user.names.get(job.name, 0) + 1
@@ -71,6 +83,8 @@ def set_root(ledger: Ledger, job: Job, root: Process) -> None:
 
 def admit(ledger: Ledger, share: Share, promised_bytes: int) -> None:
     share.admitted_at, share.promised_bytes = ledger.now, promised_bytes
+    if share.job.started_at is None:
+        share.job.started_at = ledger.now
     ledger.recount(share)
     ledger.unsaved[share.job] = None
 
@@ -165,6 +179,10 @@ def tidy(ledger: Ledger, job: Job) -> None:
 
 def stop(ledger: Ledger, job: Job, by: str, grace_seconds: float, caller: Process | None) -> do.Terminate:
     """Returns the order that ends its processes, for whoever is to carry it out."""
+    is_told = False
+    if not job.stopped_by:
+        event = ledger.publish("stopping", job, f"{wording.named(job)} is being stopped by {by}")
+        is_told = not (job.owner and job.waiters) and ledger.tell_job(job, event)  # or its refusal says so
     job.stopped_by = by
     ledger.unsaved[job] = None
     processes = dict.fromkeys([job.root, *(member.process for member in job.members)])
@@ -175,6 +193,7 @@ def stop(ledger: Ledger, job: Job, by: str, grace_seconds: float, caller: Proces
         grace_seconds,
         None if job.branch else job.token,
         tuple(process for process in (caller, runner) if process),
+        NOTICE_SECONDS if is_told else 0.0,
     )
     # `run` lets go by itself, with its command's exit status.
     if not (runner and job.reserved_gpus):
@@ -200,11 +219,13 @@ def record(ledger: Ledger, job: Job) -> JobRecord:
         gib_hours=ledger.byte_seconds(job) / GIB / 3600,
         gpus=[
             ShareRecord(
-                uuid, share.card.index, share.stated_limit_bytes, share.stated_request_bytes, share.peak_bytes
+                *(uuid, share.card.index, share.stated_limit_bytes, share.stated_request_bytes),
+                *(share.peak_bytes, share.wanted_bytes),
             )
             for uuid, share in (used or job.shares).items()
         ],
         stopped_by=job.stopped_by,
+        command=job.command,
     )
 
 
@@ -239,6 +260,7 @@ def _end(ledger: Ledger, job: Job) -> None:
     _change(job, Change.END)
     _set_root_and_owner(ledger, job, None, None)
     del ledger.jobs[job.key], job.user.jobs[job]
+    ledger.timed.pop(job, None)
     ledger.by_token.pop((job.user.uid, job.token, job.branch), None)
     job.user.names[job.name] -= 1
     if not job.user.names[job.name]:
@@ -252,5 +274,16 @@ def _end(ledger: Ledger, job: Job) -> None:
     if job.reserved or job.byte_seconds or job.denials or job.waited_seconds:
         peak_bytes = max((share.peak_bytes for share in job.shares.values()), default=0)
         how = f"was stopped by {job.stopped_by}" if job.stopped_by else "has ended"
-        ledger.actions.append(do.Archive(record(ledger, job)))
+        if not _is_scaffolding(job, peak_bytes):
+            ledger.actions.append(do.Archive(kept := record(ledger, job)))
+            needs.learn(ledger, kept)
         ledger.publish("ended", job, f"{wording.named(job)} {how}, with a peak of {fmt(peak_bytes)}")
+
+
+def _is_scaffolding(job: Job, peak_bytes: int) -> bool:
+    """A job of gpuquota's own, which nobody would look for in history."""
+    if job.name == PROBE_NAME:  # anyone can take the name, so it hides only a trifle
+        return job.byte_seconds <= PROBE_BYTE_SECONDS
+    # `run --scope process` lets go of its job at once: it only chose the cards.
+    has_run = peak_bytes or job.is_submitted or job.stopped_by
+    return job.reserved and job.options.scope == "process" and not has_run

@@ -8,7 +8,6 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from gpuquota.quota.bounds import MAX_MEMBERS_PER_USER
-from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Process, Seen
 from gpuquota.quota.rules.jobs import joining, members
 from gpuquota.quota.rules.memory import buffers, credit
@@ -16,7 +15,7 @@ from gpuquota.quota.rules.state import entries, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Card, Job, Member, Unmanaged
 from gpuquota.quota.sizes import format_bytes as fmt
-from gpuquota.quota.text import MAX_NAME_CHARS, message, printable
+from gpuquota.quota.text import MAX_NAME_CHARS, printable
 from gpuquota.quota.tree import mark_of
 
 
@@ -192,11 +191,7 @@ def _announce(ledger: Ledger, account: Account, seen: Seen) -> None:
     )
     event = ledger.publish("uncapped", job, text, card, account.overhead_bytes)
     event.pid = seen.pid
-    if job.owner:
-        ledger.tell_owner(job, event)
-    else:
-        listeners = [member for member in job.members if member.connected and member.role == "cuda"]
-        ledger.answers += [do.Notice(member.key, message(f"{text}.")) for member in listeners[:1]]
+    ledger.tell_job(job, event)
 
 
 def note_unmanaged(card: Card, found: list[Outsider]) -> None:

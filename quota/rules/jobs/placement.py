@@ -11,6 +11,7 @@ from gpuquota.quota.options import Options
 from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import NEVER, Card, Job, Quota, Waiter
+from gpuquota.quota.rules.state.tuning import NOISE_BYTES
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import printable, quoted
 
@@ -176,16 +177,30 @@ def _elsewhere(ledger: Ledger, job: Job, chosen: Card, needs_room: bool) -> list
     ]
 
 
-def best(job: Job, cards: list[Card], count: int) -> list[Card]:
-    """Its own reservation first, whole cards last, and otherwise the tightest fit; for `max`, the widest."""
+def best(job: Job, cards: list[Card], count: int, others_wait: bool) -> list[Card]:
+    """Its own reservation first. Jobs on one card share its compute, so then the least busy.
 
-    def rank(card: Card) -> tuple[bool, bool, int]:
-        room_bytes = room.on_card(job, card)
-        if room.takes_available(job.options) or job.options.limit.is_max:
-            return room.reservation_of(job, card) is None, False, -room_bytes
-        return room.reservation_of(job, card) is None, room_bytes == card.capacity_bytes, room_bytes
+    To pack is to take the tightest fit, and whole cards last. `max` takes the widest.
+    """
+
+    def rank(card: Card) -> tuple[bool, float, int]:
+        room_bytes, elsewhere = room.on_card(job, card), room.reservation_of(job, card) is None
+        if room.takes_available(job.options):
+            return elsewhere, 0, -room_bytes
+        fit_bytes = -room_bytes if job.options.limit.is_max else room_bytes
+        if job.options.placement == "spread" and not others_wait:
+            return elsewhere, _load(card), fit_bytes
+        return elsewhere, fit_bytes == card.capacity_bytes, fit_bytes
 
     return sorted(cards, key=rank)[:count]
+
+
+def _load(card: Card) -> float:
+    """By limits, since a job with a small request will soon borrow."""
+    jobs_bytes = sum(max(share.limit_bytes * share.admitted, share.claim_bytes) for share in card.shares)
+    # Less than any context is the driver's own, and differs between idle cards.
+    unmanaged_bytes = card.unmanaged_bytes * (card.unmanaged_bytes >= NOISE_BYTES)
+    return (jobs_bytes + unmanaged_bytes + card.shared_bytes + card.reserved_bytes) / card.capacity_bytes
 
 
 def visible(ledger: Ledger, variable: str | None, openable: Sequence[str] | None = None) -> list[Card]:

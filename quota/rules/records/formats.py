@@ -48,6 +48,7 @@ class Share(msgspec.Struct, kw_only=True):
     admitted_at: float | None
     remains: Remains
     allowance_bytes: Count = 0
+    wanted_bytes: Count = 0
 
 
 class Waiter(msgspec.Struct, kw_only=True):
@@ -94,6 +95,9 @@ class Job(Record, kw_only=True):
     guests: dict[str, Remains] = {}
     options: dict[str, str] = {}  # those that have no field above, as text
     detached: bool = False  # it has an owner that is no process
+    is_submitted: bool = False
+    has_leave: bool = False
+    started_at: float | None = None
 
 
 class Account(msgspec.Struct, kw_only=True):

@@ -104,6 +104,9 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
         reserved=record.reserved,
         reserved_gpus=[uuid for uuid in record.order if uuid in record.shares and uuid in ledger.cards],
         stopped_by=record.stopped_by,
+        is_submitted=record.is_submitted,
+        has_leave=record.has_leave,
+        started_at=record.started_at,
         resized=record.resized,
         exit_status=record.exit_status,
         denials=record.denials,
@@ -147,6 +150,9 @@ def _load_share(ledger: Ledger, job: Job, card: Card, stored: formats.Share) -> 
     share.limit_bytes, share.request_bytes = stored.limit_bytes, stored.request_bytes
     share.promised_bytes, share.peak_bytes = stored.promised_bytes, stored.peak_bytes
     share.admitted_at, share.allowance_bytes = stored.admitted_at, stored.allowance_bytes
+    share.wanted_bytes = stored.wanted_bytes
+    if job.started_at is None:  # the first release did not store it
+        job.started_at = stored.admitted_at
     _load_remains(ledger, share, stored.remains)
     if job.options.hold and share.admitted and card.uuid in job.reserved_gpus:
         hold.begin(ledger, share)

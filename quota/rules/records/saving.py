@@ -80,6 +80,9 @@ def _job(job: Job) -> formats.Job:
         reserved=job.reserved,
         order=job.reserved_gpus,
         orphaned=job.phase in (Phase.ORPHANED, Phase.ORPHAN_WAITING),
+        is_submitted=job.is_submitted,
+        has_leave=job.has_leave,
+        started_at=job.started_at,
         resized=job.resized,
         stopped_by=job.stopped_by,
         exit_status=job.exit_status,
@@ -100,6 +103,7 @@ def _share(share: Share) -> formats.Share:
         admitted_at=share.admitted_at,
         remains=_remains(share),
         allowance_bytes=share.allowance_bytes,
+        wanted_bytes=share.wanted_bytes,
     )
 
 

@@ -9,17 +9,20 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Control, Peer
 from gpuquota.quota.rules.jobs import lifecycle
 from gpuquota.quota.rules.memory import buffers, credit, pressure
-from gpuquota.quota.rules.requests import report, reserving, resizing
+from gpuquota.quota.rules.requests import accounts, report, reserving, resizing
+from gpuquota.quota.rules.state import priority
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job, Member, PendingCommand
 from gpuquota.quota.rules.state.phases import Phase
 from gpuquota.quota.rules.state.tuning import (
     FRESH_SAMPLE_SECONDS,
     GIVE_BACK_SECONDS,
+    GRACE_SECONDS,
     RECLAIM_LOOK_SECONDS,
 )
 from gpuquota.quota.sizes import MAX_SECONDS
 from gpuquota.quota.text import MAX_NAME_CHARS, printable, quoted
+from gpuquota.quota.values import parse_priority
 
 
 def request(ledger: Ledger, event: Control) -> None:
@@ -28,6 +31,8 @@ def request(ledger: Ledger, event: Control) -> None:
     match body:
         case say.Reserve():
             reserving.reserve(ledger, event.ticket, peer, body)
+        case say.Book():
+            reply = reserving.book(ledger, peer, body)
         case say.Started():
             reply = reserving.started(ledger, peer, body, event.child)
         case say.Release():
@@ -45,10 +50,19 @@ def request(ledger: Ledger, event: Control) -> None:
             job = _permitted(ledger, peer, _find_one(ledger, peer, body.job))
             resizing.resize(ledger, job, body)
             reply = say.JobReply(report.job_status(ledger, job))
+        case say.Prioritize():
+            reply = _prioritize(ledger, peer, body)
+        case say.GetQuota():
+            reply = say.QuotaReply(accounts.user_status(ledger, peer))
+        case say.GetRunning():
+            reply = say.History(accounts.running(ledger, peer.uid, _is_admin(ledger, peer)))
         case say.Reclaim():
             _reclaim(ledger, event, _permitted(ledger, peer, _find_one(ledger, peer, body.job)))
         case say.Stop():
-            _stop(ledger, event, body)
+            _stop(ledger, event, _to_stop(ledger, peer, body), body.grace_seconds)
+        case say.StopWaiting():
+            waiting = [job for job in _to_stop(ledger, peer, body) if job.waiters and job.started_at is None]
+            _stop(ledger, event, waiting, GRACE_SECONDS)
         case say.Remove():
             reply = _remove(ledger, peer, body)
         case _:
@@ -116,17 +130,28 @@ def _collect(ledger: Ledger, job: Job) -> int:
     return sum(ledger.used_bytes(share) for share in job.shares.values())
 
 
-def _stop(ledger: Ledger, event: Control, body: say.Stop) -> None:
-    peer = event.peer
-    if not 0 <= body.grace_seconds <= MAX_SECONDS:
-        raise InvalidValue(f"{body.grace_seconds} seconds is not a grace period")
+def _prioritize(ledger: Ledger, peer: Peer, body: say.Prioritize) -> say.JobReply:
+    job, level = _permitted(ledger, peer, _find_one(ledger, peer, body.job)), parse_priority(body.level)
+    job.options = job.options.replace(priority=level)
+    job.has_leave = level == "high" and (job.has_leave or _is_admin(ledger, peer))
+    ledger.unsaved[job], ledger.unsettled = None, True
+    return say.JobReply(report.job_status(ledger, job), priority.caveat(ledger, job))
+
+
+def _to_stop(ledger: Ledger, peer: Peer, body: say.Stop | say.StopWaiting) -> list[Job]:
     if body.job is not None:
         chosen = _find(ledger, peer, body.job) if body.all else [_find_one(ledger, peer, body.job)]
     elif body.all:
         chosen = _jobs_of(ledger, peer)
     else:
         raise InvalidValue("name the job to stop, or stop all your own with --all")
-    chosen = [_permitted(ledger, peer, job) for job in chosen]
+    return [_permitted(ledger, peer, job) for job in chosen]
+
+
+def _stop(ledger: Ledger, event: Control, chosen: list[Job], grace_seconds: float) -> None:
+    peer = event.peer
+    if not 0 <= grace_seconds <= MAX_SECONDS:
+        raise InvalidValue(f"{grace_seconds} seconds is not a grace period")
     out_of_reach = [job for job in chosen if ledger.only_uid not in (None, job.user.uid)]
     for job in out_of_reach:
         if peer.uid not in (0, job.user.uid) and (job.members or job.root):
@@ -136,11 +161,10 @@ def _stop(ledger: Ledger, event: Control, body: say.Stop) -> None:
     is_for_caller = bool(out_of_reach) and all(peer.uid in (0, job.user.uid) for job in chosen)
     if not is_for_caller:
         _begin(
-            ledger,
-            PendingCommand("stop", event.ticket, peer.uid, jobs=chosen, grace_seconds=body.grace_seconds),
+            ledger, PendingCommand("stop", event.ticket, peer.uid, jobs=chosen, grace_seconds=grace_seconds)
         )
     orders = [
-        lifecycle.stop(ledger, job, printable(peer.user), body.grace_seconds, peer.process) for job in chosen
+        lifecycle.stop(ledger, job, printable(peer.user), grace_seconds, peer.process) for job in chosen
     ]
     if is_for_caller:
         ids, texts = [job.id for job in chosen], [msgspec.json.encode(order).decode() for order in orders]

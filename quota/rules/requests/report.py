@@ -6,7 +6,7 @@ from gpuquota.quota import kinds
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules.inputs import HOST
 from gpuquota.quota.rules.jobs import admission, idle, placement
-from gpuquota.quota.rules.state import phases, room, wording
+from gpuquota.quota.rules.state import phases, priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Reservation, Share, SharedBuffer, Unmanaged
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -59,6 +59,8 @@ def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobSt
         gpus=gpus,
         command=job.command if with_command else None,
         age_seconds=int(ledger.now - job.submitted_at),
+        priority=job.options.priority,
+        submitted=job.is_submitted,
     )
 
 
@@ -93,7 +95,9 @@ def why(ledger: Ledger, job: Job) -> list[str]:
             f"{order.index(waiter) + 1} of {len(order)} in the queue: users with less recent use go first.",
         ]
         lines += [f"{wording.card_use(card, job)}." for card in waiter.cards if card is not waiter.obstacle]
-        lines += placement.advice(ledger, waiter)
+        lines += placement.advice(ledger, waiter) + priority.caveat(ledger, job)
+        if priority.level(job) == priority.LOW:
+            lines.append("Its priority is low, so it takes nothing that another job waits for.")
     for share in job.shares.values():
         if share.over_limit:
             lines.append(f"{wording.named(job)} is {wording.over_limit(share, _used_bytes(ledger, share))}.")
@@ -104,6 +108,9 @@ def why(ledger: Ledger, job: Job) -> list[str]:
                 f"on GPU {share.card.index}{f' ({detail})' if detail else ''}; "
                 f"{fmt(max(0, share.promised_bytes - share.allowance_bytes))} is guaranteed."
             )
+    if job.options.time_limit and job.started_at is not None:
+        left_seconds = max(0.0, job.started_at + job.options.time_limit - ledger.now)
+        lines.append(f"{format_duration(left_seconds)} of its time limit is left.")
     if job.last_denial:
         lines += [f"Denials: {job.denials}. The latest:", *job.last_denial.split("\n")]
     elif not job.waiters:
@@ -155,6 +162,7 @@ def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
         spilled_bytes=sum(share.claim_bytes for share in card.shares if share.is_guest),
         traits=sorted(card.traits),
         notes=kinds.notes(card.traits),
+        utilization=card.utilization,
     )
 
 

@@ -3,18 +3,20 @@
 import math
 
 from gpuquota.quota import messages as say
+from gpuquota.quota.bounds import MAX_BOOKED, MAX_ID
 from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob, NotPermitted
 from gpuquota.quota.options import Options
 from gpuquota.quota.reserve import options_of
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
-from gpuquota.quota.rules.jobs import admission, lifecycle, placement, placing
+from gpuquota.quota.rules.jobs import admission, lifecycle, needs, placement, placing
 from gpuquota.quota.rules.memory import hold, spill
 from gpuquota.quota.rules.requests import report
-from gpuquota.quota.rules.state import wording
+from gpuquota.quota.rules.state import priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Job, Owner, Waiter
+from gpuquota.quota.rules.state.model import Card, Job, Owner, Waiter
+from gpuquota.quota.sizes import MAX_SECONDS
 from gpuquota.quota.sizes import format_bytes as fmt
-from gpuquota.quota.text import message, printable
+from gpuquota.quota.text import message, printable, quoted
 from gpuquota.quota.values import parse_token
 
 
@@ -43,16 +45,52 @@ def _find(ledger: Ledger, peer: Peer, token: str) -> Job | None:
     return job
 
 
-def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -> Job:
-    """`running` is the job as its processes made it again, if the store was lost."""
+def book(ledger: Ledger, peer: Peer, body: say.Book) -> say.Booked:
+    if not 0 <= body.count <= MAX_BOOKED:
+        raise InvalidValue(f"at most {MAX_BOOKED} jobs can be submitted at once, not {body.count}")
+    _require_id(ledger, str(body.above))
+    job, cards, count = _plan(ledger, None, peer, body.job)
+    first_id = max(ledger.last_id, body.above) + 1
+    ledger.last_id, ledger.unsaved[ledger] = first_id + body.count - 1, None
+    most_bytes = needs.most_bytes(job, [room.ever_on_card(job, card) for card in cards], count)
+    return say.Booked(first_id, most_bytes, priority.caveat(ledger, job))
+
+
+def _plan(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -> tuple[Job, list[Card], int]:
+    """The job, the cards to choose from, and how many. Raises if it could never be served."""
     cards, count = placement.candidates(ledger, body)
     options = _options(ledger, peer, body)
     job = running or lifecycle.draft(ledger, peer, body.token, options, body.command)
     if body.gpus is None and not body.devices:
         count = min(options.gpus or 1, placement.most_usable(job, cards))
     placement.possible(job, job.options, cards, count)
+    return job, cards, count
+
+
+def _require_id(ledger: Ledger, text: str) -> None:
+    if not (
+        text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= max(ledger.last_id, MAX_ID)
+    ):
+        raise InvalidValue(f"{quoted(text)} is not a job's id")
+
+
+def _mark_submitted(ledger: Ledger, job: Job, job_id: str, submitted_at: float | None) -> None:
+    _require_id(ledger, job_id)
+    waited_seconds = 0.0 if submitted_at is None else ledger.epoch + ledger.now - submitted_at
+    lifecycle.mark_submitted(
+        ledger, job, str(int(job_id)), ledger.now - min(max(0, waited_seconds), MAX_SECONDS)
+    )
+
+
+def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -> Job:
+    """`running` is the job as its processes made it again, if the store was lost."""
+    job, cards, count = _plan(ledger, running, peer, body)
+    options = _options(ledger, peer, body)
+    if body.id is not None and not running:
+        _mark_submitted(ledger, job, body.id, body.submitted_at)
     if not running:
         lifecycle.enter(ledger, job)
+    job.is_submitted = body.id is not None
     job.options = job.options.replace(hold=options.hold or None)
     lifecycle.own(
         ledger, job, Owner(None if body.detached else peer.process, body.runs_command), peer.process

@@ -13,9 +13,13 @@ def user_of(ledger: Ledger, uid: int, name: str) -> User:
 
 
 def quotas_of(ledger: Ledger, payer: Job | SharedBuffer) -> list[Quota]:
-    config, name = ledger.config, payer.user.name
+    return quotas_for(ledger, payer.user, payer.groups)
+
+
+def quotas_for(ledger: Ledger, user: User, groups: tuple[str, ...]) -> list[Quota]:
+    config, name = ledger.config, user.name
     sizes = {f"user {name}": config.user_quota_bytes.get(name, config.default_quota_bytes)}
-    sizes |= {f"group {printable(group)}": config.group_quota_bytes.get(group) for group in payer.groups}
+    sizes |= {f"group {printable(group)}": config.group_quota_bytes.get(group) for group in groups}
     return [
         ledger.quotas.setdefault(label, Quota(label, quota_bytes))
         for label, quota_bytes in sizes.items()

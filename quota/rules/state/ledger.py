@@ -25,6 +25,7 @@ from gpuquota.quota.rules.state.model import (
 from gpuquota.quota.rules.state.tuning import USAGE_HALF_LIFE_SECONDS
 from gpuquota.quota.rules.state.turn import Turn
 from gpuquota.quota.rules.state.undo import ScratchDict, ScratchList, Undoable
+from gpuquota.quota.text import message
 
 Stored: TypeAlias = "Card | User | Job | Member | SharedBuffer | Ledger"  # the last, for `last_id`
 
@@ -39,6 +40,7 @@ class Ledger(Undoable):
         self.now = 0.0
         self.deadline: float | None = None
         self.last_id = 0
+        self.entered = 0  # jobs, under this broker
         self.only_uid: int | None = None  # see `HostFound`
         self.host_total_bytes = 0
         self.host_bytes = 0  # spilled there, by all jobs
@@ -59,6 +61,7 @@ class Ledger(Undoable):
         self.demanding: dict[Share, None] = {}  # with demands
         self.holding: dict[Share, None] = {}  # with ballast
         self.reserving: dict[Job, None] = {}  # admitted, and owed their `Reserved`
+        self.timed: dict[Job, None] = {}  # with a time limit
         self.resting: dict[str, float] = {}  # until when a step that met a fault is left out
 
         # Of the current event.
@@ -129,6 +132,15 @@ class Ledger(Undoable):
     def tell_owner(self, job: Job, body: ReplyBody) -> None:
         if job.owner and job.owner.ticket is not None:
             self.answers.append(do.Respond(job.owner.ticket, body))
+
+    def tell_job(self, job: Job, event: Event) -> bool:
+        """For its stderr: through its owner, or else one of its shims. Returns whether anyone listens."""
+        if job.owner and job.owner.ticket is not None:
+            self.tell_owner(job, event)
+            return True
+        listeners = [member for member in job.members if member.connected and member.role == "cuda"]
+        self.answers += [do.Notice(member.key, message(f"{event.message}.")) for member in listeners[:1]]
+        return bool(listeners)
 
     def shares(self) -> Iterator[Share]:
         return (share for card in self.cards.values() for share in card.shares)

@@ -62,6 +62,7 @@ class Card(Undoable):
     problem: str | None = "it has not been read yet"
     sampled_at: float = NEVER
     used_bytes: int | None = None
+    utilization: int | None = None
     unmanaged_bytes: int = 0
     unlisted_bytes: int = 0  # of unmanaged: what NVML puts down to no process that can be seen from here
     twice_bytes: int = 0  # see `outsiders.without_imports`
@@ -133,11 +134,12 @@ class Quota(Undoable):
     label: str
     size_bytes: int
     claimed_bytes: int = 0
+    unmanaged_bytes: int = 0
     contested: bool = False  # a job waits for it
 
     @property
     def available_bytes(self) -> int:
-        return self.size_bytes - self.claimed_bytes
+        return self.size_bytes - self.claimed_bytes - self.unmanaged_bytes
 
 
 @dataclass(slots=True, eq=False)
@@ -150,6 +152,8 @@ class User(Undoable):
     jobs: dict[Job, None] = field(default_factory=dict)
     names: dict[str, int] = field(default_factory=dict)  # how many of its jobs have each
     member_count: int = 0
+    unmanaged_bytes: int = 0
+    needs: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the latest peaks, by command
     buffers: dict[SharedBuffer, None] = field(default_factory=dict)
 
 
@@ -187,8 +191,10 @@ class Job(Undoable):
     owner: Owner | None = None
     reserved: bool = False  # it has or had an owner
     reserved_gpus: list[str] = field(default_factory=list)  # in the order in which it sees them
+    started_at: float | None = None  # when it was first admitted
     stopped_by: str | None = None
 
+    has_leave: bool = False  # from an admin, for its high priority
     resized: bool = False
     exit_status: int | None = None
     denials: int = 0
@@ -197,6 +203,7 @@ class Job(Undoable):
     claimed_bytes: int = 0
     byte_seconds: float = 0.0  # the integral of `claimed_bytes`, up to `integrated_at`
     integrated_at: float = 0.0
+    idle_warned: bool = False
     idle_reported: bool = False
 
     quotas: list[Quota] = field(default_factory=list)
@@ -503,6 +510,13 @@ class Unmanaged(Undoable):
     """A process on a card that is in no job."""
 
     seen: Seen
+    user: User | None = None  # unless it cannot be seen from here
+    found_at: float = 0.0
+    counted_bytes: int = 0
+    counted_at: float = 0.0
+    byte_seconds: float = 0.0  # up to `counted_at`
+    peak_bytes: int = 0
+    stopped_by: str | None = None
     idle_since: float | None = None
     idle_reported: bool = False
 

@@ -8,6 +8,7 @@ MAX_CONTEXT_BYTES = 2 * GIB  # a larger figure is some other memory, and teaches
 HEADROOM_BEYOND_CONTEXT_BYTES = 256 * MIB
 HOST_HEADROOM_PARTS = 16  # where a card's memory is the host's, the host keeps one of so many parts
 HOST_OWN_USE_PARTS = 16  # and no job waits for its own use to fall below one of so many
+PROBE_BYTE_SECONDS = 4 * GIB * 60  # the most that a probe of `doctor` uses
 SMALLEST_MAX_REQUEST_BYTES = GIB  # `max` waits for at least this much
 
 BUFFER_UNIT_BYTES = 2 * MIB  # what the driver rounds a shared buffer up to
@@ -19,6 +20,16 @@ MAX_OVERTAKES = 16  # after so many later jobs it goes first, and keeps every ca
 BACKFILL_DEPTH = 32  # of one user's waiting jobs, so many are tried again when room appears
 QUIET_WAIT_SECONDS = 1.0  # a wait for memory that is on its way back is not announced before this
 ANNOUNCE_AGAIN_SECONDS = 600.0
+
+# Stopping.
+GRACE_SECONDS = 10.0  # from SIGTERM to SIGKILL, for a time limit or the idle policy
+NOTICE_SECONDS = 0.2  # for a job's process to print why it is about to get SIGTERM
+IDLE_WARNING_SECONDS = 600.0  # before the idle policy acts, or half its time if that is less
+
+# Accounts.
+KEPT_COMMANDS = 1000  # of each user, for `auto`
+KEPT_RUNS = 3  # of each command
+SHORTEST_UNMANAGED_SECONDS = 1.0  # a process that is on a card for less leaves no history
 
 # Taking back.
 GIVE_BACK_SECONDS = 2.0  # how long a call waits for borrowers, or for a dead process's memory

@@ -101,7 +101,9 @@ def cannot_borrow(share: Share, more_bytes: int) -> str:
 
 
 def quota_use(quota: Quota) -> str:
-    return f"{quota.label} has {fmt(quota.claimed_bytes)} of a {fmt(quota.size_bytes)} quota in use"
+    used_bytes = quota.claimed_bytes + quota.unmanaged_bytes
+    unmanaged = f", {fmt(quota.unmanaged_bytes)} of it by unmanaged processes" * bool(quota.unmanaged_bytes)
+    return f"{quota.label} has {fmt(used_bytes)} of a {fmt(quota.size_bytes)} quota in use{unmanaged}"
 
 
 def card_use(card: Card, job: Job) -> str:

@@ -46,7 +46,7 @@ class Nvml:
         if self.pids == "foreign":
             return on.Seen(FOREIGN_PIDS + pid, figure, process.busy)
         who = (started, process.peer.uid, process.peer.user, process.peer.command) if process.alive else ()
-        seen = on.Seen(pid, figure, process.busy, *who)
+        seen = on.Seen(pid, figure, process.busy, *who, groups=process.peer.groups)
         if process.alive and not process.role:
             seen.lineage = tuple(map(on.Forebear, (process.identity, *process.peer.ancestors)))
         return seen
