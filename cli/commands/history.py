@@ -72,7 +72,7 @@ def _jobs(user: str | None, since: float | None, until: float | None) -> list[Jo
     """The running ones are asked for first, so that one which ends meanwhile is not missed."""
     is_now = (since or 0.0) <= time.time() and (until is None or time.time() < until)
     running = [job for job in _running() if user in (None, job.user)] if is_now else []
-    ended = Client().history(user=user, since=since, until=until)
+    ended = Client().history(user=user, since=since, until=until, unmanaged=True)
     ends = {(job.uid, job.id): job.ended_at for job in ended}
     return ended + [job for job in running if ends.get((job.uid, job.id), 0.0) < job.ended_at]
 

@@ -19,6 +19,7 @@ HINT = "A row of like jobs shows their largest figures; --all lists each job."
 _FEWEST = 3  # a row of two would save nothing
 _IDS_CHARS = 13
 _LISTED_VALUES = 4
+_READ_AT_EACH_END = 100  # to compare 10,000 long commands would take most of a second
 _PROGRAM_WORDS = 2  # as in `python train.py`
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e-?\d+)?)")
 _BREAK = re.compile(r"([ =])")
@@ -45,14 +46,14 @@ def family(job: Job) -> tuple[str, str]:
     return job.user, _stem(job.name)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1 << 15)
 def _stem(name: str) -> str:
     return _NUMBER.sub("0", name)
 
 
 def names(jobs: Sequence[Job]) -> str:
     """`seed-* x40`, for jobs of one family."""
-    pieces = zip(*map(_NUMBER.split, {job.name for job in jobs}), strict=False)
+    pieces = zip(*map(_NUMBER.split, {job.name for job in _ends(jobs)}), strict=False)
     name = "".join(each[0] if len(set(each)) == 1 else "*" for each in pieces)
     return name if len(jobs) == 1 else f"{name} x{len(jobs)}"
 
@@ -76,13 +77,13 @@ def spans(numbers: Iterable[int]) -> str:
 def commands(jobs: Sequence[Job]) -> str:
     """`python train.py --lr {0.1,0.01} --seed {1,2,...,20}`"""
     words: list[str] = []
-    in_order = sorted(jobs, key=lambda job: (len(job.id), job.id))
+    in_order = _ends(sorted(jobs, key=lambda job: (len(job.id), job.id)))
     distinct = [_BREAK.split(text) for text in dict.fromkeys(job.command for job in in_order) if text]
     for column in itertools.zip_longest(*distinct):
         values = list(dict.fromkeys(column))
         if None in values or (len(values) > 1 and " " in values):  # from here on they do not line up
             return "".join(words).rstrip() + " ..."
-        if len(values) > _LISTED_VALUES:
+        if len(values) > (_LISTED_VALUES if len(in_order) == len(jobs) else 1):
             values[2:-1] = ["..."]
         words.append(values[0] if len(values) == 1 else "{" + ",".join(values) + "}")
     return "".join(words)
@@ -90,15 +91,20 @@ def commands(jobs: Sequence[Job]) -> str:
 
 def common_words(jobs: Iterable[Job]) -> Mapping[tuple[str, str], Set[str]]:
     """For each family with several commands, the words that are in them all. For any other, none."""
-    texts = defaultdict(set)
+    texts = defaultdict(list)
     for job in jobs:
         if job.command:
-            texts[family(job)].add(job.command)
+            texts[family(job)].append(job.command)
     common = defaultdict(set)
-    for key, (first, *others) in texts.items():
+    for key, found in texts.items():
+        first, *others = set(_ends(found))
         if others:
             common[key] = set(first.split(" ")).intersection(*(text.split(" ") for text in others))
     return common
+
+
+def _ends(items: Sequence[T]) -> Sequence[T]:
+    return [*items[:_READ_AT_EACH_END], *items[_READ_AT_EACH_END:][-_READ_AT_EACH_END:]]
 
 
 def shorten(command: str, common: Set[str], max_chars: int) -> str:
