@@ -34,6 +34,7 @@ options:
 examples:
   GPUQUOTA_LIMIT=4GiB python train.py      cap a Python job, with no change to it
   gpuquota run --limit 4GiB -- ./render    cap any program
+  gpuquota submit --limit 4GiB -- ./train  queue it, and log out
   gpuquota status                          see who holds what
 """
 

@@ -141,6 +141,8 @@ class Machine:
         """End the broker that was started here, if any, and remove the machine."""
         for fault in self._faults:
             fault.remove()
+        for lock in self.folder.glob("state/queue-*/runner.lock"):  # first, or it would start another
+            end_broker(lock)
         for lock in (self.folder / "run" / "broker.lock", *self.folder.glob("run/annexes/*/broker.lock")):
             end_broker(lock)
         if self._handle is not None:

@@ -28,7 +28,7 @@ def main(options: argparse.Namespace) -> int:
         for action in parser._actions:
             if isinstance(action.choices, dict):  # shtab up to 1.14.0 takes a dict for subcommands
                 action.choices = list(action.choices)
-            if action.dest in ("config", "command"):
+            if action.dest in ("config", "command", "file"):
                 action.complete = shtab.FILE  # type: ignore[attr-defined]
     print(shtab.complete(whole, options.shell))
     return 0

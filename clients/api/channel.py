@@ -121,6 +121,18 @@ class Channel:
             if seconds == 0:
                 raise self._rendezvous.silence(timeout)
 
+    def next_reply(self, timeout: float, wake_fd: int) -> messages.Reply | messages.LaterReply | None:
+        """To any request, as it came. None after `timeout`, or once `wake_fd` can be read."""
+        poller = zmq.Poller()
+        for source in (self._socket, self._ended, wake_fd):
+            poller.register(source, zmq.POLLIN)
+        ready = dict(poller.poll(math.ceil(max(0.0, min(timeout, _MAX_POLL_SECONDS)) * 1000)))
+        if self._socket in ready:
+            return messages.decode_reply(self._socket.recv())
+        if self._ended in ready:
+            raise self._rendezvous.loss()
+        return None
+
     def call(self, body: messages.RequestBody, answer: type[Answer], timeout: float) -> Answer:
         request_id = self.send(body)
         reply = self.receive(request_id, timeout)

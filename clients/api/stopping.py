@@ -12,8 +12,9 @@ from gpuquota.quota.bounds import STOP_SLACK_SECONDS
 from gpuquota.quota.errors import Error
 
 
-def stop(control: Control, request: messages.Stop) -> messages.Stopped:
-    stopped = control.call(request, messages.Stopped, request.grace_seconds)
+def stop(control: Control, request: messages.Stop | messages.StopWaiting) -> messages.Stopped:
+    grace_seconds = request.grace_seconds if isinstance(request, messages.Stop) else STOP_SLACK_SECONDS
+    stopped = control.call(request, messages.Stopped, grace_seconds)
     if not stopped.orders:
         return stopped
     command = [sys.executable, "-P", "-m", "gpuquota.broker.stopping"]

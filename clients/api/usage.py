@@ -9,7 +9,7 @@ from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import Rendezvous
 from gpuquota.quota import messages, tree
 from gpuquota.quota.errors import NoSuchJob
-from gpuquota.quota.sizes import parse_size
+from gpuquota.quota.sizes import parse_limit
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -64,7 +64,7 @@ def _before_admission(control: Control) -> Usage:
     def size_bytes(text: str | None) -> int:
         if not text:
             return 0
-        size = parse_size(text)
+        size = parse_limit(text)
         if size.unit == "B":
             return size.amount
         cards = control.call(messages.GetStatus(), messages.StatusReply).status.gpus
@@ -72,5 +72,6 @@ def _before_admission(control: Control) -> Usage:
 
     limit = os.environ.get("GPUQUOTA_LIMIT")
     name = os.environ.get("GPUQUOTA_NAME") or os.environ.get("GPUQUOTA_JOB_NAME", "")
-    limit_bytes, request_bytes = size_bytes(limit), size_bytes(os.environ.get("GPUQUOTA_REQUEST") or limit)
+    request = os.environ.get("GPUQUOTA_REQUEST") or (None if limit and parse_limit(limit).is_auto else limit)
+    limit_bytes, request_bytes = size_bytes(limit), size_bytes(request)
     return Usage(None, name, limit_bytes, min(request_bytes, limit_bytes or request_bytes))
