@@ -271,13 +271,19 @@ def _end(ledger: Ledger, job: Job) -> None:
     ledger.actions.append(do.ClosePage(job.key))
     ledger.unsettled = True
     # A program that only asked about the GPUs leaves no history.
-    if job.reserved or job.byte_seconds or job.denials or job.waited_seconds:
+    if (job.reserved or job.byte_seconds or job.denials or job.waited_seconds) and not _was_only_offered(job):
         peak_bytes = max((share.peak_bytes for share in job.shares.values()), default=0)
         how = f"was stopped by {job.stopped_by}" if job.stopped_by else "has ended"
         if not _is_scaffolding(job, peak_bytes):
             ledger.actions.append(do.Archive(kept := record(ledger, job)))
             needs.learn(ledger, kept)
         ledger.publish("ended", job, f"{wording.named(job)} {how}, with a peak of {fmt(peak_bytes)}")
+
+
+def _was_only_offered(job: Job) -> bool:
+    """A runner may offer a job many times. Its own queue tells of those that never start."""
+    has_run = job.exit_status is not None or job.denials or any(s.peak_bytes for s in job.shares.values())
+    return job.is_submitted and not has_run
 
 
 def _is_scaffolding(job: Job, peak_bytes: int) -> bool:

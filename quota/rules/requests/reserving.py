@@ -21,6 +21,7 @@ from gpuquota.quota.values import parse_token
 
 
 def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> None:
+    _hand_over(ledger, peer, body)
     job = _find(ledger, peer, parse_token(body.token))
     if not (job and job.owner):
         job = _begin(ledger, job, peer, body)
@@ -28,7 +29,7 @@ def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> No
     assert owner
     if owner.ticket != ticket and not owner.answered:
         ledger.tell_owner(job, say.Failure.of(Error("the request was sent again")))
-    owner.ticket, owner.answered = ticket, False
+    owner.ticket, owner.answered, owner.gives_back = ticket, False, body.gives_back
     owner.visible = ",".join(card.uuid for card in placement.visible(ledger, body.visible, body.cards))
     if job.reserved_gpus:
         ledger.reserving[job] = None
@@ -36,6 +37,14 @@ def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> No
         if waiter.reserves and waiter.announced_at is not None:
             admission.announce(ledger, waiter)
     ledger.unsettled = True
+
+
+def _hand_over(ledger: Ledger, peer: Peer, body: say.Reserve) -> None:
+    """The runner offers a submitted job, and the process that is to start it takes it over."""
+    job = ledger.by_token.get((peer.uid, body.token, ""))
+    is_unstarted = job and job.is_submitted and job.reserved_gpus and not job.root
+    if job and is_unstarted and job.owner and not job.owner.speaks_through(peer.process):
+        lifecycle.own(ledger, job, Owner(peer.process, body.runs_command), peer.process)
 
 
 def _find(ledger: Ledger, peer: Peer, token: str) -> Job | None:

@@ -52,6 +52,7 @@ class Card(Undoable):
     reservations: dict[tuple[str, str], Reservation] = field(default_factory=dict)  # by user and job name
     remains: list[Remains] = field(default_factory=list)  # oldest first
     contested: bool = False  # a job waits for it
+    guard: Waiter | None = None  # the first such
     buffers: dict[SharedBuffer, None] = field(default_factory=dict)
     shared_bytes: int = 0  # their sizes, which are in no share's claim
 
@@ -136,6 +137,7 @@ class Quota(Undoable):
     claimed_bytes: int = 0
     unmanaged_bytes: int = 0
     contested: bool = False  # a job waits for it
+    guard: Waiter | None = None  # the first such
 
     @property
     def available_bytes(self) -> int:
@@ -166,6 +168,8 @@ class Owner(Undoable):
     ticket: Ticket | None = None  # of the latest `Reserve`. A new broker has none until that is sent again
     answered: bool = False  # that ticket has had its final answer
     visible: str | None = None  # the cards that the job may be shown to spill to
+    asked_auto: bool = False  # its children inherit the word: as `max`, one with no request would lock a card
+    gives_back: bool = False  # it runs a command on pressure
 
     def speaks_through(self, process: Process) -> bool:
         """For a process of the job's user that has its token."""
@@ -270,6 +274,10 @@ class Share(Undoable):
     over_limit: bool = False
     frozen: bool = False  # it holds more than it may, so its credit is less than its use
     pressed_at: float = NEVER
+    due_at: float = NEVER  # until when what it was asked for is expected
+    grew_at: float = NEVER  # its latest peak
+    served_at: float = NEVER  # when a wait to borrow last ended
+    goes_first: bool = False  # see memory/patience.py
     idle_since: float | None = None  # None: unknown
     reservation: Reservation | None = None
     accounts: dict[Account, None] = field(default_factory=dict)
@@ -292,6 +300,15 @@ class Share(Undoable):
             for (gpu, place), size_bytes in account.member.spilled.items():
                 places[place] += size_bytes * (gpu == self.card.uuid)
         return places
+
+    @property
+    def resources(self) -> tuple[Card | Quota, ...]:
+        """What its claim counts against."""
+        return (self.card, *self.job.quotas)
+
+    @property
+    def is_paused(self) -> bool:
+        return any(demand.is_paused for demand in self.demands)
 
     @property
     def borrowed_bytes(self) -> int:
@@ -398,6 +415,7 @@ class Account(Undoable):
     written: tuple[int, int, int] | None = None
     spill_obstacles: dict[str, str] = field(default_factory=dict)  # by place, for the denial that follows
     denied: Denied | None = None  # the latest time
+    relieving_until: float = NEVER  # its program is giving back, and is waited for
 
     @property
     def is_silent(self) -> bool:
@@ -444,7 +462,36 @@ class Demand(Undoable):
     block_bytes: int = 0
     quiet: bool = False
     trimming: dict[Account, None] | None = None  # the siblings that were asked to trim and have not answered
-    pressed: bool = False
+    can_wait: bool = False  # its process knows how
+    awaits: bool = False  # it was told to wait, so its row does not include the block
+    is_paused: bool = False  # see memory/pauses.py
+    announced_at: float | None = None
+    was_at_limit: bool = False  # when it was announced
+    stopped_at: float | None = None  # when its job was seen to be stopping
+
+    @property
+    def asked_bytes(self) -> int:
+        """What its row's `used` includes for it."""
+        return 0 if self.awaits else self.block_bytes
+
+    @property
+    def need_bytes(self) -> int:
+        if self.total_bytes is None:
+            return self.account.share.card.likely_context_bytes
+        return max(0, self.total_bytes - self.account.counted_bytes)
+
+    @property
+    def wanted_bytes(self) -> int:
+        """Its share's charge, once it has been served."""
+        return self.account.share.charged_bytes + self.need_bytes
+
+    @property
+    def growth_bytes(self) -> int:
+        return self.wanted_bytes - self.account.share.claim_bytes
+
+    @property
+    def over_bytes(self) -> int:
+        return self.wanted_bytes - self.account.share.limit_bytes
 
 
 @dataclass(slots=True, eq=False)
@@ -461,6 +508,7 @@ class Waiter(Undoable):
     overtakes: int = 0  # later jobs that went first, for any reason
     obstacle: Card | Quota | None = None
     behind: Waiter | None = None
+    kept_out: str = ""  # why, if it fits: see `patience.keeps_out`
     announced_at: float | None = None
 
 
