@@ -42,6 +42,10 @@ def on_pressure(callback: Callback) -> Callback:
     return callback
 
 
+def has_callbacks() -> bool:
+    return bool(_callbacks)
+
+
 def has_cache() -> bool:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda is not None and not _exiting.is_set() and bool(cuda.is_initialized())

@@ -160,7 +160,7 @@ class ShareRecord(Report):
     limit_bytes: int
     request_bytes: int
     peak_bytes: int
-    wanted_bytes: int = 0  # the limit that its latest denial at the limit would have needed
+    wanted_bytes: int = 0  # what its latest denied call would have taken it to
 
 
 class JobRecord(Report):
@@ -253,6 +253,7 @@ class Reserve(_Body):
     detached: bool = False  # the job outlives the sender, and any process of its user may claim or release it
     cards: list[str] | None = None  # the UUIDs of those that the caller can open; none: it does not know
     id: str | None = None  # from `Booked`. It marks a submitted job, which waits for what it cannot borrow
+    gives_back: bool = False  # the sender runs a command on pressure, which is worth waiting for
     submitted_at: float | None = None  # when that attempt began to wait, in seconds since the epoch
 
 

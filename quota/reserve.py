@@ -22,6 +22,7 @@ def request_for(options: Options, token: str, command: str, visible: str | None)
         scope=texts.get("scope"),
         spill=texts.get("spill"),
         command=command,
+        gives_back=bool(options.on_pressure),
     )
     # What is only a flag is for `run` itself.
     rest = texts.keys() - _fields(request).keys()

@@ -53,7 +53,8 @@ class Kind(enum.IntEnum):
     A process that closed its descriptors reconnects to the same broker in this way, and keeps its slabs."""
     CONTEXT = 3
     """A context is about to be made on `gpu`. Admits the job if need be, which may take long, and
-    charges an estimate. A `MEASURE` follows every OK, whether or not the driver made the context."""
+    charges an estimate. A `MEASURE` follows every OK, whether or not the driver made the context.
+    With `Flag.PATIENT` it may also wait as an `AWAIT` does."""
     MEASURE = 4
     """Memory with no size argument may have changed; `count` is the live contexts on `gpu`. With
     `Flag.CREATED` the answer is DENIED if the new context does not fit, and the process destroys it.
@@ -61,7 +62,8 @@ class Kind(enum.IntEnum):
     CREDIT = 5
     """Asks that `granted` be at least `size`, for a block of `count` bytes that `used` already
     includes. Admits the job if need be. With `Flag.QUIET` a denial is not counted or explained, and
-    nobody is waited for: the process has another way to serve the block."""
+    nobody is waited for: the process has another way to serve the block. With `Flag.PATIENT`, a call that
+    is to wait gets a silent DENIED with that flag. The process undoes its charge, and sends `AWAIT`."""
     SLAB = 6
     """Asks for a slab of `size` bytes, already charged to `used`. OK carries the pool's descriptor,
     the pointer's export data in `blob`, and `slab`. With `Flag.VMM` the descriptor is of a cuMemCreate
@@ -78,6 +80,13 @@ class Kind(enum.IntEnum):
     with the slab's `size`, and charges nothing. DENIED, with no text, if it is not this user's. If its
     owner returns it or dies meanwhile, it stays charged in `Share.fixed` until the last `DETACH`."""
     DETACH = 10
+    AWAIT = 11
+    """Waits for credit for `count` bytes more than `used`, which does not include them: so the process needs
+    to hold no lock, and its other threads go on. A `NOTICE` comes within seconds, and hanging up ends the
+    wait. After OK the process charges as usual, and may be told to wait again."""
+    RELIEVING = 12
+    """The program has begun (`count` is 1) or finished (0) giving back. It gets no reply, and is sent only
+    after a `PRESSURE` with `Flag.PATIENT`."""
     SPILL = 16
     """Sets all that the process has spilled from `gpu` to one place to `size`. `blob` starts with the
     peer's UUID, or is zero for the host. It comes before a block is made and after one is freed. DENIED is
@@ -137,6 +146,7 @@ class Flag(enum.IntFlag):
     KEEP = 4096  # a shared buffer stays when nobody uses it
     ABANDONED = 8192  # MAPPED: its creator has freed it unpublished, though a tensor still maps it
     POOL_PYTORCH = 16384  # OK to OPEN: slabs are for PyTorch's caching allocator alone
+    PATIENT = 32768  # its sender can wait: see CONTEXT, CREDIT and RELIEVING
     BALLAST = 1 << 20  # OK to OPEN: the job has `--hold`
     SURVEY = 1 << 26  # OK to PLACE: ask again, with what the driver says of the process's cards
     NUMBERS = 1 << 27  # OK to PLACE: write the UUIDs as numbers

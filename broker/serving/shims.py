@@ -91,7 +91,9 @@ class Shims:
         address = tuple(_uuid_bytes(gpu)) if gpu else ()
         for link in reversed(self._links.get(member, ())):
             if not link.is_observer:
-                link.send(kind, text, gpu=address, size=size_bytes)
+                link.send(
+                    kind, text, gpu=address, size=size_bytes, flags=Flag.PATIENT * (kind == Kind.PRESSURE)
+                )
                 return
 
     # Requests.
@@ -119,6 +121,8 @@ class Shims:
             self._refuse_card(request, link.member, f"GPU-{uuid.UUID(bytes=bytes(frame.gpu))}")
         elif frame.kind == Kind.TRIMMED:
             self._engine.feed(inputs.Trimmed(link.member.key, gpu))
+        elif frame.kind == Kind.RELIEVING:
+            self._engine.feed(inputs.Relieving(link.member.key, gpu, bool(frame.count)))
         elif frame.kind in (Kind.SHARE, Kind.MAPPED, Kind.UNSHARE):
             link.unanswered.add(request)
             link.member.buffer_requests += 1
@@ -144,24 +148,22 @@ class Shims:
 
     def _serve(self, request: Request, row: Row) -> None:
         frame, key, slabs = request.frame, row.member.key, self._slabs[row.gpu]
+        can_wait = _has(request, Flag.PATIENT)
         match frame.kind:
             case Kind.CREDIT:
                 request.pending_bytes = frame.count
                 row.pending_bytes += frame.count
                 quiet = _has(request, Flag.QUIET)
-                want = inputs.WantCredit(request, key, row.gpu, frame.size, frame.count, quiet)
-                if row in self._resumed:
-                    # If the store did not have its contexts, they are charged only once they are measured.
-                    self._resumed.discard(row)
-                    measured = self._watches[row.gpu].look_until_measured(row)
-                    spawn(self._feed_after(measured, want), request.refuse)
-                else:
-                    self._engine.feed(want)
+                want = inputs.WantCredit(request, key, row.gpu, frame.size, frame.count, quiet, can_wait)
+                self._want(request, row, want)
+            case Kind.AWAIT:
+                want = inputs.WantCredit(request, key, row.gpu, 0, frame.count, can_wait=True, awaits=True)
+                self._want(request, row, want)
             case Kind.CONTEXT if slabs.pools.may_hide_a_context:
-                event = inputs.WantContext(request, key, row.gpu)
+                event = inputs.WantContext(request, key, row.gpu, can_wait)
                 spawn(self._feed_after(slabs.pools.step_aside(), event), request.refuse)
             case Kind.CONTEXT:
-                self._engine.feed(inputs.WantContext(request, key, row.gpu))
+                self._engine.feed(inputs.WantContext(request, key, row.gpu, can_wait))
             case Kind.MEASURE:
                 contexts = min(frame.count, _MAX_CONTEXTS)
                 self._watches[row.gpu].measure(row, contexts, request, _has(request, Flag.CREATED))
@@ -183,6 +185,13 @@ class Shims:
                 spawn(slabs.detach(request, row), request.refuse)
             case _:
                 request.refuse(f"the broker knows no request of kind {frame.kind}")
+
+    def _want(self, request: Request, row: Row, want: inputs.WantCredit) -> None:
+        if row not in self._resumed:
+            return self._engine.feed(want)
+        # If the store did not have its contexts, they are charged only once they are measured.
+        self._resumed.discard(row)
+        spawn(self._feed_after(self._watches[row.gpu].look_until_measured(row), want), request.refuse)
 
     async def _identify(self, request: Request) -> tuple[inputs.Peer, bytes] | None:
         link = request.link
@@ -293,7 +302,7 @@ class Shims:
                 slabs.test_soon()
 
     def _deny(self, step: instructions.Deny) -> None:
-        flags = Flag.CARD_FULL if step.card_full else 0
+        flags = Flag.CARD_FULL * step.card_full | Flag.PATIENT * step.is_to_wait
         request = cast(Request, step.ticket)
         request.reply(Kind.DENIED, step.text, size=step.limit_bytes, count=step.used_bytes, flags=flags)
 

@@ -24,6 +24,13 @@ class NoSlab(Exception):
     """This kind of slab cannot be had, and another may be."""
 
 
+class Postponed(Exception):
+    """The broker has answered that the charge is to wait: see `Account.await_credit`."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+
+
 @dataclass(frozen=True)
 class Receipt:
     """A slab's charge. One that this process made for itself has no tag."""
@@ -96,8 +103,11 @@ class Account:
             with self._writing:  # taking a lock just after releasing it is the fence that the page asks for
                 is_short = self._used_bytes > self._row.granted
             if is_short:
-                wanted = {"size": self._used_bytes, "count": size_bytes, "flags": wire.Flag.QUIET * quiet}
+                flags = wire.Flag.PATIENT | wire.Flag.QUIET * quiet
+                wanted = {"size": self._used_bytes, "count": size_bytes, "flags": flags}
                 answer = self._session.ask(wire.Kind.CREDIT, Answer.close, **wanted, **self._where())
+                if answer.frame.flags & wire.Flag.PATIENT:
+                    raise Postponed(size_bytes)
                 if not answer.is_ok:
                     is_final = not quiet or answer.frame.kind == wire.Kind.REFUSED
                     raise _denial(answer, block_bytes) if is_final else NoSlab
@@ -106,6 +116,12 @@ class Account:
             self._add(-size_bytes)
             raise
         self._row.peak = max(self._row.peak, self._used_bytes)
+
+    def await_credit(self, session: Session, size_bytes: int, block_bytes: int) -> None:
+        """Waits for a resize or for room. Other threads may charge meanwhile."""
+        answer = session.ask_at_length(wire.Kind.AWAIT, count=size_bytes, **self._where())
+        if not answer.is_ok:
+            raise _denial(answer, block_bytes)
 
     @contextlib.contextmanager
     def in_room(self, make: Callable[[], Made]) -> Iterator[Made]:

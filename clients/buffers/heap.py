@@ -19,8 +19,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gpuquota import pins
+from gpuquota.clients import pressure
 from gpuquota.clients.api.channel import Control
-from gpuquota.clients.buffers.account import Account, NoSlab, Receipt
+from gpuquota.clients.buffers.account import Account, NoSlab, Postponed, Receipt
 from gpuquota.clients.buffers.driver import (
     CaptureUnderWay,
     Device,
@@ -100,12 +101,18 @@ class Heap:
 
     def allocate(self, uuid: str, size_bytes: int, stream: int | None) -> Block:
         """A block that is ready for work on `stream`, or with none, for any work."""
-        with self._locked():
-            arena = self._arena(uuid, stream, size_bytes)
-            taken_bytes = _round_up(size_bytes, ALIGNMENT_BYTES)
-            with arena.device.entered(stream) as context:
-                slab, address, events = self._place(arena, taken_bytes, size_bytes, context)
-                self._report(arena)
+        taken_bytes = _round_up(size_bytes, ALIGNMENT_BYTES)
+        while True:
+            try:
+                with self._locked():
+                    arena = self._arena(uuid, stream, size_bytes)
+                    with arena.device.entered(stream) as context:
+                        slab, address, events = self._place(arena, taken_bytes, size_bytes, context)
+                        self._report(arena)
+                break
+            except Postponed as postponed:
+                wait = partial(self._await_credit, arena, postponed.size_bytes, size_bytes)
+            self._link.persist(wait, self._patience_seconds)
         try:
             with arena.device.entered(stream, context):
                 for event in events:
@@ -114,6 +121,12 @@ class Heap:
             self.free(Block(arena, slab, address, taken_bytes, context, events))
             raise
         return Block(arena, slab, address, taken_bytes, context)
+
+    def _await_credit(self, arena: _Arena, size_bytes: int, asked_bytes: int, session: Session) -> None:
+        """Without the lock, since a buffer that is freed meanwhile may be what makes the room."""
+        with self._lock:
+            arena.account.open(session)
+        arena.account.await_credit(session, size_bytes, asked_bytes)
 
     def open_shared(self, uuid: str, wanted: Wanted, stream: int | None) -> tuple[Block, Use]:
         """A new one is zeroed here, as its holder has no context."""
@@ -293,7 +306,7 @@ class Heap:
         while True:
             try:
                 found = first_fit([self._link.persist(grow, self._patience_seconds)])
-            except (QuotaExceeded, DeviceFull):
+            except (QuotaExceeded, DeviceFull, Postponed):
                 found = first_fit(arena.slabs)
                 if not found and not self._drain(arena):
                     raise
@@ -358,6 +371,8 @@ class Heap:
         self._janitor.put(self.settle)
         if frame.kind == wire.Kind.TRIM:
             self._janitor.put(partial(session.tell, wire.Kind.TRIMMED, frame.id, gpu=bytes(frame.gpu)))
+        elif frame.flags & wire.Flag.PATIENT and pressure.has_callbacks():
+            session.tell(wire.Kind.RELIEVING, gpu=bytes(frame.gpu), count=True)
 
     def _resume(self, session: Session) -> None:
         self._uses.resume(session)

@@ -29,7 +29,7 @@ _FRAME_BYTES = ctypes.sizeof(wire.Frame)
 _RETRY_SECONDS = 0.2
 _LAST_TRIES = 3
 # Credit may wait for a borrower to give back, and a slab for the holder's start and the self-test.
-_SLOW_SECONDS = {wire.Kind.CONTEXT: 10, wire.Kind.CREDIT: 10, wire.Kind.SLAB: 60, wire.Kind.SHARE: 60}
+_SLOW_SECONDS = {wire.Kind.CONTEXT: 20, wire.Kind.CREDIT: 20, wire.Kind.SLAB: 60, wire.Kind.SHARE: 60}
 _THREAD = threading.local()
 
 Result = TypeVar("Result")
@@ -71,6 +71,7 @@ class Session:
         self._timeout = timeout
         self._ids = itertools.count(1)
         self._waiting: dict[int, Future[Answer]] = {}
+        self._at_length: set[object] = set()  # one for each thread in `ask_at_length`
         self.is_over = False
         text = "".join(f"{key}={value}\0" for key, value in hello.items()).encode(errors="replace")
         try:
@@ -109,6 +110,17 @@ class Session:
         """Waits for the answer. If the caller gives up, `on_late` gets it when it comes."""
         return self.wait(self.submit(kind, **fields), on_late, _SLOW_SECONDS.get(kind, 0) + extra_seconds)
 
+    def ask_at_length(self, kind: wire.Kind, **fields: Any) -> Answer:
+        """The broker keeps the time, and what it says meanwhile goes to the user."""
+        self._at_length.add(mark := object())
+        try:
+            return self.wait(self.submit(kind, **fields), extra_seconds=math.inf)
+        except BaseException:
+            self.end()  # hanging up ends the wait
+            raise
+        finally:
+            self._at_length.remove(mark)
+
     def wait(
         self,
         future: Future[Answer],
@@ -144,9 +156,10 @@ class Session:
             while answer := self._receive():
                 if answer.frame.kind in (wire.Kind.TRIM, wire.Kind.PRESSURE):
                     on_request(self, answer.frame)
-                elif answer.frame.kind != wire.Kind.NOTICE and (
-                    future := self._waiting.pop(answer.frame.id, None)
-                ):
+                elif answer.frame.kind == wire.Kind.NOTICE:
+                    if self._at_length:
+                        tell_user(answer.text.rstrip())
+                elif future := self._waiting.pop(answer.frame.id, None):
                     future.set_result(answer)
                     continue
                 answer.close()

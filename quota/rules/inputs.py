@@ -273,6 +273,7 @@ class WantContext:
     ticket: Ticket
     member: str
     gpu: str
+    can_wait: bool = False  # for a resize, or for room to borrow
 
 
 @dataclass(slots=True)
@@ -285,6 +286,8 @@ class WantCredit:
     total_bytes: int  # the frame's `size`
     block_bytes: int  # the frame's `count`
     quiet: bool = False
+    can_wait: bool = False  # a `Deny` may tell it to
+    awaits: bool = False  # an AWAIT, which has no total
 
 
 @dataclass(slots=True)
@@ -330,6 +333,13 @@ class Measured:
 class Trimmed:
     member: str
     gpu: str
+
+
+@dataclass(slots=True)
+class Relieving:
+    member: str
+    gpu: str
+    is_underway: bool
 
 
 @dataclass(slots=True)
@@ -417,7 +427,7 @@ class Control:
 
 Input = (
     (CardFound | Restore | Configure | Tick | Sampled | SampleFailed | BrokerUse | SelfTested | Held | Died)
-    | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Disconnected)
+    | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Relieving | Disconnected)
     | (HostFound | WantSpill | WantRoom | Faulted | Remember)
     | (Place | Unplace)
     | BufferInput

@@ -121,6 +121,7 @@ class Deny:
     limit_bytes: int
     used_bytes: int
     card_full: bool
+    is_to_wait: bool = False  # it is no denial yet
 
 
 @dataclass(slots=True)

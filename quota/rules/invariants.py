@@ -4,10 +4,10 @@ from collections import Counter, deque
 from collections.abc import Iterator
 
 from gpuquota.quota.rules import replay
-from gpuquota.quota.rules.inputs import HOST, Input, Open, Restore, WantSpill
+from gpuquota.quota.rules.inputs import HOST, Input, Open, Restore, Tick, WantSpill
 from gpuquota.quota.rules.instructions import Instruction, MakeBuffer, Store
 from gpuquota.quota.rules.machine import Rules
-from gpuquota.quota.rules.memory import credit
+from gpuquota.quota.rules.memory import credit, patience, pauses
 from gpuquota.quota.rules.records import saving
 from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.ledger import Ledger
@@ -49,6 +49,8 @@ class CheckedRules(Rules):
                 if share.is_guest and share.claim_bytes > before.get(share, 0):
                     spare_bytes = min(share.card.available_bytes, room.in_quotas(share.job))
                     self.require(spare_bytes >= 0, "a guest takes nothing that is promised")
+        if isinstance(event, Tick) and not self.ledger.resting:
+            self.require(not pauses.deadlocked(self.ledger), "someone who does not wait can end each wait")
         for step in instructions:
             if isinstance(step, MakeBuffer):
                 buffer = self.ledger.buffers[step.buffer]
@@ -104,11 +106,28 @@ def _facts(ledger: Ledger) -> Facts:
         yield user.member_count == sum(len(job.members) for job in user.jobs), "a user's processes add up"
     yield ledger.host_bytes == sum(job.host_bytes for job in ledger.jobs.values()), "the host's use adds up"
     yield from _buffer_facts(ledger)
+    yield from _pause_facts(ledger)
     yield all(waiter in waiter.job.waiters for waiter in ledger.queue), "the queue has no strays"
     listed = (*ledger.borrowers, *ledger.short, *ledger.demanding, *ledger.holding)
     yield all(share.job.key in ledger.jobs for share in listed), "an ended job is in no list"
     waits = ledger.commands or any(share.admitted for share in ledger.demanding)
     yield not waits or ledger.deadline is not None, "every short wait has a deadline"
+
+
+def _pause_facts(ledger: Ledger) -> Facts:
+    paused = {demand for share in ledger.demanding for demand in share.demands if demand.is_paused}
+    yield paused == set(ledger.paused), "the calls that wait are on one list"
+    yield all(demand.can_wait for demand in paused), "only a process that knows how is made to wait"
+    first = {share for share in ledger.shares() if share.goes_first}
+    yield first <= set(ledger.going_first), "the jobs that go first are on one list"
+    yield not first or ledger.deadline is not None, "no job goes first for ever"
+    for demand in paused:
+        job = demand.account.share.job
+        is_said = demand.announced_at is not None and demand.was_at_limit
+        yield not is_said or job.options.on_limit == "wait", "only a job that asked to waits at its limit"
+    for card in ledger.cards.values():
+        yield card.contested == bool(card.guard), "a contested card has its guard"
+        yield not (card.guard and patience.is_low(card.guard.job)), "nobody gives back for a low job"
 
 
 def _buffer_facts(ledger: Ledger) -> Facts:

@@ -16,7 +16,7 @@ from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import samples, settling
 from gpuquota.quota.rules.jobs import joining, members, needs, placing, unmanaged
-from gpuquota.quota.rules.memory import buffers, credit, hold, spill
+from gpuquota.quota.rules.memory import buffers, credit, hold, pressure, spill
 from gpuquota.quota.rules.records import restoring, saving
 from gpuquota.quota.rules.requests import dispatch, report
 from gpuquota.quota.rules.state import entries, room, undo
@@ -156,6 +156,8 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             members.open_row(ledger, event)
         case on.Trimmed():
             members.trimmed(ledger, event)
+        case on.Relieving():
+            pressure.relieving(ledger, event)
         case on.Disconnected():
             members.disconnected(ledger, event)
         case on.Died():

@@ -8,7 +8,7 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import samples
 from gpuquota.quota.rules.inputs import Faulted
 from gpuquota.quota.rules.jobs import admission, lifecycle, time_limits
-from gpuquota.quota.rules.memory import buffers, demands, hold, pressure, spill
+from gpuquota.quota.rules.memory import buffers, demands, hold, pauses, pressure, spill
 from gpuquota.quota.rules.requests import dispatch, reserving
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job
@@ -18,6 +18,7 @@ from gpuquota.quota.text import message
 
 def _steps() -> dict[str, Callable[[Ledger], None]]:
     return {
+        "pauses": pauses.serve_all,
         "queue": admission.run,
         "borrowers": pressure.squeeze,
         "guests": spill.squeeze,
@@ -46,6 +47,7 @@ def settle(ledger: Ledger) -> None:
 def waiting(ledger: Ledger) -> dict[str, list[Hashable]]:
     """Who waits for an answer from each step: jobs by their keys, and commands by their tickets."""
     return {
+        "pauses": [demand.account.share.job.key for demand in ledger.paused],
         "queue": [waiter.job.key for waiter in ledger.queue],
         "demands": [share.job.key for share in ledger.demanding if share.admitted],
         "buffers": [demand.member.job.key for demand in ledger.buffer_demands],

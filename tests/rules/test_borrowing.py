@@ -37,8 +37,9 @@ def test_borrower_gives_way_to_a_waiting_job(world):
     assert borrower.free_bytes() == 8 * GiB - 1280 * MiB
 
 
-def test_deaf_borrower_keeps_what_it_has_but_cannot_take_it_again(world):
+def test_deaf_borrower_keeps_what_it_has_but_an_old_shim_cannot_take_it_again(world):
     borrower = world.job("14GiB", GiB, 11 * GiB, request="2GiB")
+    borrower.can_wait = False
     waiting = world.run("8GiB")
     borrower.free(GiB)
     assert borrower.alloc(GiB) is False and "another job waits for this GPU" in borrower.heard[0]

@@ -21,7 +21,8 @@ def test_limit_is_reached_to_the_byte_and_the_denial_says_what_to_do(world):
     assert job.heard == [
         'gpuquota: job "train" was refused 2.0 GiB on GPU 0: it uses 3.2 GiB of its 4.0 GiB limit '
         "(context 256 MiB, blocks 3.0 GiB).\n"
-        "          Raise it with: gpuquota resize train --limit 6GiB"
+        "          Raise it with: gpuquota resize train --limit 6GiB\n"
+        "          If it has ended, start it with --limit 6GiB or GPUQUOTA_LIMIT=6GiB."
     ]
     assert (job.denial.limit_bytes, job.denial.used_bytes, job.denial.card_full) == (
         4 * GiB,
@@ -236,7 +237,7 @@ def test_block_that_is_about_to_be_refused_is_no_peak(world):
 def test_a_denial_advises_only_what_can_work(make_world):
     world = make_world(config='[defaults]\nquota = "4608MiB"')
     job = world.job("2GiB")
-    assert job.alloc(4 * GiB) is False and job.heard[-1].endswith("--limit 4608MiB")
+    assert job.alloc(4 * GiB) is False and job.heard[-1].count("--limit 4608MiB") == 2
     assert job.alloc(5 * GiB) is False
     assert "user0 has a quota of 4.5 GiB" in job.heard[-1] and "resize" not in job.heard[-1]
     tiny = world.process("200MiB")

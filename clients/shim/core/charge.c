@@ -21,6 +21,12 @@ void account_hush(bool hushed) {
     is_hushed = hushed;
 }
 
+/* The thread's latest charge, if the broker has told it to wait. */
+static _Thread_local struct {
+    struct gpu *gpu;
+    uint64_t bytes;
+} postponed;
+
 /* Charges, and asks until the grant covers that. If denied, `keep` says whether the charge stands. */
 static bool ask(struct gpu *gpu, uint64_t bytes, uint32_t flags, bool keep) {
     pthread_mutex_lock(&gpu->asking);
@@ -30,11 +36,13 @@ static bool ask(struct gpu *gpu, uint64_t bytes, uint32_t flags, bool keep) {
     bool granted = confirm(gpu, 0), allowed = true;
     for (int asks = 0; !granted && allowed && asks < MAX_ASKS; asks++) {
         struct wire_frame frame = {.kind = KIND_CREDIT,
-                                   .flags = flags | (is_hushed ? FLAG_QUIET : 0),
+                                   .flags = flags | (is_hushed ? FLAG_QUIET : 0) | (keep ? 0 : FLAG_PATIENT),
                                    .size = LOAD(gpu->own.used),
                                    .count = bytes};
         spin_unlock(&gpu->lock);
         allowed = gpu_ask(gpu, &frame, NULL, flags & FLAG_QUIET ? NEED_NOT : need_for(gpu, frame.size));
+        postponed.gpu = frame.kind == KIND_DENIED && frame.flags & FLAG_PATIENT ? gpu : NULL;
+        postponed.bytes = bytes;
         spin_lock(&gpu->lock);
         granted = allowed && confirm(gpu, 0);
     }
@@ -80,6 +88,25 @@ bool account_charge_taken(struct gpu *gpu, uint64_t bytes) {
     if (bytes > MAX_CHARGE_BYTES)
         bytes = MAX_CHARGE_BYTES; /* to be denied and explained like any other size */
     return account_spend(gpu, bytes) || ask(gpu, bytes, 0, false);
+}
+
+bool account_is_to_wait(void) {
+    return postponed.gpu;
+}
+
+void account_await_also(uint64_t bytes) {
+    postponed.bytes += bytes;
+}
+
+void account_await_nothing(void) {
+    postponed.gpu = NULL;
+}
+
+bool account_await(void) {
+    struct gpu *gpu = postponed.gpu;
+    struct wire_frame frame = {.kind = KIND_AWAIT, .count = postponed.bytes};
+    account_await_nothing();
+    return gpu && gpu_ask(gpu, &frame, NULL, NEED_FULLY);
 }
 
 void account_force(struct gpu *gpu, uint64_t bytes) {

@@ -6,8 +6,17 @@
 #include "core/account.h"
 
 /* Asks the broker if short, and trims before it takes no for an answer. A denial is counted and
- * explained to the user. May wait as long as GPUQUOTA_WAIT allows. On false, return out-of-memory. */
+ * explained to the user. May wait for a broker as long as GPUQUOTA_WAIT allows. On false, undo the call,
+ * let go of every lock, and call account_await: if that is true start again, else return out-of-memory. */
 bool account_charge(struct gpu *gpu, uint64_t bytes);
+
+/* Waits for a resize or for room, if that was the broker's answer to this thread's latest charge. */
+bool account_await(void);
+bool account_is_to_wait(void);
+
+/* For what the call had been charged before, and will need again once it has been undone. */
+void account_await_also(uint64_t bytes);
+void account_await_nothing(void);
 
 /* The same for memory that is on the card already, which a measurement would count a second time. */
 bool account_charge_taken(struct gpu *gpu, uint64_t bytes);

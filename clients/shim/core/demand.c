@@ -11,6 +11,13 @@ enum { CAPTURE_RETRY_MS = 50 };
 
 _Static_assert(WIRE_MAX_GPUS <= 64, "a set of GPUs is one word");
 static _Atomic uint64_t to_trim, to_answer, pressed;
+static _Atomic bool broker_is_patient;
+
+static void tell(CUdevice device, uint16_t kind, uint64_t count) {
+    struct wire_frame frame = {.kind = kind, .count = count};
+    memcpy(frame.gpu, gpu_if_open(device)->uuid, sizeof frame.gpu);
+    link_tell(&frame);
+}
 
 static bool trim(void) {
     uint64_t answering = atomic_exchange(&to_answer, 0), trimming = atomic_exchange(&to_trim, 0) | answering;
@@ -23,10 +30,8 @@ static bool trim(void) {
         struct gpu *gpu = gpu_if_open(device);
         keepers_refresh(gpu);
         keepers_trim(gpu);
-        struct wire_frame trimmed = {.kind = KIND_TRIMMED};
-        memcpy(trimmed.gpu, gpu->uuid, sizeof trimmed.gpu);
         if (answering >> device & 1)
-            link_tell(&trimmed);
+            tell(device, KIND_TRIMMED, 0);
     }
     if (held_off)
         capture_allow();
@@ -53,12 +58,20 @@ static struct context *context_among(uint64_t devices) {
     return NULL;
 }
 
+/* So that the broker waits for a slow callback, and does not ask another job meanwhile. */
+static void tell_of_relief(uint64_t devices, bool is_underway) {
+    for (CUdevice device = 0; broker_is_patient && device < gpus_count(); device++)
+        if (devices >> device & 1)
+            tell(device, KIND_RELIEVING, is_underway);
+}
+
 static bool relieve(void) {
     uint64_t devices = atomic_exchange(&pressed, 0);
     /* With no context current, the CUDA runtime would make one on GPU 0 for this thread. */
     struct context *context = context_among(devices);
     if (!context)
         return false;
+    tell_of_relief(devices, true);
     bool entered = context_enter(context);
     CUstreamCaptureMode mode = capture_relax();
     bool done = python_drop_cache();
@@ -70,6 +83,7 @@ static bool relieve(void) {
     }
     capture_restore(mode);
     context_leave(entered);
+    tell_of_relief(devices, false);
     if (!done) {
         pressed |= devices;
         clock_sleep(CAPTURE_RETRY_MS);
@@ -87,6 +101,7 @@ void demand_arrived(const struct wire_frame *frame) {
     if (frame->kind == KIND_TRIM) {
         to_answer |= device;
     } else {
+        broker_is_patient = frame->flags & FLAG_PATIENT;
         pressed |= device;
         chore_start(&relieving);
     }

@@ -21,6 +21,7 @@ struct gpu {
     _Atomic bool only_pytorch; /* other callers get the driver's own memory */
     _Atomic uint32_t spills;   /* FLAG_SPILL_PEER and FLAG_SPILL_HOST */
     _Atomic bool has_ballast;  /* see room.h */
+    _Atomic bool has_refused;  /* see pytorch_await */
     _Atomic enum staleness stale;
     _Atomic bool overtaken; /* a charge has gone ahead of the measurement that was due */
     _Atomic uint64_t level; /* the card's free bytes and ours, when a measurement fell due; else 0 */

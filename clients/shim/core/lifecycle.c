@@ -49,7 +49,7 @@ static CUresult unlock_device(struct gpu *gpu, CUresult result) {
 /* Each success is followed by `record_if_it_fits` or `withdraw`. */
 static CUresult admit(struct gpu *gpu) {
     keepers_trim(gpu);
-    struct wire_frame frame = {.kind = KIND_CONTEXT};
+    struct wire_frame frame = {.kind = KIND_CONTEXT, .flags = FLAG_PATIENT};
     if (!gpu_ask(gpu, &frame, NULL, NEED_FULLY))
         return frame.kind == KIND_REFUSED ? CUDA_ERROR_NOT_PERMITTED : CUDA_ERROR_OUT_OF_MEMORY;
     gpu->contexts++;

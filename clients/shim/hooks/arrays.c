@@ -50,10 +50,13 @@ static CUresult prepare(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels, s
     if (bytes > SMALL_BYTES)
         bytes = round_up(bytes, PAGE_BYTES);
     struct array *array = malloc(sizeof *array);
-    if (!array || (bytes && !account_charge(context->gpu, bytes))) {
-        free(array);
+    if (!array)
         return CUDA_ERROR_OUT_OF_MEMORY;
-    }
+    while (bytes && !account_charge(context->gpu, bytes))
+        if (!account_await()) {
+            free(array);
+            return CUDA_ERROR_OUT_OF_MEMORY;
+        }
     *array = (struct array){.context = context, .bytes = bytes};
     *prepared = array;
     return CUDA_SUCCESS;

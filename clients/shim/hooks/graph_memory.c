@@ -1,6 +1,7 @@
 #include "hooks/graph_memory.h"
 
 #include "core/capture.h"
+#include "core/charge.h"
 #include "core/keeper.h"
 #include "core/process.h"
 #include "core/room.h"
@@ -84,7 +85,8 @@ static CUresult run_in_turn(graph_call *call, CUgraphExec executable, CUstream s
         }
     }
     CUresult result = call(executable, stream);
-    cover(needs);
+    if (!cover(needs))
+        account_await_nothing(); /* it has been launched */
     return result;
 }
 
@@ -97,12 +99,14 @@ CUresult graph_memory_run(graph_call *call, CUgraphExec executable, CUstream str
         return result;
 
     CUstreamCaptureMode mode = capture_relax();
-    EACH_DEVICE(device, needs)
-    reserve_begin(&reserves[device], gpu_if_open(device));
-    result = run_in_turn(call, executable, stream, needs, first);
-    EACH_DEVICE(device, needs)
-    reserve_end(&reserves[device]);
-    room_end();
+    do {
+        EACH_DEVICE(device, needs)
+        reserve_begin(&reserves[device], gpu_if_open(device));
+        result = run_in_turn(call, executable, stream, needs, first);
+        EACH_DEVICE(device, needs)
+        reserve_end(&reserves[device]);
+        room_end();
+    } while (result == CUDA_ERROR_OUT_OF_MEMORY && account_await());
     if (result == CUDA_SUCCESS)
         frees_queued(stream); /* no trim takes memory from a graph that is still running */
     capture_restore(mode);

@@ -1,5 +1,6 @@
 /* Stream-ordered allocation. What is charged is not the allocation but its pool's growth. */
 #include "core/capture.h"
+#include "core/charge.h"
 #include "core/current.h"
 #include "core/keeper.h"
 #include "core/process.h"
@@ -125,10 +126,12 @@ static CUresult allocate_from(struct own_pool *pool, struct gpu *gpu, const stru
     CUresult result = device == NO_DEVICE ? CUDA_SUCCESS : gpu_of_device(device, &gpu);
     if (result != CUDA_SUCCESS)
         return result;
-    reserve_begin(&pool->reserve, gpu);
-    result = allocate_in_turn(pool, request);
-    reserve_end(&pool->reserve);
-    room_end();
+    do {
+        reserve_begin(&pool->reserve, gpu);
+        result = allocate_in_turn(pool, request);
+        reserve_end(&pool->reserve);
+        room_end();
+    } while (result == CUDA_ERROR_OUT_OF_MEMORY && account_await());
     return result;
 }
 

@@ -65,8 +65,10 @@ uint64_t reserve_size(struct reserve *reserve) {
 static bool pay(struct reserve *reserve, uint64_t bytes, bool (*charge)(struct gpu *, uint64_t)) {
     if (bytes <= reserve->advance_bytes)
         return true;
-    if (!charge(reserve->gpu, bytes - reserve->advance_bytes))
+    if (!charge(reserve->gpu, bytes - reserve->advance_bytes)) {
+        account_await_also(reserve->advance_bytes);
         return false;
+    }
     reserve->advance_bytes = bytes;
     return true;
 }

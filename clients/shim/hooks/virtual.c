@@ -143,8 +143,9 @@ HOOK(cuMemCreate, CUmemGenericAllocationHandle *handle, size_t bytes, const CUme
 
 static CUresult create(struct gpu *gpu, CUmemGenericAllocationHandle *handle, size_t bytes,
                        const CUmemAllocationProp *props, unsigned long long flags) {
-    if (!account_charge(gpu, bytes))
-        return CUDA_ERROR_OUT_OF_MEMORY;
+    while (!account_charge(gpu, bytes))
+        if (!pytorch_await(gpu))
+            return CUDA_ERROR_OUT_OF_MEMORY;
     CUresult result = WITH_ROOM(gpu, REAL(cuMemCreate)(handle, bytes, props, flags));
     if (result == CUDA_SUCCESS && !record(*handle, (struct memory){.gpu = gpu, .bytes = bytes})) {
         REAL(cuMemRelease)(*handle);

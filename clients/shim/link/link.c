@@ -280,13 +280,14 @@ static void pursue(struct request *request) {
     struct interrupt_watch watch = {0};
     frame.id = request->id;
     restart_clock(request, 0);
-    if (frame.kind == KIND_CONTEXT)
+    bool may_queue = frame.kind == KIND_CONTEXT || frame.kind == KIND_AWAIT;
+    if (may_queue)
         interrupt_came(&watch); /* from before the broker can say that it waits */
     if (!state.session_number && request->need != NEED_NOT)
         announce(); /* the service thread may have a broker to start */
     for (uint64_t start_ms = clock_ms(); !request->answered;) {
-        /* Most requests are over too soon to be worth watching for Ctrl-C. One for a context may queue. */
-        bool is_long = frame.kind == KIND_CONTEXT || clock_ms() - start_ms >= TICK_MS;
+        /* Most requests are over too soon to be worth watching for Ctrl-C. */
+        bool is_long = may_queue || clock_ms() - start_ms >= TICK_MS;
         if (request->sent_on != state.session_number)
             restart_clock(request, send_frame(&frame) ? state.session_number : 0);
         if (!is_worth_waiting(request) || (is_long && request->need != NEED_NOT && interrupt_came(&watch))) {

@@ -7,6 +7,7 @@
 #include "memory/direct.h"
 #include "memory/pool.h"
 #include "spill/blocks.h"
+#include "spill/pytorch.h"
 
 CUresult block_make(uint64_t bytes, bool unseen, block_maker *make, void *argument, CUdeviceptr *address) {
     struct context *context;
@@ -31,7 +32,11 @@ HOOK(cuMemAlloc_v2, CUdeviceptr *address, size_t bytes) {
         return result;
     if (__builtin_expect(context->gpu->spills, false))
         return spill_allocate(context, bytes, allocate, address);
-    return allocate(context, bytes, address);
+    bool is_retry = __builtin_expect(context->gpu->has_refused, false) && pytorch_is_retrying();
+    result = allocate(context, bytes, address);
+    if (is_retry)
+        pytorch_is_done();
+    return result;
 }
 
 static CUresult make_plain(void *unused, CUdeviceptr *address, uint64_t *bytes) {

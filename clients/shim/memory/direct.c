@@ -6,6 +6,7 @@
 #include "core/keeper.h"
 #include "core/room.h"
 #include "memory/table.h"
+#include "spill/pytorch.h"
 
 /* One word, changed by compare-and-swap. All zero where no block starts. */
 union tally {
@@ -132,6 +133,7 @@ static inline CUresult make_and_charge(struct context *context, uint64_t bytes, 
     bool paid =
         place && (pages <= charged_pages || account_charge(gpu, (pages - charged_pages) * PAGE_BYTES));
     if (!paid) {
+        account_await_also(charged_pages * PAGE_BYTES);
         /* Another thread's block may have joined the page meanwhile, and then the page stays. */
         if (place && count_out(place).blocks > 1) {
             account_force(gpu, (pages - charged_pages) * PAGE_BYTES);
@@ -151,8 +153,11 @@ static inline CUresult make_and_charge(struct context *context, uint64_t bytes, 
 
 CUresult direct_make(struct context *context, uint64_t bytes, bool unseen, block_maker *make, void *argument,
                      CUdeviceptr *address) {
-    CUresult result = make_and_charge(context, bytes, unseen, make, argument, address);
-    room_end();
+    CUresult result;
+    do {
+        result = make_and_charge(context, bytes, unseen, make, argument, address);
+        room_end();
+    } while (result == CUDA_ERROR_OUT_OF_MEMORY && pytorch_await(context->gpu));
     return result;
 }
 

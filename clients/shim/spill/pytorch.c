@@ -2,6 +2,7 @@
 
 #include "core/caller.h"
 #include "core/capture.h"
+#include "core/charge.h"
 #include "link/log.h"
 
 static _Thread_local struct {
@@ -16,6 +17,18 @@ bool pytorch_will_retry(void) {
     attempt.refused = true;
     attempt.page_bytes = 0; /* it releases those that it had */
     return true;
+}
+
+bool pytorch_await(struct gpu *gpu) {
+    if (account_is_to_wait() && pytorch_will_retry()) {
+        gpu->has_refused = true;
+        account_await_nothing();
+    }
+    return account_await();
+}
+
+bool pytorch_is_retrying(void) {
+    return attempt.refused;
 }
 
 void pytorch_has_page(uint64_t bytes) {

@@ -15,7 +15,7 @@ from gpuquota.quota import errors
 from gpuquota.quota.messages import Waiting
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.jobs import lifecycle, placement
-from gpuquota.quota.rules.memory import credit, demands, hold, pressure, returning
+from gpuquota.quota.rules.memory import credit, demands, hold, patience, pressure, returning
 from gpuquota.quota.rules.state import entries, priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Quota, User, Waiter
@@ -23,7 +23,6 @@ from gpuquota.quota.rules.state.tuning import (
     ANNOUNCE_AGAIN_SECONDS,
     BACKFILL_DEPTH,
     FRESH_SAMPLE_SECONDS,
-    GIVE_BACK_SECONDS,
     MAX_OVERTAKES,
     MAX_PASSES,
     QUIET_WAIT_SECONDS,
@@ -52,7 +51,10 @@ def run(ledger: Ledger) -> None:
             ahead.append(waiter)
     scarce: list[Card | Quota] = [*ledger.cards.values(), *ledger.quotas.values()]
     for resource in scarce:
-        if resource.contested != any(not _is_low(guard) for guard in guards.get(resource, ())):
+        first = next((guard for guard in guards.get(resource, ()) if not _is_low(guard)), None)
+        if resource.guard is not first:
+            resource.guard = first
+        if resource.contested != bool(first):
             resource.contested = not resource.contested
             ledger.moved |= dict.fromkeys(ledger.cards.values())
 
@@ -102,6 +104,22 @@ def _wanted_by_others(ledger: Ledger, waiter: Waiter) -> set[Card | Quota]:
                 cards = [card for card in other.cards if _need_bytes(job, card) <= _unaided_bytes(job, card)]
                 wanted.update(cards, job.quotas if cards else ())
     return wanted
+
+
+def _kept_for_borrowers(ledger: Ledger, waiter: Waiter, cards: list[Card]) -> set[Card | Quota]:
+    job, causes = waiter.job, {}
+    if cards and not _is_within_reservation(waiter):
+        needs: dict[Card | Quota, int] = {card: _need_bytes(job, card) for card in cards}
+        needs |= dict.fromkeys(job.quotas, min(needs.values()) * waiter.count)
+        causes = {
+            place: cause
+            for place, need_bytes in needs.items()
+            if (cause := patience.keeps_out(ledger, waiter, place, need_bytes))
+        }
+    has_others = sum(card not in causes for card in cards) >= waiter.count and not causes.keys() & job.quotas
+    if (cause := "" if has_others else next(iter(causes.values()), "")) != waiter.kept_out:
+        waiter.kept_out = cause
+    return set(causes)
 
 
 def _is_within_reservation(waiter: Waiter) -> bool:
@@ -157,7 +175,7 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
 
     cards = [card for card in cards if not card.problem]
     fitting = [card for card in cards if _lack_bytes(job, card) <= 0]
-    wanted = _wanted_by_others(ledger, waiter)
+    wanted = _wanted_by_others(ledger, waiter) | _kept_for_borrowers(ledger, waiter, fitting or cards)
     open_to_it = [
         card
         for card in fitting
@@ -234,7 +252,10 @@ def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
     holds = [share.card for share in job.shares.values() if share.admitted]
     wait_seconds = 0.0 if holds or _waits_for_itself(waiter) else waiter.wait_seconds
     if wait_seconds is not None:
-        patience_seconds = max(wait_seconds, GIVE_BACK_SECONDS if room_is_coming else 0.0)
+        patience_seconds = wait_seconds
+        if room_is_coming:
+            coming_seconds = pressure.patience_seconds(ledger, [*waiter.cards, *job.quotas], waiter.since)
+            patience_seconds = max(wait_seconds, coming_seconds)
         if not ledger.before(waiter.since + patience_seconds):
             _give_up(ledger, waiter, holds, wait_seconds)
             return False

@@ -126,10 +126,12 @@ def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
     if account.demand_count + len(account.expected) >= MAX_DEMANDS_PER_MEMBER:
         raise NotPermitted(f"this process has {MAX_DEMANDS_PER_MEMBER} requests waiting, the most allowed")
     share, job = account.share, account.member.job
-    demand = Demand(event.ticket, account, ledger.now)
+    demand = Demand(event.ticket, account, ledger.now, can_wait=event.can_wait)
     if isinstance(event, on.WantCredit):
         demand.total_bytes, demand.quiet = event.total_bytes, event.quiet
         demand.block_bytes = min(event.block_bytes, event.total_bytes)
+        if event.awaits:
+            demand.awaits, demand.block_bytes = True, event.block_bytes
     if demand.quiet and not share.admitted:
         ledger.answers.append(do.Deny(event.ticket, "", share.limit_bytes, 0, False))
         return
@@ -144,7 +146,7 @@ def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
             credit.collect_borrowed(ledger)
         allowance.fit(ledger, share)
     if share.admitted:
-        demands.serve(ledger, demand)
+        demands.arrive(ledger, demand)
     elif not any(waiter.cards == [share.card] and not waiter.reserves for waiter in job.waiters):
         lifecycle.enqueue(
             ledger, Waiter(job, [share.card], 1, ledger.now, account.member.wait_seconds, False)
@@ -222,6 +224,7 @@ def _refuse_context(ledger: Ledger, account: Account, ticket: on.Ticket, cost_by
     used_bytes = ledger.used_bytes(share)
     lines = wording.denial(account, f"a context of {fmt(cost_bytes)}", used_bytes, _firm_bytes(share), cause)
     account.overhead_bytes += cost_bytes
+    share.wanted_bytes = _firm_bytes(share) - share.allowance_bytes
     demands.note_denial(ledger, share, lines, cost_bytes)
     ledger.answers.append(do.Deny(ticket, message(*lines), share.stated_limit_bytes, used_bytes, not over))
 

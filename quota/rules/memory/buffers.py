@@ -19,7 +19,7 @@ from gpuquota.quota.rules.memory import credit, pressure, returning, unstored
 from gpuquota.quota.rules.state import entries, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import NEVER, BufferDemand, Card, Job, Member, SharedBuffer, User
-from gpuquota.quota.rules.state.tuning import BUFFER_UNIT_BYTES, FRESH_SAMPLE_SECONDS, GIVE_BACK_SECONDS
+from gpuquota.quota.rules.state.tuning import BUFFER_UNIT_BYTES, FRESH_SAMPLE_SECONDS
 from gpuquota.quota.sizes import MAX_BYTES, format_duration
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.values import parse_buffer_name
@@ -181,7 +181,8 @@ def _create(ledger: Ledger, demand: BufferDemand) -> None:
     credit.collect_borrowed(ledger)
     if error := _shortage(demand, buffer):
         may_pass = card.problem or _room_may_return(ledger, demand, buffer)  # the next sample may succeed
-        if may_pass and ledger.before(demand.short_since + GIVE_BACK_SECONDS):
+        seconds = pressure.patience_seconds(ledger, [card], demand.short_since)
+        if may_pass and ledger.before(demand.short_since + seconds):
             return
         raise error
     buffer.creator = demand.member, demand.asked.use
@@ -217,9 +218,8 @@ def _room_may_return(ledger: Ledger, demand: BufferDemand, buffer: SharedBuffer)
     if lack_bytes > back.total_bytes:
         return False
     pressure.evict(ledger, card)
-    for share in back.borrowers if lack_bytes > back.holder_bytes else ():
-        cause = f"{wording.named_with_user(demand.member.job)} needs room for a shared buffer"
-        pressure.ask_soon(ledger, share, min(share.borrowed_bytes, lack_bytes), cause)
+    cause = f"{wording.named_with_user(demand.member.job)} needs room for a shared buffer"
+    pressure.ask_enough(ledger, card, back.borrowers, lack_bytes - back.holder_bytes, cause, demand.since)
     return True
 
 

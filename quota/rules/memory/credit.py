@@ -10,7 +10,7 @@ from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Share
 
 
-def grant(ledger: Ledger, account: Account, at_least_bytes: int = 0) -> None:
+def grant(ledger: Ledger, account: Account, at_least_bytes: int = 0, lends: bool = True) -> None:
     """Raises the account's credit to a figure that the caller has found room for, and adds some."""
     share = account.share
     granted_bytes = max(account.granted_bytes, at_least_bytes)
@@ -19,7 +19,7 @@ def grant(ledger: Ledger, account: Account, at_least_bytes: int = 0) -> None:
     if not (share.ballast or share.frozen):
         charged_bytes = share.charged_bytes + counted_bytes - account.counted_bytes
         spare_bytes = share.promised_bytes - charged_bytes
-        if spare_bytes < 0 and at_least_bytes:
+        if spare_bytes < 0 and at_least_bytes and lends:
             spare_bytes = min(share.limit_bytes - charged_bytes, _loan_bytes(share, charged_bytes))
         granted_bytes = counted_bytes = counted_bytes + max(0, spare_bytes) // len(share.active)
     account.granted_bytes, account.counted_bytes = granted_bytes, counted_bytes

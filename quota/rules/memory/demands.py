@@ -2,28 +2,27 @@
 
 Before a denial the rules try, in this order: the job's own unspent credit, what its other processes
 can trim, its dead processes' memory, other jobs' unspent credit, the holder's room, and other
-borrowers' good will. Each wait is short and bounded.
+borrowers' good will. Each of those waits is short. A call that may wait for longer goes on to `pauses.py`.
 """
 
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules.memory import credit, hold, pressure, retries, returning
+from gpuquota.quota.rules.memory import credit, hold, patience, pressure, retries
 from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Account, Demand, Share
+from gpuquota.quota.rules.state.model import NEVER, Account, Demand, Share
 from gpuquota.quota.rules.state.tuning import (
     FEW_ACCOUNTS,
     FRESH_SAMPLE_SECONDS,
     GIVE_BACK_SECONDS,
     TRIM_SECONDS,
 )
-from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import message
 
 
 def add(ledger: Ledger, demand: Demand) -> None:
     account = demand.account
     account.demand_count += 1
-    account.asked_bytes += demand.block_bytes
+    account.asked_bytes += demand.asked_bytes
     account.share.demands.append(demand)
     ledger.demanding[account.share] = None
 
@@ -31,9 +30,11 @@ def add(ledger: Ledger, demand: Demand) -> None:
 def remove(ledger: Ledger, demand: Demand, answer: do.Instruction | None = None) -> None:
     account = demand.account
     account.demand_count -= 1
-    account.asked_bytes -= demand.block_bytes
+    account.asked_bytes -= demand.asked_bytes
     account.touched_at = ledger.now
     account.share.demands.remove(demand)
+    if demand.is_paused:
+        del ledger.paused[demand]
     if not account.share.demands:
         del ledger.demanding[account.share]
     if answer:
@@ -59,37 +60,73 @@ def serve_all(ledger: Ledger) -> None:
     for share in list(ledger.demanding):
         if share.admitted:
             ledger.turn.serving = share.job.key
-            for demand in list(share.demands):
+            for demand in [demand for demand in share.demands if not demand.is_paused]:
                 serve(ledger, demand)
+
+
+def arrive(ledger: Ledger, demand: Demand) -> None:
+    """Room that has appeared unseen is first for the calls that wait."""
+    if ledger.paused and demand.wanted_bytes > demand.account.share.promised_bytes:
+        ledger.unsettled = True
+    else:
+        serve(ledger, demand)
 
 
 def serve(ledger: Ledger, demand: Demand) -> None:
     """Answers the demand, unless something that it can wait for may yet make room."""
     share = demand.account.share
-    if share.frozen or share.charged_bytes + _need_bytes(demand) > share.promised_bytes:
+    if demand.awaits:
+        return _pause(ledger, demand)
+    if share.frozen or demand.wanted_bytes > share.promised_bytes:
         credit.collect(ledger, share)
-    if share.charged_bytes + _need_bytes(demand) <= share.limit_bytes and _lack_bytes(demand) > 0:
+    if (lack_bytes := patience.lack_bytes(ledger, demand)) > 0 and demand.over_bytes <= 0:
         credit.collect_borrowed(ledger)
+        lack_bytes = patience.lack_bytes(ledger, demand)
 
-    need_bytes = _need_bytes(demand)
-    over_bytes = share.charged_bytes + need_bytes - share.limit_bytes
-    if over_bytes <= 0 and _lack_bytes(demand) <= 0:
-        _allow(ledger, demand, need_bytes)
+    if demand.over_bytes <= 0 and lack_bytes <= 0:
+        allow(ledger, demand, demand.need_bytes)
     elif demand.total_bytes is None and _only_a_guess(demand.account):
         # The measurement will decide.
-        _allow(ledger, demand, max(0, min(need_bytes, share.promised_bytes - share.charged_bytes)))
+        allow(ledger, demand, max(0, min(demand.need_bytes, share.promised_bytes - share.charged_bytes)))
     elif demand.quiet:
         remove(ledger, demand, do.Deny(demand.ticket, "", share.limit_bytes, share.charged_bytes, False))
-    elif not (_own_may_return(ledger, demand) or (over_bytes <= 0 and _others_may_return(ledger, demand))):
-        cause = None if over_bytes > 0 else wording.cannot_borrow(share, _growth_bytes(demand))
-        used_bytes = ledger.used_bytes(share)
-        what = f"a context of {fmt(need_bytes)}" if demand.total_bytes is None else fmt(demand.block_bytes)
-        lines = wording.denial(demand.account, what, used_bytes, share.charged_bytes + need_bytes, cause)
-        note_denial(ledger, share, lines, demand.block_bytes or need_bytes)
-        demand.account.spill_obstacles.clear()
-        card_full = over_bytes <= 0 and room.in_quotas(share.job) >= _growth_bytes(demand)
-        text = "" if retries.is_retry(ledger, demand) else message(*lines)
-        remove(ledger, demand, do.Deny(demand.ticket, text, share.stated_limit_bytes, used_bytes, card_full))
+    elif _own_may_return(ledger, demand):
+        return
+    elif patience.may_wait(ledger, demand, lack_bytes):
+        _pause(ledger, demand)
+    elif demand.over_bytes > 0 or not _others_may_return(ledger, demand):
+        deny(ledger, demand)
+
+
+def _pause(ledger: Ledger, demand: Demand) -> None:
+    share = demand.account.share
+    share.due_at, ledger.unsettled = NEVER, True  # it has no more to give
+    if demand.awaits or demand.total_bytes is None:
+        demand.is_paused, ledger.paused[demand] = True, None
+    else:  # it may have a cache to drop first, and has locks to let go of
+        remove(
+            ledger, demand, do.Deny(demand.ticket, "", share.limit_bytes, share.charged_bytes, False, True)
+        )
+
+
+def deny(ledger: Ledger, demand: Demand, cause: str | None = None, *notes: str) -> None:
+    account, share = demand.account, demand.account.share
+    borrows = demand.over_bytes <= 0
+    if borrows and not cause:
+        cause = wording.cannot_borrow(share, demand.growth_bytes)
+        if room.may_borrow(share) and patience.is_outranked(ledger, share):
+            cause = "its priority is low, and another job waits to"
+    used_bytes = ledger.used_bytes(share)
+    first, *advice = wording.denial(
+        account, wording.asked_for(demand), used_bytes, demand.wanted_bytes, cause
+    )
+    lines = (first, *notes, *advice)
+    share.wanted_bytes = demand.wanted_bytes - share.allowance_bytes
+    note_denial(ledger, share, lines, demand.block_bytes or demand.need_bytes)
+    account.spill_obstacles.clear()
+    card_full = borrows and room.in_quotas(share.job) >= demand.growth_bytes
+    text = "" if retries.is_retry(ledger, demand) else message(*lines)
+    remove(ledger, demand, do.Deny(demand.ticket, text, share.stated_limit_bytes, used_bytes, card_full))
 
 
 def note_denial(ledger: Ledger, share: Share, lines: tuple[str, ...], size_bytes: int) -> None:
@@ -98,26 +135,6 @@ def note_denial(ledger: Ledger, share: Share, lines: tuple[str, ...], size_bytes
     job.last_denial = "\n".join(lines)
     ledger.unsaved[job] = None
     ledger.publish("denied", job, lines[0], share.card, size_bytes)
-
-
-def _need_bytes(demand: Demand) -> int:
-    if demand.total_bytes is None:
-        return demand.account.share.card.likely_context_bytes
-    return max(0, demand.total_bytes - demand.account.counted_bytes)
-
-
-def _growth_bytes(demand: Demand) -> int:
-    share = demand.account.share
-    return share.charged_bytes + _need_bytes(demand) - share.claim_bytes
-
-
-def _lack_bytes(demand: Demand) -> int:
-    """How much of what it would have to borrow is not to be had."""
-    share = demand.account.share
-    beyond_bytes = share.charged_bytes + _need_bytes(demand) - share.promised_bytes
-    if beyond_bytes <= 0 or not room.may_borrow(share):
-        return beyond_bytes
-    return _growth_bytes(demand) - min(room.on_card(share.job, share.card), room.in_quotas(share.job))
 
 
 def _only_a_guess(account: Account) -> bool:
@@ -133,7 +150,7 @@ def _only_a_guess(account: Account) -> bool:
     return min(costs, default=0) <= spare_bytes
 
 
-def _allow(ledger: Ledger, demand: Demand, need_bytes: int) -> None:
+def allow(ledger: Ledger, demand: Demand, need_bytes: int) -> None:
     account, share = demand.account, demand.account.share
     if not hold.makes_way(ledger, share, need_bytes):
         return
@@ -142,7 +159,9 @@ def _allow(ledger: Ledger, demand: Demand, need_bytes: int) -> None:
         account.expected.append(need_bytes)
         ledger.update(account)
     else:
-        credit.grant(ledger, account, demand.total_bytes)
+        is_behind = demand.can_wait and demand.wanted_bytes > share.promised_bytes
+        is_behind = is_behind and any(patience.kept_bytes(ledger, share, each) for each in share.resources)
+        credit.grant(ledger, account, demand.total_bytes, lends=not is_behind)
         if len(share.active) <= FEW_ACCOUNTS:
             # For the job's peak. The row's own does not have this block yet.
             account.reading = account.reading._replace(peak=max(account.reading.peak, demand.total_bytes))
@@ -180,23 +199,6 @@ def _others_may_return(ledger: Ledger, demand: Demand) -> bool:
         ledger.to_sample[card] = None
         return True
 
-    growth_bytes = _growth_bytes(demand)
-    short_bytes = growth_bytes - room.on_card(job, card)
-    back = returning.to_card(ledger, card, share)
-    if short_bytes > back.total_bytes:
+    if not pressure.could_make_room(ledger, demand):
         return False
-    borrowers = back.borrowers if short_bytes > back.holder_bytes else []
-    for quota in job.quotas:
-        if growth_bytes > quota.available_bytes:
-            back = returning.to_quota(ledger, quota, share)
-            if growth_bytes > quota.available_bytes + back.total_bytes:
-                return False
-            borrowers += back.borrowers
-    if short_bytes > 0:
-        pressure.evict(ledger, card)
-    if not demand.pressed:
-        demand.pressed = True
-        for other in borrowers:
-            cause = f"{wording.named_with_user(job)} needs to borrow too"
-            pressure.ask_soon(ledger, other, min(other.borrowed_bytes, growth_bytes), cause)
-    return ledger.before(demand.since + GIVE_BACK_SECONDS)
+    return pressure.ask_for_call(ledger, demand) or ledger.before(demand.since + GIVE_BACK_SECONDS)

@@ -62,10 +62,14 @@ def adjust(ledger: Ledger) -> None:
         if ballast.room and ballast.waiting:
             makes_way(ledger, share, 0)
         # While there is room, a measurement may charge what was put in it, and that is no cause to move.
-        elif not (ballast.room or share.demands or is_moving(ledger, share)):
+        elif not (ballast.room or _is_about_to_grow(share) or is_moving(ledger, share)):
             _follow(ledger, share, ballast)
         if not is_moving(ledger, share):
             _answer(ledger, ballast)
+
+
+def _is_about_to_grow(share: Share) -> bool:
+    return any(not demand.is_paused for demand in share.demands)
 
 
 def _can_hear(account: Account) -> bool:

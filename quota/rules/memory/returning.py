@@ -29,6 +29,12 @@ def to_quota(ledger: Ledger, quota: Quota, asker: Share | None = None) -> Return
     return Returning(_leaving_bytes(ledger, dead, buffers), 0, borrowers)
 
 
+def to(ledger: Ledger, resource: Card | Quota, asker: Share | None = None) -> Returning:
+    return (
+        to_card(ledger, resource, asker) if isinstance(resource, Card) else to_quota(ledger, resource, asker)
+    )
+
+
 def _leaving_bytes(ledger: Ledger, dead: Iterable[Remains], buffers: Iterable[SharedBuffer]) -> int:
     def frees_room(share: Share) -> bool:
         """A job that runs on keeps its promise. A borrower's dead are part of what it has borrowed."""

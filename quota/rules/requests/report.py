@@ -8,7 +8,7 @@ from gpuquota.quota.rules.inputs import HOST
 from gpuquota.quota.rules.jobs import admission, idle, placement
 from gpuquota.quota.rules.state import phases, priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Job, Reservation, Share, SharedBuffer, Unmanaged
+from gpuquota.quota.rules.state.model import Card, Demand, Job, Reservation, Share, SharedBuffer, Unmanaged
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import MAX_NAME_CHARS, printable
@@ -43,6 +43,7 @@ def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobSt
                 sizes = room.limit_bytes(job.options, card), room.least_request_bytes(job.options, card)
                 gpus.append(say.ShareStatus(card.uuid, *sizes, 0, 0, 0, 0, card.index))
     reasons = [wording.waiting(waiter) for waiter in job.waiters]
+    reasons += [wording.paused(demand) for demand in _paused(job)]
     over = [share for share in job.shares.values() if share.over_limit]
     reasons += [wording.over_limit(share, _used_bytes(ledger, share)) for share in over]
     processes = [job.root, *(member.process for member in job.members)]
@@ -98,6 +99,10 @@ def why(ledger: Ledger, job: Job) -> list[str]:
         lines += placement.advice(ledger, waiter) + priority.caveat(ledger, job)
         if priority.level(job) == priority.LOW:
             lines.append("Its priority is low, so it takes nothing that another job waits for.")
+    for demand in _paused(job):
+        waited = format_duration(ledger.now - demand.since)
+        lines += [f"{wording.named(job)} is {wording.paused(demand)}.", f"It has waited {waited}."]
+        lines += [wording.cure(demand)] * (demand.over_bytes > 0)
     for share in job.shares.values():
         if share.over_limit:
             lines.append(f"{wording.named(job)} is {wording.over_limit(share, _used_bytes(ledger, share))}.")
@@ -113,9 +118,13 @@ def why(ledger: Ledger, job: Job) -> list[str]:
         lines.append(f"{format_duration(left_seconds)} of its time limit is left.")
     if job.last_denial:
         lines += [f"Denials: {job.denials}. The latest:", *job.last_denial.split("\n")]
-    elif not job.waiters:
+    elif not (job.waiters or _paused(job)):
         lines.append(f"{wording.named(job)} is not waiting, and has been refused nothing.")
     return lines
+
+
+def _paused(job: Job) -> list[Demand]:
+    return [demand for share in job.shares.values() for demand in share.demands if demand.is_paused]
 
 
 def _used_bytes(ledger: Ledger, share: Share) -> int:

@@ -12,6 +12,7 @@ from gpuquota.quota.rules.state.model import (
     Account,
     BufferDemand,
     Card,
+    Demand,
     Job,
     Member,
     PendingCommand,
@@ -59,6 +60,8 @@ class Ledger(Undoable):
         self.borrowers: dict[Share, None] = {}  # admitted, and charged more than their promise
         self.short: dict[Share, None] = {}  # admitted, and promised less than their request
         self.demanding: dict[Share, None] = {}  # with demands
+        self.paused: dict[Demand, None] = {}  # oldest first
+        self.going_first: dict[Share, None] = {}
         self.holding: dict[Share, None] = {}  # with ballast
         self.reserving: dict[Job, None] = {}  # admitted, and owed their `Reserved`
         self.timed: dict[Job, None] = {}  # with a time limit
@@ -147,6 +150,9 @@ class Ledger(Undoable):
 
     def shares_of(self, quota: Quota) -> Iterator[Share]:
         return (share for share in self.shares() if quota in share.job.quotas)
+
+    def shares_in(self, resource: Card | Quota) -> Iterator[Share]:
+        return self.shares_of(resource) if isinstance(resource, Quota) else iter(resource.shares)
 
     # Sums.
 
@@ -262,7 +268,7 @@ class Ledger(Undoable):
 
     def _raise_peak(self, share: Share, peak_bytes: int) -> None:
         if peak_bytes > share.peak_bytes:
-            share.peak_bytes = peak_bytes
+            share.peak_bytes, share.grew_at = peak_bytes, self.now
             self.unsaved[share.job] = None
 
 

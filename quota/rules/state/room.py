@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gpuquota.quota import errors, kinds
 from gpuquota.quota.options import Options
-from gpuquota.quota.rules.state.model import Card, Job, Reservation, Share
+from gpuquota.quota.rules.state.model import Card, Job, Quota, Reservation, Share, Waiter
 from gpuquota.quota.rules.state.tuning import HOST_OWN_USE_PARTS, SMALLEST_MAX_REQUEST_BYTES
 from gpuquota.quota.sizes import MAX_BYTES
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -96,6 +96,16 @@ def in_quotas(job: Job) -> int:
     return min((quota.available_bytes for quota in job.quotas), default=MAX_BYTES)
 
 
+def spare_in(resource: Card | Quota, job: Job) -> int:
+    return resource.available_bytes if isinstance(resource, Quota) else on_card(job, resource)
+
+
+def asked_of(resource: Card | Quota, waiter: Waiter) -> int:
+    if isinstance(resource, Card):
+        return least_request_bytes(waiter.job.options, resource)
+    return sum(sorted(asked_of(card, waiter) for card in waiter.cards if not unserved(card))[: waiter.count])
+
+
 def ever_on_card(job: Job, card: Card) -> int:
     """What the job could be promised if nothing else ran."""
     own = reservation_of(job, card)
@@ -106,13 +116,15 @@ def ever_on_card(job: Job, card: Card) -> int:
     )
 
 
-def may_borrow(share: Share) -> bool:
+def may_borrow(share: Share, goes_first: bool = False) -> bool:
     """Not while someone waits for the same memory, nor while more is promised than there is."""
-    card = share.card
+    card, yields = share.card, not (goes_first or share.goes_first)
     # Who waits for an exclusive card needs the job to end, whatever it has borrowed.
-    if (card.contested and not card.is_exclusive) or card.available_bytes + card.evictable_bytes < 0:
+    if (
+        card.contested and yields and not card.is_exclusive
+    ) or card.available_bytes + card.evictable_bytes < 0:
         return False
-    return not any(quota.contested or quota.available_bytes < 0 for quota in share.job.quotas)
+    return not any((quota.contested and yields) or quota.available_bytes < 0 for quota in share.job.quotas)
 
 
 def ceiling_bytes(share: Share) -> int:

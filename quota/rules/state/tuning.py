@@ -33,6 +33,7 @@ SHORTEST_UNMANAGED_SECONDS = 1.0  # a process that is on a card for less leaves 
 
 # Taking back.
 GIVE_BACK_SECONDS = 2.0  # how long a call waits for borrowers, or for a dead process's memory
+HANDLER_SECONDS = 15.0  # for a borrower that is known to be at it. A shim bears 20 s of silence
 TRIM_SECONDS = 1.0  # how long it waits for its siblings to trim
 RETRY_SECONDS = 1.0  # a smaller request so soon after a denial is the same allocation, tried again
 PRESS_GAP_SECONDS = 1.0
@@ -41,6 +42,14 @@ RECLAIM_LOOK_SECONDS = 0.25
 BALLAST_SECONDS = 10.0  # how long a hung holder can keep a job's answer back
 BALLAST_RETRY_SECONDS = 1.0
 LEAVE_SECONDS = 2.0  # a process with no context and no memory has left the card after this
+
+# Calls that wait.
+REGROWTH_PARTS = 8  # a job may wait for its peak, and for one of so many parts more
+FIRST_SECONDS = 5.0  # for a job that has waited to take the rest of what it needs
+GROWING_SECONDS = 2.0  # a job with a new peak so lately is still growing
+STARTING_SECONDS = 120.0  # but one that grows for longer than this keeps nobody waiting
+STOPPED_SECONDS = 1.0  # after SIGTERM. A program that handles it can do so only once the call has returned
+FEW_SUBMITTED = 2  # so many submitted borrowers are admitted by their requests alone
 
 # Looking at the cards.
 FRESH_SAMPLE_SECONDS = 1.0  # how long a hung NVML can delay an admission or a status

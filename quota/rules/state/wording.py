@@ -2,7 +2,7 @@
 
 from gpuquota.quota import kinds
 from gpuquota.quota.rules.state import room
-from gpuquota.quota.rules.state.model import Account, Card, Job, Quota, Share, Waiter
+from gpuquota.quota.rules.state.model import Account, Card, Demand, Job, Quota, Share, Waiter
 from gpuquota.quota.sizes import GIB, spell_bytes
 from gpuquota.quota.sizes import format_bytes as fmt
 
@@ -67,15 +67,20 @@ def denial(
     elif cause:
         enough = spell_bytes(min(enough_bytes, share.stated_limit_bytes))
         promised_bytes = max(0, share.promised_bytes - share.allowance_bytes)
+        otherwise = "" if job.is_submitted or job.options.on_limit == "wait" else ", or --on-limit wait"
         lines = [
             f"Only {fmt(promised_bytes)} is guaranteed, and it cannot borrow more: {cause}.",
             f"Guarantee more with: gpuquota resize {handle(job)} --request {enough}",
+            f"If it has ended, start it with --request {enough}{otherwise}.",
         ]
     elif wanted_bytes > card.capacity_bytes:
         lines = [f"No limit would be enough: the GPU has {fmt(card.capacity_bytes)} to give."]
     else:
         enough = spell_bytes(min(enough_bytes, card.capacity_bytes))
-        lines = [f"Raise it with: gpuquota resize {handle(job)} --limit {enough}"]
+        lines = [
+            f"Raise it with: gpuquota resize {handle(job)} --limit {enough}",
+            f"If it has ended, start it with --limit {enough} or GPUQUOTA_LIMIT={enough}.",
+        ]
         if (
             not used_bytes and account.member.role == "cuda"
         ):  # a program with no context does not live to be resized
@@ -87,6 +92,32 @@ def denial(
     if any(other.reading.stranded for other in share.active):
         lines.append("A partly used slab counts in full. GPUQUOTA_ALLOCATOR=direct uses no slabs.")
     return (first, *lines)
+
+
+def asked_for(demand: Demand) -> str:
+    return f"a context of {fmt(demand.need_bytes)}" if demand.total_bytes is None else fmt(demand.block_bytes)
+
+
+def paused(demand: Demand) -> str:
+    share = demand.account.share
+    what = f"{asked_for(demand)} on GPU {share.card.index}"
+    if demand.over_bytes > 0:
+        wanted, limit = fmt(demand.wanted_bytes - share.allowance_bytes), fmt(share.stated_limit_bytes)
+        return f"waiting for a resize: {what} would take it to {wanted}, past its {limit} limit"
+    short = (quota for quota in share.job.quotas if quota.available_bytes < demand.growth_bytes)
+    cause = next(map(quota_use, short), None) or card_use(share.card, share.job)
+    if demand.growth_bytes <= min(room.on_card(share.job, share.card), room.in_quotas(share.job)):
+        cause = "another job goes first"
+    return f"waiting to borrow {what}: {cause}"
+
+
+def cure(demand: Demand) -> str:
+    share, job = demand.account.share, demand.account.share.job
+    if demand.over_bytes <= 0:
+        return f"It goes on when there is room. For more: gpuquota why {handle(job)}"
+    whole_bytes = -(-(demand.wanted_bytes - share.allowance_bytes) // GIB) * GIB
+    enough_bytes = min(whole_bytes, room.ever_on_card(job, share.card), *(q.size_bytes for q in job.quotas))
+    return f"It goes on after: gpuquota resize {handle(job)} --limit {spell_bytes(enough_bytes)}"
 
 
 def cannot_borrow(share: Share, more_bytes: int) -> str:
@@ -145,6 +176,7 @@ def obstacle(waiter: Waiter) -> str:
         cause = quota_use(waiter.obstacle)
     else:
         cause = card_use(waiter.obstacle or likeliest(waiter)[0], waiter.job)
+    cause += f"; {waiter.kept_out}" if waiter.kept_out else ""
     return cause + (f"; it is behind {named_with_user(waiter.behind.job)}" if waiter.behind else "")
 
 

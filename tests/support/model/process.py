@@ -53,6 +53,7 @@ class Process:
         self._resuming = self.result = None
         self.heard, self.pressures = [], []
         self.on_pressure = None
+        self.can_wait = True  # the first releases' shims cannot
         self.denial = None
         world.processes.append(self)
 
@@ -188,7 +189,7 @@ class Process:
             return self.reconnect()
         request = self.calls[-1][1]
         request.ticket = self.world.ticket(self)
-        if isinstance(request, on.WantCredit):
+        if isinstance(request, on.WantCredit) and not request.awaits:
             self.rows[request.gpu].asked = request.block_bytes
         if hasattr(request, "member"):
             request.member = self.member
@@ -273,7 +274,7 @@ class Process:
     def _context(self, gpu):
         if not (yield from self._open(gpu)):
             return False
-        if not isinstance((yield on.WantContext(None, self.member, gpu)), do.Allow):
+        if not isinstance((yield on.WantContext(None, self.member, gpu, self.can_wait)), do.Allow):
             return False
         made, room_bytes = False, 0
         if rivals := self.world.rivals(self, gpu):
@@ -323,12 +324,12 @@ class Process:
         row = self.rows[gpu]
         row.used += size
         self.world.changes += 1
-        allowed = row.used <= row.granted
+        allowed, answer = row.used <= row.granted, None
         if allowed:
             self.world.check_within_limit(self, gpu)
         else:
             row.asked = size
-            answer = yield on.WantCredit(None, self.member, gpu, row.used, size, quiet)
+            answer = yield on.WantCredit(None, self.member, gpu, row.used, size, quiet, self.can_wait)
             allowed = isinstance(answer, do.Allow)
         row.asked = 0
         if allowed and self.world.take(gpu, size, granted=True):
@@ -337,6 +338,9 @@ class Process:
             return True
         row.used -= size
         self.world.changes += 1
+        if getattr(answer, "is_to_wait", False):
+            answer = yield on.WantCredit(None, self.member, gpu, 0, size, can_wait=True, awaits=True)
+            return isinstance(answer, do.Allow) and (yield from self._alloc(gpu, size, quiet))
         return False
 
 
@@ -384,6 +388,7 @@ class Runner(Process):
     def environment(self):
         asked, limit = self.request, self.final.limit
         names = {"job": asked.token, "job_name": asked.name, "job_pid": self.identity.pid}
+        names |= {"wait": asked.wait_seconds} | asked.options
         return names | {"limit": limit, "job_limit": limit, "request": asked.request, "spill": asked.spill}
 
     def start(self, **variables):

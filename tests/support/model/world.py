@@ -424,7 +424,7 @@ class World:
                 process.rows[request.gpu].asked = 0
                 self.check_within_limit(process, request.gpu)
             elif isinstance(step, do.Deny):
-                self._check_beyond_request(process, request.gpu)
+                self._check_beyond_request(process, request.gpu, request.block_bytes * request.awaits)
 
     def _kin(self, process, gpu):
         return [p for p in self.processes if p.alive and p.job == process.job and gpu in p.rows]
@@ -445,12 +445,12 @@ class World:
             within = used_bytes - contexts_bytes <= self.shown[process.job, gpu].limit_bytes
             self.rules.require(within, "no allocation takes a job past its limit")
 
-    def _check_beyond_request(self, process, gpu):
+    def _check_beyond_request(self, process, gpu, awaited_bytes):
         job = self.rules.ledger.jobs.get(process.job)
         share = job and job.shares[gpu]
         if share and share.admitted and all(account.has_row for account in share.active):
             wanted_bytes = sum(self.rows[a.member.key, gpu].used + a.fixed_bytes for a in share.active)
-            wanted_bytes += sum(remains.size_bytes for remains in share.remains)
+            wanted_bytes += awaited_bytes + sum(remains.size_bytes for remains in share.remains)
             self.rules.require(wanted_bytes > share.promised_bytes, "a job can always reach its request")
 
     def end(self):
