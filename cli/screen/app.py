@@ -163,6 +163,8 @@ class Top(App[None]):
                 self._ended = self._client.history(since=since)[-_ENDED_LINES:]
             except Error as error:
                 self._problem = str(error).splitlines()[0]
+            except Exception as error:  # or the last figures would stay, looking live
+                self._problem = f"{type(error).__name__}: {error}"
             else:
                 self._status, self._problem = status, None
                 since = self._ended[0].ended_at if self._ended else since

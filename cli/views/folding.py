@@ -75,7 +75,7 @@ def spans(numbers: Iterable[int]) -> str:
 
 
 def commands(jobs: Sequence[Job]) -> str:
-    """`python train.py --lr {0.1,0.01} --seed {1,2,...,20}`"""
+    """`python train.py --lr {0.01,0.1} --seed {1,2,...,20}`"""
     words: list[str] = []
     in_order = _ends(sorted(jobs, key=lambda job: (len(job.id), job.id)))
     distinct = [_BREAK.split(text) for text in dict.fromkeys(job.command for job in in_order) if text]
@@ -83,6 +83,7 @@ def commands(jobs: Sequence[Job]) -> str:
         values = list(dict.fromkeys(column))
         if None in values or (len(values) > 1 and " " in values):  # from here on they do not line up
             return "".join(words).rstrip() + " ..."
+        values.sort(key=_by_numbers)
         if len(values) > (_LISTED_VALUES if len(in_order) == len(jobs) else 1):
             values[2:-1] = ["..."]
         words.append(values[0] if len(values) == 1 else "{" + ",".join(values) + "}")
@@ -101,6 +102,10 @@ def common_words(jobs: Iterable[Job]) -> Mapping[tuple[str, str], Set[str]]:
         if others:
             common[key] = set(first.split(" ")).intersection(*(text.split(" ") for text in others))
     return common
+
+
+def _by_numbers(word: str) -> list[float | str]:
+    return [float(piece) if at % 2 else piece for at, piece in enumerate(_NUMBER.split(word))]
 
 
 def _ends(items: Sequence[T]) -> Sequence[T]:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence, Set
 
 from gpuquota.cli.views import folding, records, unknown
 from gpuquota.cli.views.records import Run, largest
-from gpuquota.cli.views.report import Row, outcome, table
+from gpuquota.cli.views.report import Row, denials, outcome, table
 from gpuquota.cli.views.table import Style
 from gpuquota.quota.bounds import HISTORY_DAYS
 from gpuquota.quota.sizes import format_bytes, format_duration, spell_bytes
@@ -35,9 +35,9 @@ def render(runs: Sequence[Run], style: Style, *, every_job: bool) -> Iterator[st
     groups = groups if every_job else groups[-SHOWN_ROWS:]
     common = folding.common_words(run.job for group in groups for run in group)
     rows = [_row(group, common[folding.family(group[0].job)]) for group in groups]
-    titles = ("JOB", "ENDED", "NAME", "USER", "PEAK", "LIMIT", "WAITED", "DENIALS", "EXIT")
+    titles = ("JOB", "ENDED", "NAME", "USER", "PEAK", "LIMIT", "WAITED", "EXIT")
     yield from table(
-        titles, "<<<<>>>>>", rows, style, style.width or (_WHOLE_WIDTH if every_job else _PIPE_WIDTH)
+        titles, "<<<<>>>>", rows, style, style.width or (_WHOLE_WIDTH if every_job else _PIPE_WIDTH)
     )
     yield ""
     yield from _totals(records.users(runs), style)
@@ -95,7 +95,7 @@ def _notes(run: Run) -> list[str]:
 
 def _row(group: Sequence[Run], common: Set[str]) -> Row:
     jobs, last = [run.job for run in group], group[-1].job
-    notes = _notes(group[-1])
+    notes = _notes(group[-1]) + denials(max(job.denials for job in jobs))
     advice = [records.advice_bytes(job) or 0 for job in jobs]
     if all(advice):
         notes.append(f"limit far above the peak: {spell_bytes(max(advice))} would do")
@@ -106,7 +106,7 @@ def _row(group: Sequence[Run], common: Set[str]) -> Row:
         format_bytes(peak_bytes) if last.gpus else "-",
         format_bytes(limit_bytes) if limit_bytes else "-",
         format_duration(round(max(job.waited_seconds for job in jobs))),
-        *(str(max(job.denials for job in jobs)), outcome(last)),
+        outcome(last),
     )
     return Row(texts, notes, "yellow" if all(advice) else "dim", folding.commands(jobs), common)
 

@@ -123,6 +123,10 @@ def card_notes(
     yield from _notes(notes, "  ", "yellow", style)
 
 
+def denials(count: int) -> list[str]:
+    return [f"{count} denial{'s' * (count > 1)}"] if count else []
+
+
 def busy(gpu: GpuStatus) -> str:
     return "" if gpu.utilization is None else f"{gpu.utilization}% busy"
 
@@ -207,11 +211,10 @@ def _priority(job: JobStatus) -> list[str]:
 
 
 def _warnings(group: Sequence[JobStatus]) -> list[str]:
-    job, denials = group[0], max(each.denials for each in group)
+    job = group[0]
     warnings = [] if job.state == "running" else [printable(job.state)]
     warnings += _idle(max(each.idle_seconds or 0 for each in group))
-    if denials:
-        warnings.append("1 denial" if denials == 1 else f"{denials} denials")
+    warnings += denials(max(each.denials for each in group))
     return [*warnings, *filter(None, [job.reason])]
 
 

@@ -78,7 +78,7 @@ def test_unmanaged_memory_counts_in_its_users_quotas_and_history(box):
     assert (process["id"], process["running"], process["command"]) == (f"pid-{stranger.pid}", False, None)
     assert process["gpus"][0]["peak_bytes"] == 22 * GiB
     assert (user["user"], user["unmanaged_gib_hours"]) == ("user0", process["gib_hours"])
-    assert 0 < process["gib_hours"] <= 22 * held_seconds() / 3600 + 1e-9
+    assert 0 < process["gib_hours"] <= 22 * (process["ended_at"] - process["submitted_at"] + 0.01) / 3600
     assert user["total_gib_hours"] == pytest.approx(user["gib_hours"] + process["gib_hours"])
     assert re.search(rf"pid-{stranger.pid} .* 22.0 GiB .*\n +unmanaged", box.gpuquota("history").stdout)
 

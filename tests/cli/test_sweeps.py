@@ -79,6 +79,7 @@ def test_long_command_keeps_what_tells_it_from_its_likes_and_stays_text():
     ("commands", "expected"),
     [
         (["a --lr=1 x", "a --lr=2 x", "a --lr=1 y"], "a --lr={1,2} {x,y}"),
+        ([f"a s{n}" for n in (9, 10, 2, 3, 1)], "a {s1,s2,...,s10}"),
         (["a b", "a b c", "a b"], "a b ..."),
         (["a b", "a=b"], "a ..."),
         ([None, None], ""),

@@ -94,7 +94,7 @@ def test_top_shows_a_submitted_jobs_log_as_text_and_stops_one_that_waits(box):
     """
     box.gpuquota("submit", "--limit", "16GiB", "--name", "noisy", "--", "sh", "-c", script)
     (box.folder / "sweep").write_text("".join(f"sleep {n}\n" for n in range(600, 750)))
-    last = box.gpuquota("submit", "--priority", "low", "--file", "sweep").stdout.split()[-1]
+    last = box.gpuquota("submit", "--limit=1GiB", "--priority=low", "--file", "sweep").stdout.split()[-1]
     top = Terminal(box)
     top.shows(r"1 running, 150 waiting.* 0% busy.*noisy +root +0 .*running")
 
@@ -103,7 +103,7 @@ def test_top_shows_a_submitted_jobs_log_as_text_and_stops_one_that_waits(box):
     assert top._run("display-message", "-p", "#{pane_title}").strip() != "title"
     top.press("k")
     (box.folder / "more").touch()
-    top.shows(r"\n99 .*\n100 ")
+    top.shows(r"\n99\b.*\n100\b")
     top.press("q")
     top.shows("sorted by use")
     assert "Stop job" not in top.text()
