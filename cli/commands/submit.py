@@ -53,7 +53,7 @@ def main(arguments: argparse.Namespace) -> int:
     options, folder, environ = (
         run.options_of(arguments),
         submitting.working_folder(),
-        run._callers_environment(),
+        run.callers_environment(),
     )
     if arguments.file is None:
         commands = [submitting.command_of(words := command_of(arguments), folder, environ)]

@@ -136,7 +136,9 @@ class Client:
 
     def quota(self) -> messages.UserStatus:
         """What `gpuquota quota --json` prints."""
-        return self._open().call(messages.GetQuota(), messages.QuotaReply).user
+        user = self._open().call(messages.GetQuota(), messages.QuotaReply).user
+        user.waiting_jobs = sum((job.user, job.state) == (user.user, "waiting") for job in self.status().jobs)
+        return user
 
     def status(self) -> messages.Status:
         """What `gpuquota status --json` prints, with its keys as attributes."""

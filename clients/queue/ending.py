@@ -57,7 +57,8 @@ def _larger(options: Options, record: messages.JobRecord, most_bytes: int) -> Op
     if not (record.denials and record.gpus):
         return options
     share = max(record.gpus, key=lambda share: (share.wanted_bytes, share.peak_bytes))
-    if share.wanted_bytes <= share.limit_bytes:  # it was within its limit, and could not borrow
+    borrows = share.request_bytes < share.limit_bytes
+    if borrows and share.wanted_bytes <= share.limit_bytes:  # it was within its limit, and found no room
         request_bytes = min(share.limit_bytes, most_bytes)
         return options.replace(limit=Size(share.limit_bytes), request=Size(request_bytes))
     # The block that was denied is seldom its last, so a step to just that would spend a retry on each.
@@ -66,5 +67,4 @@ def _larger(options: Options, record: messages.JobRecord, most_bytes: int) -> Op
     )
     if limit_bytes <= share.limit_bytes:
         return options
-    borrows = share.request_bytes < share.limit_bytes
     return options.replace(limit=Size(limit_bytes), request=Size(share.request_bytes) if borrows else None)

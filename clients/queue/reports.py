@@ -17,19 +17,13 @@ IN_LINE = "waiting for its turn, behind your earlier jobs"
 
 
 def waiting(folder: str, rendezvous: Rendezvous, status: messages.Status | None) -> list[messages.JobStatus]:
+    trouble = _resume(folder, rendezvous)
     with store.reading(folder) as queue:
         columns = "id, name, command, options, queued_at, blockers"
         found = queue.execute(
             f"SELECT {columns} FROM jobs WHERE state = 'waiting' ORDER BY rank, id"
         ).fetchall()
         firsts = dict(queue.execute("SELECT job, min(first) FROM needs GROUP BY job"))
-        has_work = queue.has_work()
-    trouble = launch.trouble(folder)
-    if has_work:
-        try:
-            launch.wake(folder, rendezvous, b"")
-        except Error as error:
-            trouble = str(error)
     known = {job.id for job in status.jobs if job.submitted} if status else set()
     user, now = logout.user_name(), time.time()
     reason = f"waiting for your runner: {trouble}" if trouble else IN_LINE
@@ -55,6 +49,18 @@ def waiting(folder: str, rendezvous: Rendezvous, status: messages.Status | None)
     ]
 
 
+def _resume(folder: str, rendezvous: Rendezvous) -> str | None:
+    """Whoever looks at the queue after a restart wants it to go on. Returns what keeps it from that."""
+    with store.reading(folder) as queue:
+        if not queue.has_work():
+            return None
+    try:
+        launch.wake(folder, rendezvous, b"")
+    except Error as error:
+        return str(error)
+    return launch.trouble(folder)
+
+
 def after(first: int | None, blockers: int) -> str:
     others = f" and {blockers - 1} more" if blockers > 1 else ""
     return f"waiting for job {first}{others} to succeed"
@@ -76,8 +82,13 @@ def shares_of(options: Options, gpus: list[messages.GpuStatus]) -> list[messages
 
 
 def with_ended(
-    folder: str, records: list[messages.JobRecord], since: float | None, until: float | None
+    folder: str,
+    rendezvous: Rendezvous,
+    records: list[messages.JobRecord],
+    since: float | None,
+    until: float | None,
 ) -> list[messages.JobRecord]:
+    _resume(folder, rendezvous)
     with store.reading(folder) as queue:
         ended = {str(row.id): row for row in queue.select("state = 'ended'")}
     uid, user = os.geteuid(), logout.user_name()

@@ -71,6 +71,8 @@ class Runner:
         self._listen()
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._tell_trouble(None)
+        with contextlib.suppress(Error):  # so that whoever started us sees what a restart has interrupted
+            self._see_to_running()
         return True
 
     def run(self) -> None:
@@ -146,7 +148,7 @@ class Runner:
             self._pause()
 
     def _see_to_running(self) -> float:
-        """Concludes the jobs that have ended with no keeper. Returns the seconds until it should look again."""
+        """Concludes the jobs that have ended with no keeper. Returns the seconds until the next look."""
         with store.reading(self._folder) as queue:
             running = queue.select("state = 'running'")
         seconds = _IDLE_SECONDS
@@ -157,10 +159,10 @@ class Runner:
                 continue
             elif host.look_at(row.keeper_pid, row.keeper_start).is_alive:
                 seconds = _ADOPTED_SECONDS
-            elif (root := host.look_at(row.root_pid, row.root_start)).is_alive:
-                seconds = _ADOPTED_SECONDS
-            else:
+            elif not (root := host.look_at(row.root_pid, row.root_start)).is_alive:
                 self._conclude(row, root.exit_status, None)
+            else:
+                seconds = _ADOPTED_SECONDS
         return seconds
 
     def _conclude(self, seen: Row, status: int | None, upset: str | None) -> None:

@@ -122,7 +122,7 @@ def _unfinished(queue: store.Store, after: Sequence[str]) -> list[int]:
     firsts = {}
     for job in after:
         found = queue.find(job)
-        if found[0].state != ENDED and str(found[0].id) != job.strip():
+        if str(found[0].id) != job.strip():
             # A name stands for a whole sweep, some of which may have failed by now.
             since = min(row.submitted_at for row in found)
             found = queue.select("name = ? AND submitted_at >= ?", found[0].name, since)

@@ -1,11 +1,10 @@
 """Reads a file of shell commands, one a line, as any editor saves it. One bad line refuses them all."""
 
 import codecs
-import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.text import printable, quoted
@@ -38,9 +37,8 @@ def read(data: bytes, source: str, folder: str, environ: Mapping[str, str]) -> l
         raise InvalidValue(f"{source} has no command in it")
     if fault := first_fault(lines, folder, environ):
         number, cause = fault
-        raise InvalidValue(
-            f"line {number} of {source} {cause}, so nothing was submitted: {printable(dict(lines)[number], 200)}"
-        )
+        shown = printable(dict(lines)[number], 200)
+        raise InvalidValue(f"nothing was submitted: line {number} of {source} {cause}.\nIt reads: {shown}")
     return [line for _, line in lines]
 
 
@@ -66,7 +64,7 @@ def _decode(data: bytes, source: str) -> str:
 def _fault_of(line: str, environ: Mapping[str, str]) -> str | None:
     if "\0" in line:
         return "has a NUL byte (if the file is UTF-16, save it as UTF-8)"
-    if len(line) > MAX_LINE_BYTES // 4 and len(os.fsencode(line)) > MAX_LINE_BYTES:
+    if len(line) > MAX_LINE_BYTES // 4 and len(_bytes(line)) > MAX_LINE_BYTES:
         return f"is longer than the {MAX_LINE_BYTES} bytes that a command may have"
     bare = _QUOTED.sub(lambda match: "" if match[0][0] == "#" else "_", line).rstrip()
     if found := _TYPOGRAPHY.search(bare):
@@ -77,27 +75,28 @@ def _fault_of(line: str, environ: Mapping[str, str]) -> str | None:
         return "goes on in the next line, but each command must be on one"
     if bare.endswith("&"):
         return "ends with &, which would end the job before its work"
-    if "'" in bare or '"' in bare or "`" in bare or "<<" in bare:
-        return _shell_says([line], environ)  # alone, since a later line could close what this one opens
+    if any(mark in bare for mark in ("'", '"', "`", "<<")) or bare.count("(") != bare.count(")"):
+        return _shell_says(line, environ)  # alone, since a later line could close what this one opens
     return None
 
 
 def _syntax_fault(lines: Lines, environ: Mapping[str, str]) -> tuple[int, str] | None:
-    """One shell reads all the lines, and only a fault costs more: it is found by halving."""
-    if not (cause := _shell_says([line for _, line in lines], environ)):
-        return None
+    """One shell reads as many lines as an argument holds, and a fault among them is found by halving."""
     if len(lines) == 1:
-        return lines[0][0], cause
+        return (lines[0][0], cause) if (cause := _shell_says(lines[0][1], environ)) else None
+    script = "".join(f"if {line}\nthen :; fi\n" for _, line in lines)
+    if len(_bytes(script)) <= MAX_LINE_BYTES and not _shell_says(script, environ):
+        return None
     half = len(lines) // 2
     return _syntax_fault(lines[:half], environ) or _syntax_fault(lines[half:], environ)
 
 
-def _shell_says(lines: Sequence[str], environ: Mapping[str, str]) -> str | None:
-    script = lines[0] if len(lines) == 1 else "".join(f"( {line}\n)\n" for line in lines)
-    done = subprocess.run([shell(environ), "-n"], input=_bytes(script), env={}, capture_output=True)
+def _shell_says(script: str, environ: Mapping[str, str]) -> str | None:
+    command: list[str | bytes] = [shell(environ), "-n", "-c", "--", _bytes(script)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, env={}, capture_output=True)
     if not done.returncode:
         return None
-    cause = done.stderr.decode(errors="replace").partition("\n")[0].split(": ", 2)[-1]
+    cause = re.sub(r"^.*?\d+: ", "", done.stderr.decode(errors="replace").partition("\n")[0])
     return f"is not a whole shell command ({printable(cause, 200)})"
 
 

@@ -24,7 +24,7 @@ def with_ended(
         return records
     from gpuquota.clients.queue import reports
 
-    return reports.with_ended(folder, records, since, until)
+    return reports.with_ended(folder, rendezvous, records, since, until)
 
 
 def log_tail(rendezvous: Rendezvous, job_id: str, max_bytes: int = 64 << 10) -> str | None:
