@@ -67,7 +67,7 @@ def main(arguments: argparse.Namespace) -> int:
     command, options = command_of(arguments), options_of(arguments)
     if not _exists(command[0]):  # a misspelt command should not queue for hours first
         return _explain(command[0], errno.ENOENT)
-    environ = _callers_environment()
+    environ = callers_environment()
     for warning in privileged.warnings(command, environ):
         say(warning)
     request = terms.reservation_request(command, options)
@@ -223,7 +223,7 @@ def _explain(program: str, number: int) -> int:
     return _NOT_FOUND
 
 
-def _callers_environment() -> dict[str, str]:
+def callers_environment() -> dict[str, str]:
     """Ours, without the LC_CTYPE that Python gives itself under the C locale."""
     environ = dict(os.environ)
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:

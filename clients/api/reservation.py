@@ -68,8 +68,7 @@ class Reservation:
         warn(granted.warnings)
         self.token = request.token
         self.job = granted.job
-        # What `auto` came to suits this command alone, and a job that it starts learns its own.
-        self.limit = "auto" if request.limit == "auto" else granted.limit
+        self.limit = granted.limit
 
     @property
     def is_kept(self) -> bool:

@@ -21,6 +21,7 @@ from gpuquota.quota.values import parse_token
 
 
 def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> None:
+    is_auto = (ledger.config.defaults_of(peer.user) | options_of(body)).limit.is_auto
     _hand_over(ledger, peer, body)
     job = _find(ledger, peer, parse_token(body.token))
     if not (job and job.owner):
@@ -30,6 +31,7 @@ def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> No
     if owner.ticket != ticket and not owner.answered:
         ledger.tell_owner(job, say.Failure.of(Error("the request was sent again")))
     owner.ticket, owner.answered, owner.gives_back = ticket, False, body.gives_back
+    owner.asked_auto = is_auto
     owner.visible = ",".join(card.uuid for card in placement.visible(ledger, body.visible, body.cards))
     if job.reserved_gpus:
         ledger.reserving[job] = None
@@ -147,7 +149,8 @@ def confirm(ledger: Ledger) -> None:
             ledger.tell_owner(job, say.Waiting(message(warning)))
         owner.answered = True
         status, options = report.job_status(ledger, job), job.options
-        ledger.tell_owner(job, say.Reserved(status, str(options.limit), peers, options.device_ids))
+        limit = "auto" if owner.asked_auto else str(options.limit)
+        ledger.tell_owner(job, say.Reserved(status, limit, peers, options.device_ids))
 
 
 def started(ledger: Ledger, peer: Peer, body: say.Started, root: Process | None) -> say.Done:
