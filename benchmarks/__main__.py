@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import calls, card, login, plot, scale, slabs, startup, waits
+from benchmarks import calls, card, login, packing, plot, queueing, scale, slabs, startup, waits
 from benchmarks.figures import HEADER
 from benchmarks.rig import Options
 
@@ -22,6 +22,9 @@ GROUPS = {
     "login": login.cost,
     "handover": startup.handover,
     "broker": scale.broker,
+    "packing": packing.sweeps,
+    "sweep": queueing.long_sweep,
+    "next": queueing.next_job,
 }
 
 
@@ -29,6 +32,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=GROUPS, help="run this group alone (repeatable)")
     parser.add_argument("--peer-preload", type=Path, metavar="PATH", help="HAMi-core's libvgpu.so")
+    parser.add_argument("--tasks", type=Path, metavar="CSV", help="for packing: run_seconds,percent_of_card")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw cost against live blocks")
     parser.add_argument("--page", type=Path, metavar="FILE", help="put the table in place of this page's")
     parser.add_argument("--quick", action="store_true", help="few rounds: only checks that it runs")
@@ -43,7 +47,13 @@ def main() -> int:
         parser.error("--plot needs the group live")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib. Install it with: pip install matplotlib")
-    options = Options(arguments.peer_preload and str(arguments.peer_preload.resolve()), arguments.quick)
+    if arguments.tasks:
+        try:
+            packing.read(arguments.tasks)
+        except (OSError, ValueError) as error:
+            parser.error(f"--tasks: {arguments.tasks}: {getattr(error, 'strerror', error)}")
+    peer_preload = arguments.peer_preload and str(arguments.peer_preload.resolve())
+    options = Options(peer_preload, arguments.quick, arguments.tasks)
 
     figures, lines = [], [HEADER]
     print(HEADER)

@@ -36,7 +36,7 @@ class Figure:
         bounds = (("at most", self.at_most), ("at least", self.at_least))
         target = "".join(f"{words} {_number(bound)}" for words, bound in bounds if bound is not None)
         verdict = {True: "yes", False: "**no**", None: ""}[self.holds]
-        value = f"{_number(self.value)} {self.unit}".strip()
+        value = f"{_number(self.value)} {self.unit}".strip() if self.samples else "not measured"
         return f"| {self.what} | {value} | {spread} | {target} | {verdict} |"
 
 

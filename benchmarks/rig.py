@@ -18,6 +18,7 @@ BACKINGS = ("direct", "pool")
 class Options:
     peer_preload: str | None = None
     quick: bool = False  # checks that the benchmark runs; its figures mean little
+    tasks: Path | None = None  # a CSV for packing.py
 
     @property
     def rounds(self) -> int:

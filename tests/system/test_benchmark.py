@@ -15,6 +15,7 @@ COUNTS = (
     "bytes pooled",
     "idle after `empty_cache`",
     "tightest limit",
+    "memory added to runner and broker",
 )
 
 SIDE_BY_SIDE = """
@@ -45,3 +46,29 @@ def test_quick_run_prints_every_group_and_its_counts_hold():
         (row,) = (row for row in rows if count in row)
         assert row.endswith("| yes |"), row
     assert rows[-1].endswith("targets hold.")
+
+
+def packing(path, data):
+    path.write_bytes(data)
+    command = [sys.executable, "-m", "benchmarks", "--only", "packing", "--tasks", path]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.simulated
+@pytest.mark.parametrize(("encoding", "separator"), [("utf-8-sig", ","), ("utf-16", "\t")])
+def test_half_card_tasks_take_twice_as_long_with_one_job_a_card(tmp_path, encoding, separator):
+    text = "Run_Seconds,percent_of_card\r\n" + "60,50\r\n" * 16 + "\r\n"
+    rows = packing(tmp_path / "tasks.csv", text.replace(",", separator).encode(encoding)).stdout.splitlines()
+    assert [float(row.split("|")[2]) for row in rows[2:5]] == pytest.approx([1, 1, 2], abs=0.001)
+
+
+@pytest.mark.slow
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"seconds,percent\n", "no column run_seconds"), (b"run_seconds,percent_of_card\n\n9,150\n", "line 3")],
+)
+def test_bad_file_of_tasks_is_refused_before_anything_is_measured(tmp_path, data, cause):
+    done = packing(tmp_path / "tasks.csv", data)
+    assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr
