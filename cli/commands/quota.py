@@ -35,10 +35,6 @@ def main(options: argparse.Namespace) -> int:
     except InvalidValue:  # how an earlier release refuses a request that it does not know
         say("warning: this broker is too old to tell your quotas, so only your use is shown")
         user, knows_quotas = _from_status(client.status()), False
-    else:  # the broker knows only the submitted jobs that it has been offered
-        user.waiting_jobs = sum(
-            (job.user, job.state) == (user.user, "waiting") for job in client.status().jobs
-        )
     if options.json:
         print_json({"schema": STATUS_SCHEMA, **user, "quotas_known": knows_quotas})
     else:
