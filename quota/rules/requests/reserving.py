@@ -21,17 +21,16 @@ from gpuquota.quota.values import parse_token
 
 
 def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> None:
-    is_auto = (ledger.config.defaults_of(peer.user) | options_of(body)).limit.is_auto
     _hand_over(ledger, peer, body)
     job = _find(ledger, peer, parse_token(body.token))
     if not (job and job.owner):
         job = _begin(ledger, job, peer, body)
     owner = job.owner
     assert owner
+    owner.asked_auto = (ledger.config.defaults_of(peer.user) | options_of(body)).limit.is_auto
     if owner.ticket != ticket and not owner.answered:
         ledger.tell_owner(job, say.Failure.of(Error("the request was sent again")))
     owner.ticket, owner.answered, owner.gives_back = ticket, False, body.gives_back
-    owner.asked_auto = is_auto
     owner.visible = ",".join(card.uuid for card in placement.visible(ledger, body.visible, body.cards))
     if job.reserved_gpus:
         ledger.reserving[job] = None
