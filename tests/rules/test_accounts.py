@@ -41,6 +41,13 @@ def test_attempts_share_an_id_but_two_running_jobs_never_do(world):
     assert world.run("1GiB", id="5").final.job.id == "5"
 
 
+def test_submitted_job_that_only_keeps_its_grant_is_in_history(world):
+    holder = world.run("8GiB", id="5")
+    world.advance(3600)
+    holder.kill()
+    assert [round(record.gib_hours) for record in world.history] == [8]
+
+
 def test_stopping_the_waiting_leaves_those_that_run(world):
     running, waiting = world.run("16GiB").start(), world.run("4GiB")
     assert world.ask(say.StopWaiting(all=True)).jobs == ["2"]

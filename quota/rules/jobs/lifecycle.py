@@ -12,7 +12,7 @@ from gpuquota.quota.rules.state import entries, phases, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Asking, Card, Job, Member, Owner, Share, Waiter
 from gpuquota.quota.rules.state.phases import Change
-from gpuquota.quota.rules.state.tuning import NOTICE_SECONDS, PROBE_BYTE_SECONDS
+from gpuquota.quota.rules.state.tuning import NOTICE_SECONDS, OFFER_SECONDS, PROBE_BYTE_SECONDS
 from gpuquota.quota.sizes import GIB
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import message, printable
@@ -271,7 +271,8 @@ def _end(ledger: Ledger, job: Job) -> None:
     ledger.actions.append(do.ClosePage(job.key))
     ledger.unsettled = True
     # A program that only asked about the GPUs leaves no history.
-    if (job.reserved or job.byte_seconds or job.denials or job.waited_seconds) and not _was_only_offered(job):
+    has_past = job.reserved or job.byte_seconds or job.denials or job.waited_seconds
+    if has_past and not _was_only_offered(ledger, job):
         peak_bytes = max((share.peak_bytes for share in job.shares.values()), default=0)
         how = f"was stopped by {job.stopped_by}" if job.stopped_by else "has ended"
         if not _is_scaffolding(job, peak_bytes):
@@ -280,10 +281,11 @@ def _end(ledger: Ledger, job: Job) -> None:
         ledger.publish("ended", job, f"{wording.named(job)} {how}, with a peak of {fmt(peak_bytes)}")
 
 
-def _was_only_offered(job: Job) -> bool:
+def _was_only_offered(ledger: Ledger, job: Job) -> bool:
     """A runner may offer a job many times. Its own queue tells of those that never start."""
     has_run = job.exit_status is not None or job.denials or any(s.peak_bytes for s in job.shares.values())
-    return job.is_submitted and not has_run
+    was_held = job.started_at is not None and ledger.now > job.started_at + OFFER_SECONDS
+    return job.is_submitted and not (has_run or was_held)
 
 
 def _is_scaffolding(job: Job, peak_bytes: int) -> bool:

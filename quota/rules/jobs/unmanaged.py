@@ -36,8 +36,9 @@ def count(ledger: Ledger) -> None:
     for card in ledger.cards.values():
         for process in card.unmanaged.values():
             if user := process.user:
-                for payer in (user, *entries.quotas_for(ledger, user, process.seen.groups)):
-                    totals[payer] += process.counted_bytes
+                totals[user] += process.counted_bytes
+                for quota in entries.quotas_for(ledger, user, process.seen.groups):
+                    totals[quota] += process.counted_bytes
     payers: list[User | Quota] = [*ledger.users.values(), *ledger.quotas.values()]
     for payer in payers:
         if payer.unmanaged_bytes != totals[payer]:

@@ -29,6 +29,7 @@ IDLE_WARNING_SECONDS = 600.0  # before the idle policy acts, or half its time if
 # Accounts.
 KEPT_COMMANDS = 1000  # of each user, for `auto`
 KEPT_RUNS = 3  # of each command
+OFFER_SECONDS = 60.0  # a submitted job that keeps its grant for longer is in history, though it never ran
 SHORTEST_UNMANAGED_SECONDS = 1.0  # a process that is on a card for less leaves no history
 
 # Taking back.
