@@ -48,6 +48,7 @@ def midst_of_history(seed):
     acts = chaos.Chaos(chance.choice, prompt=True)
     for name in chance.choices(list(chaos.WEIGHTS), list(chaos.WEIGHTS.values()), k=600):
         getattr(acts, name)()
+    acts.rush()
     return acts.world
 
 

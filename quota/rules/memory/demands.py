@@ -192,8 +192,8 @@ def _own_may_return(ledger: Ledger, demand: Demand) -> bool:
 
 def _others_may_return(ledger: Ledger, demand: Demand) -> bool:
     share = demand.account.share
-    job, card = share.job, share.card
-    if card.contested or any(quota.contested for quota in job.quotas):
+    card = share.card
+    if any(each.contested for each in share.resources) or patience.is_outranked(ledger, share):
         return False
     if card.sampled_at < demand.since and ledger.before(demand.since + FRESH_SAMPLE_SECONDS):
         ledger.to_sample[card] = None

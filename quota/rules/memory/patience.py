@@ -184,7 +184,8 @@ def keeps_out(ledger: Ledger, waiter: Waiter, resource: Card | Quota, need_bytes
     if kept_bytes and need_bytes + kept_bytes > room.spare_in(resource, job):
         return f"{wording.named_with_user(first[0].job)} is taking back what it had"
 
-    if calls := [demand for demand in for_room(ledger) if counts(demand.account.share)]:
+    calls = [each for each in for_room(ledger) if counts(each.account.share)]
+    if calls := [each for each in calls if is_low(job) or not each.gives_way]:
         # As in the queue, it may go ahead if it would fit beside them once the earlier jobs have ended.
         paused = dict.fromkeys(demand.account.share for demand in calls)
         since = min(demand.since for demand in calls)

@@ -46,6 +46,7 @@ def _serve(ledger: Ledger, demand: Demand) -> None:
     lack_bytes = patience.lack_bytes(ledger, demand, goes_first=True)
     if demand.over_bytes <= 0 and lack_bytes <= 0:
         return _resume(ledger, demand)
+    demand.gives_way = None
     if not patience.may_wait(ledger, demand, lack_bytes):
         return _refuse(ledger, demand)
     if share.job.stopped_by:
@@ -68,7 +69,11 @@ def _resume(ledger: Ledger, demand: Demand) -> None:
     borrows = demand.wanted_bytes > share.promised_bytes
     # What it has just given back is of use to the queue only together with what the others are giving.
     if borrows and not room.may_borrow(share) and pressure.is_any_coming(ledger, share):
+        demand.gives_way = "while others give"
         return _announce(ledger, demand)
+    if demand.gives_way == "while others give":
+        demand.gives_way, ledger.unsettled = "for one look", True
+        return
     if not hold.makes_way(ledger, share, demand.need_bytes):
         return
     if borrows:

@@ -467,6 +467,7 @@ class Demand(Undoable):
     is_paused: bool = False  # see memory/pauses.py
     announced_at: float | None = None
     was_at_limit: bool = False  # when it was announced
+    gives_way: Literal["while others give", "for one look"] | None = None  # to the queue
     stopped_at: float | None = None  # when its job was seen to be stopping
 
     @property

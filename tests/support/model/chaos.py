@@ -15,6 +15,7 @@ from gpuquota.quota.rules import inputs as on
 from support import GiB, MiB
 from support.model.audit import audit
 from support.model.census import Census
+from support.model.fairness import TIME_LIMIT_SECONDS, Fairness, run_dry
 from support.model.nvml import Nvml
 from support.model.overtaking import Overtaking
 from support.model.process import Runner
@@ -35,7 +36,14 @@ CONFIGS = [
     '[defaults]\nquota = "12GiB"\n[groups.students]\nquota = "14GiB"',
     '[reservations.chat]\nuser = "user1"\ndevice = 0\nrequest = "4GiB"',
     '[idle]\nafter = "20s"\naction = "stop"\nunmanaged = true',
+    "[users.user2]\nhigh_until = 2100-01-01",
 ]
+OPTIONS = {
+    "priority": [None, None, None, "low", "high"],
+    "on_limit": [None, None, "wait"],
+    "placement": [None, None, "pack"],
+    "time_limit": [None] * 7 + [f"{TIME_LIMIT_SECONDS}s"],
+}
 CHARGES = ["owner", "importer", "both", "nobody"]
 FIGURES = [("exact", "caller")] * 4 + [("exact", "foreign")]
 FIGURES += [("unavailable", "caller"), ("zero", "caller"), ("unlisted", "caller"), ("unavailable", "foreign")]
@@ -54,7 +62,7 @@ class Chaos:
         nvml, context_bytes = Nvml(choose(CHARGES), *choose(FIGURES)), choose([256 * MiB, 414 * MiB])
         traits = {1: choose(KINDS)}
         self.world = World(cards, choose(CONFIGS), context_bytes, prompt=prompt, nvml=nvml, traits=traits)
-        self.world.witnesses += [Overtaking(self.world), Census(self.world)]
+        self.world.witnesses += [Overtaking(self.world), Census(self.world), Fairness(self.world)]
         self.world.guess_bytes = choose([context_bytes] * 3 + [None])
         self.wild = choose([False, True])  # with things that no guarantee can bind
         self.forgetful = self.wild and choose([False, True])
@@ -81,24 +89,42 @@ class Chaos:
         world.processes = [p for p in world.processes if p.alive or p.pinned]
         return len({p.identity for p in world.processes if p not in self.batch_jobs}) >= MAX_PROCESSES
 
+    def _options(self):
+        return {name: text for name, texts in OPTIONS.items() if (text := self.choose(texts))}
+
+    def _submit(self, limit, user, **fields):
+        """As a user's runner does. The answer to `Book` takes no time."""
+        booked = self.world.ask(say.Book(say.Reserve("token", "submitted", limit=limit)), user)
+        if isinstance(booked, say.Booked):
+            submitted_at = self.world.rules.epoch + self.world.now - self.choose([0, 100])
+            self.world.run(limit, user, id=str(booked.first_id), submitted_at=submitted_at, **fields)
+
     def start(self):
         world, choose = self.world, self.choose
         if self._is_crowded():
             return self.kill()
         common = {"user": choose(USERS), "name": choose(["train", "chat"]), "request": choose(REQUESTS)}
         common["spill"] = choose(SPILLS)
-        how = choose(["variable", "variable", "placed", "run", "command", "command", "child", "child"])
+        how = choose(["variable", "variable", "placed", "run", "submit", *["command", "child"] * 2])
         if how == "variable":
             variables = {"wait": choose([None, None, "0", "5s"]), "scope": choose([None, None, "process"])}
-            process = world.process(choose(LIMITS), **common, **variables)
+            process = world.process(choose(LIMITS), **common, **variables, **self._options())
+            process.can_wait = choose([True] * 5 + [False])
             process.context(self._index(process))
         elif how == "placed":
             world.process(
-                choose(LIMITS), asked_gpus=choose([1, 1, 2]), wait=choose([None, None, "5s"]), **common
+                choose(LIMITS),
+                asked_gpus=choose([1, 1, 2]),
+                wait=choose([None, None, "5s"]),
+                **common,
+                **self._options(),
             ).place()
         elif how == "run":
             fields = {"gpus": choose([1, 1, 2]), "hold": choose([False, False, True])}
+            fields |= {"options": self._options(), "gives_back": choose([False, False, True])}
             world.run(choose(LIMITS), wait_seconds=choose([None, None, 0, 5]), **common, **fields)
+        elif how == "submit":
+            self._submit(choose(LIMITS), options=self._options(), **common)
         elif how == "command":
             if runner := self._some(lambda p: isinstance(p, Runner) and p.alive and p.admitted):
                 runner.start().context(choose(runner.indexes))
@@ -108,6 +134,25 @@ class Chaos:
                 child.place()
             else:
                 child.context(self._index(parent))
+
+    def borrow(self):
+        """Jobs with small requests, which give back when they are asked and then want it again."""
+        choose = self.choose
+        if (process := self._ready()) and choose([False, True, True, True]):
+            index = self._index(process)
+            blocks = process.blocks[self.world.uuid(index)]
+            process.on_pressure = lambda: blocks and not process.calls and process.free(blocks[-1], index)
+            process.alloc(choose([GiB, 3 * GiB, 5 * GiB]), index)
+        elif not self._is_crowded():
+            fields = {"user": choose(USERS), "request": "1GiB"}
+            process = self.world.process(choose(["8GiB", "max"]), **fields, **self._options())
+            process.context(choose([0, self._index(process)]))
+
+    def rush(self):
+        """Jobs that may wait, of which no two can both reach their limits."""
+        for _ in range(3):
+            options = self._options() | {"on_limit": "wait", "time_limit": None}
+            self.world.process("12GiB", self.choose(USERS), request="1GiB", **options).context()
 
     def allocate(self):
         if process := self._ready():
@@ -165,6 +210,7 @@ class Chaos:
             if not self._is_crowded():
                 fields = {"limit": choose(LIMITS[:5]), "request": choose(REQUESTS[:5]), "name": "server"}
                 hold, own_limit = choose([False, False, True]), choose([None, None, "1GiB"])
+                fields["options"] = self._options()
                 Server(world, choose(USERS[1:3]), own_limit, hold=hold, **fields).reconnect()
                 world.flush()
         elif server.admitted and not (server.heap and server.heap.calls):
@@ -215,7 +261,8 @@ class Chaos:
         jobs = self.batch_jobs = [job for job in self.batch_jobs if job.alive]
         if len(jobs) < MAX_BATCH_JOBS:
             limit = choose(["512MiB", "1GiB", "2GiB", "4GiB"])
-            jobs.append(self.world.run(limit, choose(["user2", "user3", "user4"]), name="batch"))
+            user, level = choose(["user2", "user3", "user4"]), choose(["low", "normal", "normal", "high"])
+            jobs.append(self.world.run(limit, user, name="batch", options={"priority": level}))
         else:
             job = choose([job for job in jobs if job.final] or jobs)
             job.release()
@@ -239,7 +286,8 @@ class Chaos:
     def command(self):
         job, choose = self._job_id(), self.choose
         resize = say.Resize(job, choose([None, *LIMITS]), choose(REQUESTS))
-        body = choose([resize, resize, say.GetStatus(), say.Why(job), say.Reclaim(job), say.Stop(job, 1.0)])
+        bodies = [resize, resize, say.GetStatus(), say.Why(job), say.Reclaim(job), say.Stop(job, 1.0)]
+        body = choose([*bodies, say.Prioritize(job, choose(["low", "normal", "high"])), say.StopWaiting(job)])
         self.world.send(body, choose(["root", "root", *USERS]))
 
     def wait(self):
@@ -281,9 +329,10 @@ class Chaos:
 
 WEIGHTS = {"start": 10, "allocate": 30, "free": 12, "change_context": 5, "kill": 5, "disturb": 2}
 WEIGHTS |= {"reconnect": 8, "command": 5, "wait": 6, "crash": 1, "surprise": 3, "deliver": 60, "spill": 12}
-WEIGHTS |= {"share": 12, "serve": 20, "neighbour": 8, "batch": 1}
+WEIGHTS |= {"share": 12, "serve": 20, "neighbour": 8, "batch": 1, "borrow": 5}
 # One mix of acts seldom keeps a job waiting until 16 have overtaken it, or a server alive for long.
 MIXES = [{}, {"batch": 150, "kill": 1, "reconnect": 20}, {"serve": 60, "neighbour": 30, "start": 5}]
+MIXES += [{"borrow": 60, "start": 4, "serve": 4, "spill": 2}, {"borrow": 30, "batch": 30}]
 
 
 def play(seed, acts=1500, audits=True):
@@ -295,6 +344,9 @@ def play(seed, acts=1500, audits=True):
             getattr(chaos, name)()
             if audits and count % ACTS_PER_AUDIT == 0:
                 audit(chaos.world)
+        if audits:
+            chaos.rush()
+            run_dry(chaos.world)
         chaos.world.end()
     except Exception as error:
         error.add_note(f"{chaos.world.nvml}. Replay with: {COMMAND} --seed {seed}")

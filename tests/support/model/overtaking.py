@@ -15,7 +15,7 @@ from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.sizes import parse_size
 from support import GiB
-from support.model.process import Runner
+from support.model.process import Runner, id_of
 
 OVERTAKES = 16
 DELAYS = 3
@@ -52,7 +52,7 @@ class Overtaking:
         admitted = {}
         for step in instructions:
             if isinstance(step, do.Store) and step.key.startswith("job/"):
-                self.born.setdefault(step.key.rpartition("-")[2], self.world.now)
+                self.born.setdefault(id_of(step.key), self.world.now)
             elif isinstance(step, do.Publish):
                 self._note(step.event, admitted)
         for step in instructions:
@@ -130,9 +130,12 @@ class Overtaking:
             0 < size <= self._reservations(gpu).get((events[0].user, events[0].name), 0)
             for gpu, size in sizes.items()
         )
+        low = [each for each in self.world.rules.status().jobs if each.priority == "low"]
         for process, ask in self.asks.items():
             if self.born[job] <= ask.since or ask.job in admitted:
                 continue
+            if any(each.user == ask.user and ask.job in (None, each.id) for each in low):
+                continue  # it may wait for ever
             if not is_reserved:
                 ask.later |= {(job, gpu): size for gpu, size in sizes.items()}
             is_overdue = ask.overtakes >= OVERTAKES and ask.job

@@ -15,6 +15,10 @@ WAITING = "waiting"
 FIRST_ROOM_BYTES = 16 << 20
 
 
+def id_of(job_key):
+    return job_key.rpartition("-")[2].partition(".")[0]
+
+
 @dataclass
 class Row:
     used: int = 0
@@ -59,7 +63,7 @@ class Process:
 
     @property
     def job_id(self):
-        return self.job and self.job.rpartition("-")[2]
+        return self.job and id_of(self.job)
 
     @property
     def asked_gpus(self):
@@ -388,7 +392,7 @@ class Runner(Process):
     def environment(self):
         asked, limit = self.request, self.final.limit
         names = {"job": asked.token, "job_name": asked.name, "job_pid": self.identity.pid}
-        names |= {"wait": asked.wait_seconds} | asked.options
+        names |= {"wait": asked.wait_seconds and f"{asked.wait_seconds}s"} | asked.options
         return names | {"limit": limit, "job_limit": limit, "request": asked.request, "spill": asked.spill}
 
     def start(self, **variables):
