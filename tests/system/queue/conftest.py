@@ -1,6 +1,6 @@
 import pytest
 
-from support.queue import Queue
+from support.submitted import Queue
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 from support import wait_until
 from support.box import GPUQUOTA
-from support.queue import ALLOCATOR
+from support.submitted import ALLOCATOR
 
 pytestmark = pytest.mark.simulated
 

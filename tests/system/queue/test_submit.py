@@ -12,7 +12,7 @@ import pytest
 
 from support import GiB, wait_until
 from support.box import GPUQUOTA
-from support.queue import ALLOCATOR
+from support.submitted import ALLOCATOR
 
 pytestmark = pytest.mark.simulated
 slow = pytest.mark.slow
