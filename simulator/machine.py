@@ -14,6 +14,7 @@ from gpuquota.simulator import switches as switch_table
 from gpuquota.simulator.brokers import end_broker
 from gpuquota.simulator.control import MAX_GPUS, MAX_PROCESSES, library, library_path
 from gpuquota.simulator.faults import Action, Fault, Scope
+from gpuquota.simulator.strays import end_queues
 from gpuquota.simulator.switches import MIB, SWITCHES, Value
 
 _MAX_CARD_BYTES = 1 << 40
@@ -141,8 +142,8 @@ class Machine:
         """End the broker that was started here, if any, and remove the machine."""
         for fault in self._faults:
             fault.remove()
-        for lock in self.folder.glob("state/queue-*/runner.lock"):  # first, or it would start another
-            end_broker(lock)
+        if any(self.folder.glob("state/queue-*")):  # first, or its runner would start another
+            end_queues(str(self.folder / "cards"))
         for lock in (self.folder / "run" / "broker.lock", *self.folder.glob("run/annexes/*/broker.lock")):
             end_broker(lock)
         if self._handle is not None:

@@ -1,4 +1,4 @@
-"""Ends the brokers that a machine's lock file does not name: those still starting, or in another folder."""
+"""Ends what a machine's lock file does not name: queues, and brokers still starting or in another folder."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ import time
 
 _GRACE_SECONDS = 5.0
 _BROKER_WORDS = {("gpuquota", "serve"), ("-m", "gpuquota.broker")}
+_QUEUE_NAMES = ("gpuquota-guard", "gpuquota-runner", "gpuquota-keeper")
 
 
 def end_stray_brokers(cards_path: str) -> None:
@@ -29,3 +30,17 @@ def end_stray_brokers(cards_path: str) -> None:
                     process.kill()
                     break
                 time.sleep(0.005)
+
+
+def end_queues(cards_path: str) -> None:
+    """The runners on these cards, and their keepers, which pass the signal on to the jobs."""
+    import psutil
+
+    for _ in range(2):  # one may have just forked or started another
+        for process in psutil.process_iter(["name"]):
+            with contextlib.suppress(psutil.Error):
+                if (
+                    process.info["name"] in _QUEUE_NAMES
+                    and process.environ().get("GPUQUOTA_SIM") == cards_path
+                ):
+                    process.terminate()

@@ -69,6 +69,8 @@ class Channel:
             undo.callback(context.destroy, linger=0)
             self._socket = context.socket(zmq.DEALER)
             self._socket.setsockopt(zmq.RECONNECT_IVL, -1)
+            # Now, not at the close: if the broker dies with a request unsent, that would wait for ever.
+            self._socket.setsockopt(zmq.LINGER, 0)
             self._ended = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
             undo.callback(self._socket.disable_monitor)
             self._socket.connect(f"ipc://{address}")
@@ -121,10 +123,10 @@ class Channel:
             if seconds == 0:
                 raise self._rendezvous.silence(timeout)
 
-    def next_reply(self, timeout: float, wake_fd: int) -> messages.Reply | messages.LaterReply | None:
-        """To any request, as it came. None after `timeout`, or once `wake_fd` can be read."""
+    def next_reply(self, timeout: float, *wake_fds: int) -> messages.Reply | messages.LaterReply | None:
+        """To any request, as it came. None after `timeout`, or once one of `wake_fds` can be read."""
         poller = zmq.Poller()
-        for source in (self._socket, self._ended, wake_fd):
+        for source in (self._socket, self._ended, *wake_fds):
             poller.register(source, zmq.POLLIN)
         ready = dict(poller.poll(math.ceil(max(0.0, min(timeout, _MAX_POLL_SECONDS)) * 1000)))
         if self._socket in ready:

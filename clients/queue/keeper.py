@@ -72,7 +72,6 @@ class _Keeper:
         signal.signal(signal.SIGTERM, self._pass_on)
         os.close(lock)
         reservation.keep(self._pid, self._on_pressure if self._options.on_pressure else None)
-        launch.poke(self._folder)
         # It is reaped only once its status is stored, so that whoever inherits it can still read that.
         ended = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
         assert ended

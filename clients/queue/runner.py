@@ -17,12 +17,13 @@ from gpuquota.clients.api.channel import DEFAULT_TIMEOUT_SECONDS, Channel
 from gpuquota.clients.api.rendezvous import Rendezvous
 from gpuquota.clients.environment import new_token
 from gpuquota.clients.queue import booking, ending, host, keeper, launch, place, plan, rows, store
-from gpuquota.clients.queue.rows import REBOOT, WAITING, Row
+from gpuquota.clients.queue.rows import REBOOT, WAITING, Row, Setting
 from gpuquota.quota import messages
 from gpuquota.quota.errors import BrokerUnavailable, Error
 from gpuquota.quota.sizes import format_duration
 
 _ANSWER_SECONDS = 0.1  # the broker is silent about a job whose room is on its way
+_ASIDE_SECONDS = 0.02  # a turn would hold the queue's file just when a starting job has to write it
 _ADOPTED_SECONDS = 1.0  # between looks at keepers that are not our children
 _IDLE_SECONDS = 60.0  # a `submit` may be killed between its commit and its poke
 _PRUNE_SECONDS = 86400.0
@@ -35,6 +36,7 @@ _STOPPED = re.compile(r"was stopped by (.+) while it waited$")
 @dataclass
 class _Offer:
     row: Row
+    setting: Setting
     request: messages.Reserve
     request_id: int | None = None  # on the present channel
     due_at: float = 0.0  # until then, or its answer, later jobs are held back so that they cannot pass it
@@ -52,7 +54,7 @@ class Runner:
         self._withdrawn: dict[str, int | None] = {}  # tokens to release, with the request that does
         self._pruned_at = -math.inf
         self._pause_seconds = _LEAST_PAUSE_SECONDS
-        self._paused_at = -math.inf
+        self._paused_at = self._aside_until = -math.inf
 
     def take_charge(self) -> bool:
         """False if another runner has."""
@@ -108,10 +110,12 @@ class Runner:
         if self._is_done():
             return False
         seconds = min(seconds, self._offer())
-        if self._channel is not None:
-            while reply := self._channel.next_reply(seconds, self._pipe):
-                if self._hear(reply):
-                    break
+        assert self._channel
+        while (reply := self._channel.next_reply(seconds, self._pipe)) and not self._hear(reply):
+            pass
+        while (seconds := self._aside_until - time.monotonic()) > 0:
+            if reply := self._channel.next_reply(seconds):
+                self._hear(reply)
         return True
 
     def _listen(self) -> None:
@@ -197,7 +201,8 @@ class Runner:
                     self._withdraw(offer)
             unsent = (row for row in wanted.values() if not self._is_sent(row))
             if (row := next(unsent, None)) and row.id not in self._offers:
-                self._offers[row.id] = _Offer(row, row.request(queue.setting(row), new_token()))
+                setting = queue.setting(row)
+                self._offers[row.id] = _Offer(row, setting, row.request(setting, new_token()))
             deadline = queue.value(
                 "SELECT min(deadline) FROM jobs INDEXED BY deadlines "
                 "WHERE state = 'waiting' AND deadline IS NOT NULL"
@@ -288,20 +293,18 @@ class Runner:
         return True
 
     def _start(self, offer: _Offer) -> None:
+        """The keeper sees whether the row has changed since it was offered."""
         self._withdraw(offer)  # unless a keeper comes of it
-        with store.reading(self._folder) as queue:
-            row = queue.get(offer.row.id)
-            if not row or (row.state, row.options) != (WAITING, offer.row.options):
-                return
-            setting = queue.setting(row)
-        log = ending.open_log(self._folder, row)
+        log = ending.open_log(self._folder, offer.row)
         try:
             if (pid := os.fork()) == 0:
-                keeper.keep(self._folder, row, setting, offer.request, self._lock, log)
+                keeper.keep(self._folder, offer.row, offer.setting, offer.request, self._lock, log)
         finally:
             os.close(log)
         self._keepers[pid] = offer
         del self._withdrawn[offer.request.token]
+        if self._offers:  # the broker has others, so the next turn can wait
+            self._aside_until = time.monotonic() + _ASIDE_SECONDS
 
     def _turn_away(self, seen: Row, message: str) -> None:
         stopped = _STOPPED.search(message)

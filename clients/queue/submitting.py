@@ -119,7 +119,7 @@ def submit(
 
 def _unfinished(queue: store.Store, after: Sequence[str]) -> list[int]:
     """The ids of those of `after` that have yet to succeed."""
-    firsts = {}
+    firsts: dict[int, Row] = {}
     for job in after:
         found = queue.find(job)
         if str(found[0].id) != job.strip():

@@ -89,7 +89,7 @@ def test_a_job_is_explained_resized_reclaimed_and_stopped(box):
         seen = map(json.loads, events.stdout_text.splitlines())
         return list(dict.fromkeys(event["kind"] for event in seen if event["job"] == job_id))
 
-    wait_for_value(kinds, ["admitted", "denied", "resized", "pressure", "ended"])
+    wait_for_value(kinds, ["admitted", "denied", "resized", "pressure", "stopping", "ended"])
     events.send_signal(signal.SIGINT)
     assert events.wait() == 130 and "Traceback" not in events.stderr_text
 

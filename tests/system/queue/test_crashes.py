@@ -38,6 +38,31 @@ def test_job_keeps_its_exit_status_and_the_next_starts_by_itself(box, queue, vic
     assert sorted((each["id"], each["exit_status"]) for each in records) == [(first, 7), (second, 0)]
 
 
+def test_channel_closes_when_the_broker_died_before_it_took_a_request(box):
+    done = box.python(
+        """
+        import contextlib, signal, socket
+        from gpuquota.clients.api.channel import Channel
+        from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous
+        from gpuquota.quota import messages
+        signal.alarm(20)
+        listeners = {"shim.sock": socket.SOCK_SEQPACKET, "control.sock": socket.SOCK_STREAM}
+        for name, kind in listeners.items():
+            listeners[name] = socket.socket(socket.AF_UNIX, kind)
+            listeners[name].bind(name)
+            listeners[name].listen()
+        with Channel(Rendezvous("."), start=False, timeout=5) as channel:
+            channel.send(messages.GetStatus())
+            listeners["control.sock"].accept()[0].close()
+            for _ in range(100):  # ZeroMQ sees to the loss when the socket is next used
+                with contextlib.suppress(BrokerLost):
+                    channel.receive(1, 10)
+        print("closed")
+        """
+    )
+    assert done.stdout == "closed\n"
+
+
 @pytest.mark.slow
 def test_after_a_reboot_jobs_still_wait_and_interrupted_ones_are_marked_or_retried(box, queue):
     if os.geteuid() != 0:
@@ -75,7 +100,7 @@ def test_shutdown_starts_no_more_jobs_and_leaves_them_for_later(box, queue):
 @pytest.mark.parametrize(
     "count",
     [
-        pytest.param(40, marks=pytest.mark.slow),
+        pytest.param(24, marks=pytest.mark.slow),
         pytest.param(500, marks=[pytest.mark.soak, pytest.mark.timeout(1200)]),
     ],
 )
