@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 AUDIT_MODULE = "libgpuquota-audit.so"
 RAY_TASK = "GPUQUOTA_RAY_TASK"  # `SIZE:NAME`, in a worker for adapters/ray.py
 SLURM_JOB = "GPUQUOTA_JOB_SLURM"  # the Slurm job in which this job began
+JOB_TIME_LIMIT = "GPUQUOTA_JOB_TIME_LIMIT"  # GPUQUOTA_TIME_LIMIT as a reservation set it
 
 # A job's size, shape, cards and time. Its other options are tastes, which suit the jobs that it starts too.
 _TERMS = tuple(
@@ -45,15 +46,22 @@ def job_environment(
 
 def without_job(environ: Mapping[str, str]) -> dict[str, str]:
     """A copy of `environ` under which nothing is capped. The choice of broker stays."""
-    dropped = {*_variables().values(), *IDENTITY.values(), SLURM_JOB}
+    dropped = {*_variables().values(), *IDENTITY.values(), SLURM_JOB, JOB_TIME_LIMIT}
     result = {key: value for key, value in environ.items() if key not in dropped}
     _put(result, "LD_AUDIT", ":".join(_other_audit_modules(environ)))
     return result
 
 
+def is_outer_time_limit(environ: Mapping[str, str]) -> bool:
+    """Whether the variable is only that of the job around this process, and so no wish for a new job."""
+    return JOB_TIME_LIMIT in environ and environ[JOB_TIME_LIMIT] == environ.get("GPUQUOTA_TIME_LIMIT")
+
+
 def drop_identity(environ: MutableMapping[str, str]) -> None:
     """For work that a job has handed to a scheduler, and that is no part of it."""
-    for key in (*IDENTITY.values(), SLURM_JOB):
+    if is_outer_time_limit(environ):
+        del environ["GPUQUOTA_TIME_LIMIT"]
+    for key in (*IDENTITY.values(), SLURM_JOB, JOB_TIME_LIMIT):
         environ.pop(key, None)
 
 

@@ -19,7 +19,6 @@ IDENTITY = {
 }
 OWN, SHARED, PER_PROCESS = "own", "shared", "per process"
 RLIMIT_LOCKS = 10
-PROBE_NAME = "gpuquota-doctor"  # of the jobs by which `doctor` tries a limit
 
 _PRIME = (1 << 61) - 1
 _MAX_NAME_CHARS = 64

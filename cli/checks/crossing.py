@@ -8,7 +8,6 @@ from gpuquota.clients import environment
 from gpuquota.quota import kinds
 from gpuquota.quota.messages import GpuStatus
 from gpuquota.quota.sizes import GIB, MIB, format_bytes
-from gpuquota.quota.tree import PROBE_NAME
 
 _OUT_OF_MEMORY = 2
 
@@ -20,7 +19,7 @@ def small_limit_bytes(gpu: GpuStatus) -> int:
 def variables(gpu: GpuStatus, allocator: str = "direct") -> dict[str, str]:
     settings = {
         "LIMIT": f"{small_limit_bytes(gpu)}B",
-        "NAME": PROBE_NAME,
+        "NAME": "doctor",
         "WAIT": "10s",
         "ALLOCATOR": allocator,
     }

@@ -15,7 +15,6 @@ from gpuquota.quota.errors import Error, NotPermitted
 from gpuquota.quota.messages import GpuStatus, Status
 from gpuquota.quota.sizes import spell_bytes
 from gpuquota.quota.text import printable
-from gpuquota.quota.tree import PROBE_NAME
 
 _SELF_TEST_SECONDS = 60
 _REINSTALL = "Install gpuquota again in this Python, from a wheel or with pip."
@@ -113,7 +112,7 @@ def _shim(gpu: GpuStatus) -> Finding:
     try:
         # -S leaves the start-up hook out, so this is the way in that any other language takes.
         token = environment.new_token()
-        environ = environment.job_environment(crossing.variables(gpu), token=token, name=PROBE_NAME)
+        environ = environment.job_environment(crossing.variables(gpu), token=token, name="doctor")
         found = probe(environ, allocate=True, python=[sys.executable, "-PS"])
     except Error as error:
         return from_error("shim", error, _REINSTALL)

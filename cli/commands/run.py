@@ -22,7 +22,7 @@ from gpuquota.clients.api import terms
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import CannotStart, Rendezvous
 from gpuquota.clients.api.reservation import Reservation, environment_for
-from gpuquota.clients.environment import without_job
+from gpuquota.clients.environment import is_outer_time_limit, without_job
 from gpuquota.quota import messages, tree
 from gpuquota.quota.errors import Error, InvalidValue
 from gpuquota.quota.options import FLAG, VARIABLE, Options, given_in
@@ -117,6 +117,8 @@ def options_of(arguments: argparse.Namespace) -> Options:
         flags = flags.replace(limit=Options().limit)  # max, whatever the variable says
     if "request" in flags:
         environ.pop("GPUQUOTA_JOB_REQUEST", None)  # one that was typed is no parent's
+    if is_outer_time_limit(environ):
+        del environ["GPUQUOTA_TIME_LIMIT"]
     if "device" in flags:
         environ.pop("GPUQUOTA_GPUS", None)
     options = Options.from_variables(environ, but={*typed, *flags.texts()}) | flags

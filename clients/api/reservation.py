@@ -12,7 +12,7 @@ import msgspec
 from gpuquota.clients.api import numbering
 from gpuquota.clients.api.channel import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
 from gpuquota.clients.api.rendezvous import BrokerLost, tell_user, warn
-from gpuquota.clients.environment import job_environment
+from gpuquota.clients.environment import JOB_TIME_LIMIT, job_environment
 from gpuquota.quota import messages, reserve
 from gpuquota.quota.errors import Error
 from gpuquota.quota.options import VARIABLE, given_in
@@ -27,12 +27,11 @@ def environment_for(request: messages.Reserve, environ: Mapping[str, str], pid: 
     """A copy of `environ` with the job's settings in place of those that it had."""
     texts = reserve.options_of(request).texts()
     texts.pop("gpus", None)  # it has them, and a job that it starts asks for its own number
-    if request.scope != "process":
-        texts.pop("time_limit", None)  # it covers the whole tree, and is not meant for what that submits
     # GPUQUOTA_NAME would name the jobs that its children split off, too.
     settings = {name: texts.get(name) for name in given_in(VARIABLE) if name != "name"}
+    kept = {key: value for key, value in environ.items() if key not in ("GPUQUOTA_NAME", JOB_TIME_LIMIT)}
     return job_environment(
-        {key: value for key, value in environ.items() if key != "GPUQUOTA_NAME"},
+        kept | ({JOB_TIME_LIMIT: texts["time_limit"]} if "time_limit" in texts else {}),
         token=request.token,
         name=request.name,
         pid=pid,

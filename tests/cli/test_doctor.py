@@ -50,7 +50,7 @@ def test_sound_machine_passes_by_a_real_denial(box):
         seen = map(json.loads, events.stdout_text.splitlines())
         return [event["name"] for event in seen if event["kind"] == kind]
 
-    wait_for_value(lambda: (names("denied"), names("ended")), (["gpuquota-doctor"] * 2,) * 2)
+    wait_for_value(lambda: (names("denied"), names("ended")), (["doctor"] * 2,) * 2)
     assert json.loads(box.gpuquota("history", "--json").stdout)["jobs"] == []
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from gpuquota.clients import slurm
 from support import wait_for_value, wait_until
 from support.box import GPUQUOTA
 
@@ -72,12 +73,19 @@ def test_priority_works_alike_as_flag_variable_and_keyword_and_reaches_nested_jo
     assert [job["priority"] for job in box.status()["jobs"]] == ["low"] * 6
 
 
-def test_command_inherits_tastes_but_not_the_time_limit(box):
+def test_nested_job_inherits_tastes_but_not_the_time_limit(box):
     flags = ("--limit", "1GiB", "--priority", "low", "--placement", "pack", "--on-limit", "wait")
     show = "echo $GPUQUOTA_PRIORITY $GPUQUOTA_PLACEMENT $GPUQUOTA_ON_LIMIT ${GPUQUOTA_TIME_LIMIT-none}"
-    assert (
-        box.gpuquota("run", *flags, "--", "sh", "-c", show, time_limit="1h").stdout == "low pack wait none\n"
-    )
+    nested = f"gpuquota run -- sh -c '{show}'"
+    script = f"{nested}; GPUQUOTA_TIME_LIMIT=2m {nested}"
+    done = box.gpuquota("run", *flags, "--time-limit", "1h", "--", "sh", "-c", script)
+    assert done.stdout == "low pack wait none\nlow pack wait 120000ms\n"
+
+
+def test_work_handed_to_slurm_does_not_take_the_jobs_time_limit_along(box):
+    flags = ("--limit", "1GiB", "--time-limit", "1h", "--", "env", "-0")
+    inherited = dict(entry.split("=", 1) for entry in box.gpuquota("run", *flags).stdout.split("\0")[:-1])
+    assert "unset GPUQUOTA_TIME_LIMIT" in slurm.prolog(inherited | {"SLURM_JOB_ID": "7"})
 
 
 def names_in_history(box):

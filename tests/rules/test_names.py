@@ -95,6 +95,10 @@ def test_no_argument_changes_the_name(launcher, arguments):
     assert tree.default_name(command) == tree.default_name(["sh", "-c", shlex.join(command)]) == "train"
 
 
+def test_start_up_hook_sees_what_python_itself_runs_and_not_past_it():
+    assert tree.python_target(["python", "-u", "/bin/torchrun", "train.py"]) == ("script", "/bin/torchrun")
+
+
 def test_advice_is_a_tenth_more_and_two_gib_at_least_unless_the_card_is_smaller():
     assert advised_limit_bytes(900 * MiB) == 2 * GiB
     assert advised_limit_bytes(10 * GiB) == 11 * GiB
@@ -117,10 +121,12 @@ def test_reservation_that_only_chose_the_cards_leaves_no_history(world):
     assert len(world.history) == 1
 
 
-@pytest.mark.parametrize(("seconds", "count"), [(5, 0), (300, 1)])
-def test_name_of_a_probe_hides_no_real_use(world, seconds, count):
-    job = world.job("1GiB", name=tree.PROBE_NAME)
+@pytest.mark.parametrize(
+    ("script", "seconds", "count"),
+    [("/cli/checks/probe.py", 5, 0), ("/cli/checks/probe.py", 300, 1), ("doctor.py", 5, 1)],
+)
+def test_likeness_to_a_probe_hides_no_real_use(world, script, seconds, count):
+    job = world.run("1GiB", name="doctor", command=f"python {script} allocate")
     world.advance(seconds)
-    job.kill()
-    world.advance(5)
+    job.release()
     assert len(world.history) == count

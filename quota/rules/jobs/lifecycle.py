@@ -16,7 +16,6 @@ from gpuquota.quota.rules.state.tuning import NOTICE_SECONDS, OFFER_SECONDS, PRO
 from gpuquota.quota.sizes import GIB
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.text import message, printable
-from gpuquota.quota.tree import PROBE_NAME
 
 
 def draft(ledger: Ledger, peer: Peer, token: str, options: Options, command: str) -> Job:
@@ -290,8 +289,8 @@ def _was_only_offered(ledger: Ledger, job: Job) -> bool:
 
 def _is_scaffolding(job: Job, peak_bytes: int) -> bool:
     """A job of gpuquota's own, which nobody would look for in history."""
-    if job.name == PROBE_NAME:  # anyone can take the name, so it hides only a trifle
-        return job.byte_seconds <= PROBE_BYTE_SECONDS
+    if job.name == "doctor" and job.command.endswith("/checks/probe.py allocate"):
+        return job.byte_seconds <= PROBE_BYTE_SECONDS  # anyone can look like that, so it hides only a trifle
     # `run --scope process` lets go of its job at once: it only chose the cards.
     has_run = peak_bytes or job.is_submitted or job.stopped_by
     return job.reserved and job.options.scope == "process" and not has_run
