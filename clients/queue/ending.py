@@ -37,7 +37,7 @@ def conclude(
         stopped_by = stopped_by or ("its time limit" if is_late else None)
     row.exit_status, row.stopped_by = exit_status, stopped_by or upset
     told = f"{row.named} {row.outcome}"
-    if stopped_by or row.has_succeeded or row.attempts > row.retries:
+    if stopped_by or (exit_status == 0 and not upset) or row.attempts > row.retries:
         store.end(row, exit_status=exit_status, stopped_by=row.stopped_by)
         return f"{told}." if upset else None
     larger = _larger(options, record, store.setting(row).most_limit_bytes) if record else options

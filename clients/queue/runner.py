@@ -39,6 +39,7 @@ class _Offer:
     setting: Setting
     request: messages.Reserve
     request_id: int | None = None  # on the present channel
+    is_answered: bool = False
     due_at: float = 0.0  # until then, or its answer, later jobs are held back so that they cannot pass it
 
 
@@ -215,10 +216,12 @@ class Runner:
             return due_at - now
         if row:
             offer = self._offers[row.id]
+            offer.is_answered = False
             offer.request_id, offer.due_at = channel.send(offer.request), now + _ANSWER_SECONDS
             return _ANSWER_SECONDS
         if deadline is not None and deadline <= time.time():
-            return 0.0 if self._expire() else _ADOPTED_SECONDS
+            is_settled = all(offer.is_answered for offer in self._offers.values())
+            return 0.0 if is_settled and self._expire() else _ADOPTED_SECONDS
         return _IDLE_SECONDS if deadline is None else deadline - time.time()
 
     def _count_starting(self, queue: store.Store) -> int:
@@ -278,7 +281,7 @@ class Runner:
         offer = next((each for each in self._offers.values() if each.request_id == reply.id), None)
         if offer is None:
             return False
-        offer.due_at = 0.0
+        offer.due_at, offer.is_answered = 0.0, True
         if isinstance(reply.body, messages.Reserved):
             # The broker gives another id while it has yet to see the last attempt's processes go.
             if reply.body.job.id != offer.request.id and time.time() < offer.row.queued_at + _GOING_SECONDS:

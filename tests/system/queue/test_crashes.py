@@ -108,13 +108,18 @@ def test_each_job_runs_exactly_once_while_runner_and_broker_are_killed(box, queu
     chance, program = random.Random(count), box.compile(ALLOCATOR)
     statuses = [chance.choice((0, 0, 0, 3)) for _ in range(count)]
     lines = [
-        f"echo {n} >> began; sleep {chance.uniform(0, 0.3):.2f}; {program} 1; exit {status}"
+        f"echo {n} >> began; sleep {chance.uniform(0, 0.2):.2f}; {program} 1; exit {status}"
         for n, status in enumerate(statuses)
     ]
     ids = queue.sweep(lines[: count // 2], "5GiB") + queue.sweep(lines[count // 2 :], "3GiB")
     waiter, kills = box.start(GPUQUOTA, "wait", "--all"), 0
     while waiter.poll() is None:
-        time.sleep(chance.expovariate(2.5))  # the moment of a kill is what is left to chance
+        # Mostly after some progress, but also while what was killed last is still coming back.
+        due = len(queue.lines("began")) + chance.choice((0, 1, 4, 8, 16))
+        wait_until(
+            lambda due=due: len(queue.lines("began")) >= due or waiter.poll() is not None, "progress", 90
+        )
+        time.sleep(chance.uniform(0, 0.2))
         victims = chance.choice(
             (["runner"], ["runner"], ["guard", "runner"], ["broker"], ["runner", "broker"])
         )

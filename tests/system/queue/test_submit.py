@@ -193,7 +193,7 @@ def test_python_submits_waits_and_reads_logs(box, queue):
         """
         import sys, gpuquota
         client = gpuquota.Client()
-        held = client.submit(sys.argv[1], limit="1GiB")
+        held = client.submit(sys.argv[1], limit="1GiB", retries=2)
         words = ["sh", "-c", "echo $A; pwd; kill $$"]
         job = client.submit(words, limit="1GiB", after=held, env={"A": "b"}, cwd="/")
         try:
@@ -201,6 +201,7 @@ def test_python_submits_waits_and_reads_logs(box, queue):
         except TimeoutError:
             open("gate", "w").close()
         assert client.wait([held, job], 30) == {held: 0, job: -15}
+        assert len(open("gate.began").readlines()) == 1  # a success is not retried
         assert client.logs(job) == "b\\n/\\n"
         assert client.wait() == {held: 0, job: -15}
         later = client.submit(["true"], limit="1GiB")
