@@ -31,7 +31,7 @@ def test_borrower_is_told_what_it_can_get_and_gives_way_to_a_waiting_job(box, al
 
     box.puppet(limit="8GiB", allocator=allocator).alloc(7936 * MiB)
     assert borrower.read(kept, 10) == b"still here"
-    assert borrower.try_alloc(4 * GiB)[0] == OUT_OF_MEMORY
+    assert borrower.try_alloc(14 * GiB)[0] == OUT_OF_MEMORY  # for what it has had, it would wait
     assert "cannot borrow more" in borrower.stderr
 
 
