@@ -43,6 +43,8 @@ def read(path: Path) -> list[Task]:
         raise ValueError(f"its first line names no column {missing[0]}")
     tasks = []
     for (number, line), cells in zip(numbered[1:], table, strict=False):
+        if delimiter == ";" and any("." in cell for cell in cells):
+            raise ValueError(f"line {number} has a point, which may mark thousands. Put commas between cells")
         try:
             seconds, percent = (float(cells[header.index(name)]) for name in COLUMNS)
         except (ValueError, IndexError):

@@ -67,7 +67,11 @@ def test_half_card_tasks_take_twice_as_long_with_one_job_a_card(tmp_path, encodi
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"seconds,percent\n", "no column run_seconds"), (b"run_seconds,percent_of_card\n\n9,150\n", "line 3")],
+    [
+        (b"seconds,percent\n", "no column run_seconds"),
+        (b"run_seconds,percent_of_card\n\n9,150\n", "line 3"),
+        (b"run_seconds;percent_of_card\n1.200;50\n", "thousands"),
+    ],
 )
 def test_bad_file_of_tasks_is_refused_before_anything_is_measured(tmp_path, data, cause):
     done = packing(tmp_path / "tasks.csv", data)
