@@ -155,6 +155,22 @@ def test_unmanaged_memory_counts_in_its_users_quota_and_history(make_world):
     assert record.gib_hours == pytest.approx(22, 0.001)
 
 
+def test_desktop_counts_for_nobody(make_world):
+    world = make_world(config='[defaults]\nquota = "8GiB"')
+    desktop = on.Seen(77, 200 * MiB, None, 1, 1000, "user0", ("Xorg",), computes=False)
+    world.feed(on.Sampled(world.uuid(0), world.now, 16 * GiB - 200 * MiB, [desktop]))
+    assert world.ask(say.GetQuota()).user.quotas[0].used_bytes == 0
+
+
+def test_first_run_under_auto_is_not_crashed_by_a_job_that_queues(world):
+    process = world.run("auto", command="python train.py").start()
+    assert process.context() is True and process.alloc(2 * GiB) is True
+    world.run("16GiB", "user1")
+    process.alloc(GiB)
+    world.advance(20)
+    assert process.result is True
+
+
 def test_passing_unmanaged_process_leaves_no_history(world):
     passing = world.stranger(GiB)
     world.advance(0)

@@ -118,6 +118,60 @@ def test_endless_high_jobs_do_not_starve_a_normal_one(make_world, user):
     assert passed == 16
 
 
+def submit(world, limit, job_id, user="user0", **fields):
+    return world.run(limit, user, id=str(job_id), **fields)
+
+
+def test_high_jobs_do_not_starve_a_users_second_job_while_the_first_waits_for_another_card(make_world):
+    world = make_world([16 * GiB] * 2, config=LEAVE)
+    world.run("16GiB", devices=["0"])
+    running = run(world, "16GiB", "high", "user1")
+    _, second = (world.run("16GiB", "user2", devices=[index]) for index in "01")
+    for _ in range(17):
+        following = run(world, "16GiB", "high", "user1", devices=["1"])
+        running.release()
+        running = following
+    assert second.admitted
+
+
+def test_submitted_borrowers_that_fit_beside_a_waiting_job_only_by_their_requests_cannot_pass_for_ever(world):
+    world.run("8GiB")
+    world.run("10GiB", "user1")
+    passed = []
+    for job_id in range(100, 106):
+        passed.append((borrower := submit(world, "8GiB", job_id, request="1GiB")).admitted)
+        borrower.release()
+    assert passed == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize(("fields", "count"), [({"id": "51"}, 16 + 3), ({}, 3)])
+def test_jobs_of_one_sweep_pass_each_other_until_one_is_overdue(world, fields, count):
+    world.run("8GiB")
+    submit(world, "12GiB", 50)
+    passed = 0
+    while (small := world.run("6GiB", **fields)).admitted:
+        small.release()
+        passed += 1
+        assert passed <= count
+    assert passed == count
+
+
+def test_job_that_is_kept_out_for_borrowers_sake_does_not_stop_their_borrowing(make_world):
+    world = make_world([24 * GiB])
+    borrower = world.job("8GiB", user="user1", request="1GiB")
+    sweep = [submit(world, "16GiB", job_id, request="4GiB") for job_id in range(100, 104)]
+    assert [job.admitted for job in sweep] == [True, True, True, False]
+    assert borrower.alloc(2 * GiB) is True
+
+
+@pytest.mark.parametrize(("quota", "starts"), [("100GiB", True), ("24GiB", False)])
+def test_low_takes_an_idle_card_unless_that_leaves_too_little_quota_for_another(make_world, quota, starts):
+    world = make_world([16 * GiB] * 2, config=f'[groups.students]\nquota = "{quota}"')
+    world.run("16GiB", devices=["0"])
+    world.run("16GiB", "user2", devices=["0"])
+    assert run(world, "10GiB", "low", "user3").admitted == starts
+
+
 def test_time_limit_runs_from_admission_through_a_restart_and_the_job_is_told(world):
     blocker = world.run("16GiB")
     timed = world.run("4GiB", name="timed", options={"time_limit": "1h"})

@@ -8,8 +8,10 @@ A few that it does not outrank may do so anyway (MAX_PASSES). A job that too man
 starves but a `low` job. That takes nothing that another waits for, and guards only against its like.
 """
 
+import functools
 import heapq
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 from gpuquota.quota import errors
 from gpuquota.quota.messages import Waiting
@@ -40,23 +42,31 @@ def run(ledger: Ledger) -> None:
     _make_up(ledger)
     guards: Guards = {}
     blocked: dict[User, list[Waiter]] = {}
+    wanted = functools.cache(lambda: _wanted_by_others(ledger))  # `low` jobs come after all who change it
     for waiter in in_order(ledger):
         ledger.turn.serving = waiter.job.key
         ahead = blocked.setdefault(waiter.job.user, [])
         if len(ahead) >= BACKFILL_DEPTH and waiter.announced_at is not None:
             _waits(ledger, waiter, room_is_coming=False)  # or one user's long line would slow every event
             continue
-        _consider(ledger, waiter, guards)
+        must_yield = _is_low(waiter) and not _is_within_reservation(waiter)
+        _consider(ledger, waiter, guards, wanted() if must_yield else {})
         if waiter in ledger.queue:
             ahead.append(waiter)
     scarce: list[Card | Quota] = [*ledger.cards.values(), *ledger.quotas.values()]
     for resource in scarce:
-        first = next((guard for guard in guards.get(resource, ()) if not _is_low(guard)), None)
+        first = next((guard for guard in guards.get(resource, ()) if _contests(guard, resource)), None)
         if resource.guard is not first:
             resource.guard = first
         if resource.contested != bool(first):
             resource.contested = not resource.contested
             ledger.moved |= dict.fromkeys(ledger.cards.values())
+
+
+def _contests(guard: Waiter, resource: Card | Quota) -> bool:
+    """One that fits, and is only kept out so that others can borrow, must not stop their borrowing."""
+    fits = bool(guard.kept_out) and room.asked_of(resource, guard) <= room.spare_in(resource, guard.job)
+    return not (fits or _is_low(guard))
 
 
 def in_order(ledger: Ledger) -> Iterator[Waiter]:
@@ -94,15 +104,15 @@ def _is_low(waiter: Waiter) -> bool:
     return priority.level(waiter.job) == priority.LOW
 
 
-def _wanted_by_others(ledger: Ledger, waiter: Waiter) -> set[Card | Quota]:
-    """What a `low` job must leave alone. A job guards only its likeliest card, but would take any."""
-    wanted: set[Card | Quota] = set()
-    if _is_low(waiter) and not _is_within_reservation(waiter):
-        for other in ledger.queue:
-            if not _is_low(other) and not isinstance(other.obstacle, Quota):
-                job = other.job
-                cards = [card for card in other.cards if _need_bytes(job, card) <= _unaided_bytes(job, card)]
-                wanted.update(cards, job.quotas if cards else ())
+def _wanted_by_others(ledger: Ledger) -> Counter[Card | Quota]:
+    """What `low` jobs must leave alone. A job guards only its likeliest card, but would take any."""
+    wanted: Counter[Card | Quota] = Counter()
+    for other in ledger.queue:
+        if not _is_low(other) and not isinstance(other.obstacle, Quota):
+            needs = {card: _need_bytes(other.job, card) for card in other.cards}
+            needs = {card: size for card, size in needs.items() if size <= _unaided_bytes(other.job, card)}
+            wanted.update(needs)
+            wanted.update(dict.fromkeys(other.job.quotas, max(needs.values(), default=0) * other.count))
     return wanted
 
 
@@ -162,7 +172,7 @@ def _make_up(ledger: Ledger) -> None:
             ledger.recount(share)
 
 
-def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
+def _consider(ledger: Ledger, waiter: Waiter, guards: Guards, wanted: Mapping[Card | Quota, int]) -> None:
     job = waiter.job
     try:
         cards = placement.possible(job, job.options, waiter.cards, waiter.count)
@@ -175,11 +185,11 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
 
     cards = [card for card in cards if not card.problem]
     fitting = [card for card in cards if _lack_bytes(job, card) <= 0]
-    wanted = _wanted_by_others(ledger, waiter) | _kept_for_borrowers(ledger, waiter, fitting or cards)
+    kept = _kept_for_borrowers(ledger, waiter, fitting or cards)
     open_to_it = [
         card
         for card in fitting
-        if card not in wanted and _may_pass(ledger, waiter, card, guards.get(card, []))
+        if card not in wanted and card not in kept and _may_pass(ledger, waiter, card, guards.get(card, []))
     ]
     enough = len(open_to_it) >= waiter.count
     if enough:
@@ -194,8 +204,8 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards) -> None:
 
     for quota in job.quotas:
         guard = guards[quota][0] if quota in guards else None
-        is_closed = quota in wanted or any(_bars(ledger, each, waiter) for each in guards.get(quota, []))
-        if need_bytes > quota.available_bytes or is_closed:
+        is_closed = quota in kept or any(_bars(ledger, each, waiter) for each in guards.get(quota, []))
+        if need_bytes + wanted.get(quota, 0) > quota.available_bytes or is_closed:
             waiter.obstacle, waiter.behind = quota, guard
             returning_bytes = 0 if guard else returning.to_quota(ledger, quota).total_bytes
             is_coming = need_bytes <= quota.available_bytes + returning_bytes and not guard
@@ -322,7 +332,7 @@ def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) ->
     job = waiter.job
     passed = {guard for quota in job.quotas for guard in guards.get(quota, [])}
     passed |= {guard for card in cards for guard in guards.get(card, []) if _may_delay(waiter, card, guard)}
-    for guard in passed:
+    for guard in (guard for guard in passed if not _is_same_sweep(guard, waiter)):
         guard.passes += 1
         ledger.unsaved[guard.job] = None
     _count_overtakes(ledger, waiter, cards)
@@ -350,14 +360,20 @@ def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) ->
         ledger.reserving[job] = None
 
 
+def _is_same_sweep(guard: Waiter, waiter: Waiter) -> bool:
+    """A sweep ends soonest if its jobs pass each other freely, until one is overdue."""
+    are_submitted = guard.job.is_submitted and waiter.job.is_submitted
+    return are_submitted and guard.job.user is waiter.job.user and not _is_overdue(guard)
+
+
 def _count_overtakes(ledger: Ledger, admitted: Waiter, cards: list[Card]) -> None:
-    """Only for each user's first job: the rest of a long line would all be overdue at once."""
+    """Only for each user's first job for those cards: a long line would all be overdue at once."""
     firsts: dict[User, Waiter] = {}
     for waiter in sorted(ledger.queue, key=lambda waiter: waiter.since):
-        if not _is_low(waiter):
+        if not _is_low(waiter) and any(card in waiter.cards for card in cards):
             firsts.setdefault(waiter.job.user, waiter)
     for waiter in firsts.values():
-        if waiter.since < admitted.since and any(card in waiter.cards for card in cards):
+        if waiter.since < admitted.since:
             waiter.overtakes += 1
             ledger.unsaved[waiter.job] = None
 
@@ -398,8 +414,10 @@ def _may_delay(waiter: Waiter, card: Card, guard: Waiter) -> bool:
     if reservation and need_bytes <= reservation.unused_bytes:
         return False
     later_bytes = sum(
-        share.claim_bytes
+        max(share.claim_bytes, share.limit_bytes * patience.is_patient(share.job))
         for share in card.shares
         if share.admitted_at is not None and share.admitted_at >= guard.since
     )
+    if patience.is_patient(waiter.job):  # what it waits to borrow is served before the queue
+        need_bytes = room.limit_bytes(waiter.job.options, card)
     return later_bytes + need_bytes + _need_bytes(guard.job, card) > _unaided_bytes(guard.job, card)

@@ -55,8 +55,8 @@ def _learned(ledger: Ledger, job: Job) -> Options:
     capacities = [room.ever_on_card(job, card) for card in ledger.cards.values()] or [0]
     room_bytes = most_bytes(job, capacities, min(len(capacities), options.gpus or len(options.device) or 1))
     if not peaks or max(peaks) > room_bytes:
-        whole = Options().limit
-        return Options(request=Size(SMALLEST_MAX_REQUEST_BYTES)) | options.replace(limit=whole)
+        borrowing = Options(request=Size(SMALLEST_MAX_REQUEST_BYTES), on_limit="wait")
+        return borrowing | options.replace(limit=Options().limit)
     options = options.replace(limit=Size(min(advised_limit_bytes(max(peaks)), room_bytes)))
     is_below = room.request_is_above_limit(options, ledger.cards.values())
     return options.replace(limit=options.request) if is_below else options

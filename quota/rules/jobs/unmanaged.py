@@ -17,6 +17,8 @@ def follow(ledger: Ledger, card: Card, before: list[Unmanaged]) -> None:
     """After a look at the card. `before` are those that it had."""
     for process in card.unmanaged.values():
         seen = process.seen
+        if not (seen.computes or process.user):  # a desktop never ends, and a job would wait for it for ever
+            continue
         if process.user is None and seen.uid is not None:
             process.user = entries.user_of(ledger, seen.uid, seen.user or str(seen.uid))
             process.found_at = process.counted_at = ledger.now
