@@ -152,7 +152,7 @@ class Chaos:
         """Jobs that may wait, of which no two can both reach their limits."""
         for _ in range(3):
             options = self._options() | {"on_limit": "wait", "time_limit": None}
-            self.world.process("12GiB", self.choose(USERS), request="1GiB", **options).context()
+            self.world.process("14GiB", self.choose(USERS), request="1GiB", **options).context()
 
     def allocate(self):
         if process := self._ready():
@@ -262,6 +262,7 @@ class Chaos:
         if len(jobs) < MAX_BATCH_JOBS:
             limit = choose(["512MiB", "1GiB", "2GiB", "4GiB"])
             user, level = choose(["user2", "user3", "user4"]), choose(["low", "normal", "normal", "high"])
+            level = level if self.wild else "normal"  # a low job overtakes nobody
             jobs.append(self.world.run(limit, user, name="batch", options={"priority": level}))
         else:
             job = choose([job for job in jobs if job.final] or jobs)

@@ -124,7 +124,7 @@ def run_dry(world):
 def _grow(world, processes, grown):
     """Those that may wait take turns at taking more, which is how they come to a deadlock."""
     patient = [p for p in processes if p.role == "cuda" and p.variables.get("on_limit") == "wait"]
-    for process in patient * 3:
+    for process in patient * 4:
         gpus = [gpu for gpu, count in process.contexts.items() if count]
         if gpus and process.alive and not process.calls:
             grown.add(process)
