@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.text import printable
@@ -20,6 +20,15 @@ def add_job(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
         metavar="JOB",
         help="an id from `gpuquota status`, or the name of a job of yours",
     )
+
+
+def jobs_in(words: Iterable[str]) -> list[str]:
+    """One word may be all the ids of a sweep, as from "$(gpuquota submit --file FILE)"."""
+    return [
+        job
+        for word in words
+        for job in (word.split() if "".join(word.split()).isdecimal() and "\n" in word else [word])
+    ]
 
 
 def checked(parse: Callable[[str], object]) -> Callable[[str], str]:

@@ -9,7 +9,7 @@ import argparse
 
 from gpuquota.cli import privileged
 from gpuquota.cli.commands import run
-from gpuquota.cli.options import add_command, checked, command_of
+from gpuquota.cli.options import add_command, checked, command_of, jobs_in
 from gpuquota.cli.output import say
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import Rendezvous
@@ -55,14 +55,17 @@ def main(arguments: argparse.Namespace) -> int:
         submitting.working_folder(),
         run.callers_environment(),
     )
+    if arguments.scope is None:  # the variable is about the processes around us, as in a notebook's terminal
+        options = options.replace(scope=None)
+    is_later = bool(arguments.after)
     if arguments.file is None:
-        commands = [submitting.command_of(words := command_of(arguments), folder, environ)]
+        commands = [submitting.command_of(words := command_of(arguments), folder, environ, is_later=is_later)]
         for warning in privileged.warnings(words, environ):
             say(warning)
     else:
         source = "the input" if arguments.file == "-" else printable(arguments.file)
         lines, shell = (
-            sweep.read(_read(arguments.file, source), source, folder, environ),
+            sweep.read(_read(arguments.file, source), source, folder, environ, is_later=is_later),
             sweep.shell(environ),
         )
         commands = [submitting.Command.of_line(line, shell) for line in lines]
@@ -74,17 +77,13 @@ def main(arguments: argparse.Namespace) -> int:
         folder=folder,
         environ=environ,
         retries=retries,
-        after=arguments.after,
+        after=jobs_in(arguments.after),
     )
     try:
         print("\n".join(ids), flush=True)
     except OSError as error:
-        if not isinstance(error, BrokenPipeError):  # or the user would submit them again
-            say(
-                f"job {ids[0]} is in the queue"
-                if len(ids) == 1
-                else f"jobs {ids[0]} to {ids[-1]} are in the queue"
-            )
+        if not isinstance(error, BrokenPipeError):
+            say(submitting.in_queue(ids))
         raise
     return 0
 

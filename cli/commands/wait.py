@@ -5,6 +5,7 @@ A name stands for all your jobs of that name. Interrupting it leaves the jobs al
 
 import argparse
 
+from gpuquota.cli.options import jobs_in
 from gpuquota.cli.output import say
 from gpuquota.clients.api.rendezvous import Rendezvous
 from gpuquota.clients.queue import following
@@ -25,8 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     if bool(options.jobs) == options.all:
         raise argparse.ArgumentError(None, "either name the jobs to wait for, or give --all")
-    jobs = [word for job in options.jobs for word in job.split("\n")]  # as from "$(gpuquota submit --file F)"
-    ended = following.wait(Rendezvous(), jobs or None)
+    ended = following.wait(Rendezvous(), jobs_in(options.jobs) or None)
     failed = [row for row in ended if not row.has_succeeded]
     for row in failed[:_MOST_NAMED]:
         say(f"{row.named} {row.outcome}" + (f". See: gpuquota logs {row.id}" if row.attempts else ""))

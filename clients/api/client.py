@@ -76,7 +76,7 @@ class Client:
 
     def submit(
         self,
-        command: str | Sequence[str | os.PathLike[str]],
+        command: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         *,
         retries: int = 0,
         after: str | int | Iterable[str | int] | None = None,
@@ -95,15 +95,22 @@ class Client:
         if not os.path.isdir(folder):
             raise InvalidValue(f"{printable(folder)} is not a folder, so a job could not run in it")
         environ = dict(os.environ if env is None else env)
-        words = command if isinstance(command, str) else [os.fsdecode(word) for word in command]
+        for name, value in environ.items():
+            if not isinstance(value, str) or not name or "=" in name or "\0" in name + value:
+                raise InvalidValue(
+                    f"env[{name!r}] cannot be a variable: give text with no NUL, and no = in a name"
+                )
+        given = [command] if isinstance(command, os.PathLike) else command
+        words = given if isinstance(given, str) else [os.fsdecode(word) for word in given]
+        firsts = _keys(() if after is None else after)
         return submitting.submit(
             self._open(),
-            [submitting.command_of(words, folder, environ)],
+            [submitting.command_of(words, folder, environ, is_later=bool(firsts))],
             submitting.with_variables(Options.from_keywords(options, FLAG), environ),
             folder=folder,
             environ=environ,
             retries=submitting.parse_retries(retries),
-            after=_keys(() if after is None else after),
+            after=firsts,
         )[0]
 
     def wait(

@@ -5,20 +5,21 @@ Only its own driver knows. A small program asks it (shim/cards/cards.c), so that
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpuquota.clients.environment import library_path
 from gpuquota.quota.errors import Error
 from gpuquota.quota.text import printable
 
 
-def survey() -> tuple[list[str] | None, str | None]:
+def survey(overrides: Mapping[str, str] | None = None) -> tuple[list[str] | None, str | None]:
     """The UUIDs of the cards that can be opened, and CUDA_VISIBLE_DEVICES with UUIDs for its numbers.
 
     Where the driver does not say, the first is None and the second is the variable as it stands.
     """
-    found = dict(line.partition("=")[::2] for line in _ask().splitlines())
-    visible = found.get("shown", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    environ = {**os.environ, **(overrides or {})}
+    found = dict(line.partition("=")[::2] for line in _ask(environ).splitlines())
+    visible = found.get("shown", environ.get("CUDA_VISIBLE_DEVICES"))
     cards = found["cards"].split(",") if "cards" in found else None
     return cards and list(filter(None, cards)), visible and printable(visible, 8192)
 
@@ -26,14 +27,14 @@ def survey() -> tuple[list[str] | None, str | None]:
 def variables(uuids: Sequence[str], device_ids: str) -> dict[str, str]:
     """Those under which a program sees only these cards."""
     listed, found = ",".join(uuids), {}
-    if device_ids == "index" and (numbers := _ask(listed).strip()):
+    if device_ids == "index" and (numbers := _ask(os.environ, listed).strip()):
         listed, found = numbers, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # which is NVML's
     # By the second, the shim sees that the program has changed the first.
     return found | {"CUDA_VISIBLE_DEVICES": listed, "GPUQUOTA_JOB_GPUS": listed}
 
 
-def _ask(*arguments: str) -> str:
-    environ = {name: value for name, value in os.environ.items() if name != "LD_AUDIT"}
+def _ask(environ: Mapping[str, str], *arguments: str) -> str:
+    environ = {name: value for name, value in environ.items() if name != "LD_AUDIT"}
     try:
         command = [library_path("gpuquota-cards"), *arguments]
         done = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)

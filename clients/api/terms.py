@@ -1,6 +1,6 @@
 """Turns what a caller of `run` or `Client.reserve` asks for into a request. Bad values fail here, at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpuquota.clients.api import numbering
 from gpuquota.clients.environment import new_token
@@ -12,10 +12,14 @@ from gpuquota.quota.text import printable
 from gpuquota.quota.tree import default_name
 
 
-def reservation_request(command: Sequence[str], options: Options) -> messages.Reserve:
+def reservation_request(
+    command: Sequence[str], options: Options, environ: Mapping[str, str] | None = None
+) -> messages.Reserve:
+    """`environ` is the job's, if that is not this process's."""
     if options.gpus and options.device:
         raise InvalidValue("give either the number of GPUs or the devices, not both")
-    cards, visible = numbering.survey()
+    choice = {name: value for name, value in (environ or {}).items() if name.startswith("CUDA_")}
+    cards, visible = numbering.survey(choice)
     request = reserve.request_for(
         Options(name=default_name(command)) | options,
         token=new_token(),

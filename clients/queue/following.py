@@ -26,16 +26,18 @@ def wait(rendezvous: Rendezvous, jobs: Sequence[str] | None, seconds: float | No
         if jobs:
             raise store.unknown(jobs[0])
         return []
+    others = _others()
+    counted = f"{_UNREPORTED} AND {others}"
     with store.reading(folder) as queue:
-        ids = list({row.id: None for job in jobs or () for row in queue.find(job, _UNREPORTED)})
+        ids = list({row.id: None for job in jobs or () for row in queue.find(job, counted)})
     left = ids[::-1]
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     for _ in _ticks(folder, rendezvous, deadline):
         with store.reading(folder) as queue:
             while left and ((row := queue.get(left[-1])) is None or row.state == ENDED):
                 left.pop()
-            if not (queue.has_work() if jobs is None else left):
-                ended = queue.select(_UNREPORTED) if jobs is None else list(filter(None, map(queue.get, ids)))
+            if not (queue.has_work(others) if jobs is None else left):
+                ended = queue.select(counted) if jobs is None else list(filter(None, map(queue.get, ids)))
                 break
     else:
         which = f"job {left[-1]} has not" if left else "your jobs have not all"
@@ -44,6 +46,18 @@ def wait(rendezvous: Rendezvous, jobs: Sequence[str] | None, seconds: float | No
         for row in ended:
             queue.update(row, reported_at=row.reported_at or time.time())
     return ended
+
+
+def _others() -> str:
+    """A submitted job that waited for itself, or for one that comes after it, would never end."""
+    keeper_pid = os.environ.get("GPUQUOTA_JOB_PID", "")
+    if not (keeper_pid.isascii() and keeper_pid.isdecimal()):
+        return "1"
+    return (
+        "id NOT IN (WITH own(id) AS (SELECT id FROM jobs WHERE state = 'running' "
+        f"AND keeper_pid = {keeper_pid} UNION SELECT job FROM needs JOIN own ON first = own.id) "
+        "SELECT id FROM own)"
+    )
 
 
 def find(rendezvous: Rendezvous, job: str) -> Row:

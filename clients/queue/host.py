@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import signal
 from typing import NamedTuple
 
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _STATE, _START, _ARGUMENTS, _EXIT = 0, 19, 45, 49  # in /proc/PID/stat, counted from after the name
+_NAME_COLUMNS = 26  # in /proc/PID/limits
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -38,6 +40,23 @@ def look_at(pid: int, start: int) -> Seen:
     if fields[_STATE] in b"ZX":
         return Seen(False, os.waitstatus_to_exitcode(int(fields[_EXIT])))
     return Seen(True)
+
+
+def name_of(pid: int) -> str:
+    with open(f"/proc/{pid}/comm", errors="replace") as file:
+        return file.read().rstrip("\n")
+
+
+def groups_of(pid: int) -> list[bytes]:
+    with open(f"/proc/{pid}/status", "rb") as file:
+        return [line for line in file if line.startswith((b"Gid:", b"Groups:"))]
+
+
+def hard_ulimits_of(pid: int) -> list[float]:
+    """By their numbers. Unlike `prlimit`, this also works on a process of another group."""
+    with open(f"/proc/{pid}/limits") as file:
+        texts = [line[_NAME_COLUMNS:].split()[1] for line in file][1:]
+    return [math.inf if text == "unlimited" else int(text) for text in texts]
 
 
 def status_of(ended: os.waitid_result) -> int:

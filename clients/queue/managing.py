@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from gpuquota.clients.api import stopping
 from gpuquota.clients.api.channel import Control
-from gpuquota.clients.api.rendezvous import BrokerLost
+from gpuquota.clients.api.rendezvous import BrokerLost, warn
 from gpuquota.clients.environment import new_token
 from gpuquota.clients.queue import booking, following, host, launch, logout, place, reports, rows, store
 from gpuquota.clients.queue.rows import ENDED, RUNNING, WAITING, Row
@@ -25,7 +25,7 @@ _RECORD_SECONDS = 2.0  # for a keeper to store the end of a job that was stopped
 
 def stop(control: Control, request: messages.Stop | messages.StopWaiting) -> messages.Stopped:
     folder = place.folder_for(control.rendezvous)
-    if not place.has_store(folder):
+    if not place.has_store(folder) or (request.job is not None and _is_brokers(control, request.job)):
         return stopping.stop(control, request)
     if request.job is not None and not request.all and (one := _one(control, request.job)):
         request.job = str(one.id)
@@ -36,6 +36,8 @@ def stop(control: Control, request: messages.Stop | messages.StopWaiting) -> mes
         raise
     running = [row for row in chosen if row.state == RUNNING]
     try:
+        if chosen and request.job == str(chosen[0].id):
+            _refuse_namesake(control, chosen[0])
         stopped = stopping.stop(control, request)
     except (NoSuchJob, BrokerUnavailable) as error:
         if isinstance(error, BrokerUnavailable) and (running or not chosen):
@@ -92,6 +94,8 @@ def _await_records(folder: str, running: list[Row]) -> None:
 def why(control: Control, job: str) -> list[str]:
     row = _one(control, job)
     try:
+        if row:
+            _refuse_namesake(control, row)
         return control.call(messages.Why(str(row.id) if row else job), messages.Explanation).lines
     except (NoSuchJob, BrokerUnavailable) as error:
         try:
@@ -158,6 +162,7 @@ def _change(
     row.options = rows.spell(change(rows.read(row.options)))
     reply, warnings = None, []
     try:
+        _refuse_namesake(control, row)
         reply = control.call(request, messages.JobReply)
     except NoSuchJob:
         warnings = booking.book(control, row.request(setting, new_token()), 0, row.id).warnings
@@ -178,7 +183,7 @@ def _change(
 
 def _one(control: Control, job: str) -> Row | None:
     """The caller's unfinished submitted job of this id or name. Raises NoSuchJob if the name has others."""
-    if not place.has_store(folder := place.folder_for(control.rendezvous)):
+    if not place.has_store(folder := place.folder_for(control.rendezvous)) or _is_brokers(control, job):
         return None
     with store.reading(folder) as queue:
         found = queue.unfinished(job)
@@ -191,6 +196,28 @@ def _one(control: Control, job: str) -> Row | None:
     if len(ids) > 1:
         raise following.ambiguous(job, ids)
     return found[0] if found else None
+
+
+def _is_brokers(control: Control, job: str) -> bool:
+    """Whether rows have no say: they cannot be read, or their name is another job's id."""
+    try:
+        with store.reading(place.folder_for(control.rendezvous)) as queue:
+            found = queue.unfinished(job)
+    except store.StoreError as error:
+        warn([str(error)])
+        return True
+    if found and job.strip().isdecimal() and str(found[0].id) != job.strip():
+        with contextlib.suppress(BrokerLost):
+            jobs = control.call(messages.GetStatus(), messages.StatusReply).status.jobs
+            return any(each.id == job.strip() for each in jobs)
+    return False
+
+
+def _refuse_namesake(control: Control, row: Row) -> None:
+    """Raises NoSuchJob where the broker, which lacks this job, would take its id for another's name."""
+    jobs = control.call(messages.GetStatus(), messages.StatusReply).status.jobs
+    if str(row.id) in {each.name for each in jobs} - {each.id for each in jobs}:
+        raise NoSuchJob(f"the broker does not have {row.named}")
 
 
 def _ended(control: Control, job: str | None, error: Error) -> Error:

@@ -54,8 +54,8 @@ class Store:
     def value(self, query: str, *values: object) -> Any:
         return self.execute(query, values).fetchone()[0]
 
-    def has_work(self) -> bool:
-        return bool(self.value(f"SELECT EXISTS (SELECT 1 FROM jobs WHERE {UNFINISHED})"))
+    def has_work(self, condition: str = "1") -> bool:
+        return bool(self.value(f"SELECT EXISTS (SELECT 1 FROM jobs WHERE {UNFINISHED} AND {condition})"))
 
     def highest_id(self) -> int:
         return int(self.value("SELECT max(id) FROM jobs") or 0)
@@ -131,7 +131,7 @@ class Store:
 def unknown(job: str) -> NoSuchJob:
     return NoSuchJob(
         f"you have submitted no job with the id or name {quoted(job)} on this machine, "
-        f"or it ended over {KEEP_DAYS} days ago. See gpuquota status"
+        f"or it ended over {KEEP_DAYS} days ago. A job of `run`, or another user's, is not in your queue"
     )
 
 

@@ -11,7 +11,7 @@ from gpuquota.clients.api import terms
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import tell_user, warn
 from gpuquota.clients.environment import is_outer_time_limit, without_job
-from gpuquota.clients.queue import booking, launch, logout, place, rows, store, sweep
+from gpuquota.clients.queue import booking, host, launch, logout, place, rows, store, sweep
 from gpuquota.clients.queue.rows import ENDED, Row, Setting
 from gpuquota.quota import tree
 from gpuquota.quota.errors import Error, InvalidValue
@@ -40,7 +40,7 @@ def parse_retries(count: object) -> int:
 
 def with_variables(given: Options, environ: Mapping[str, str]) -> Options:
     """A request that came with the limit of the job around the caller does not go with another limit."""
-    passed_over = {*given.texts(), *(["gpus"] if "device" in given else [])}
+    passed_over = {"scope", *given.texts(), *(["gpus"] if "device" in given else [])}
     if "limit" in given and "GPUQUOTA_JOB" in environ:
         passed_over |= {"request", "job_request"}
     if is_outer_time_limit(environ):
@@ -55,12 +55,17 @@ def working_folder() -> str:
         raise Error("the current folder has been removed, so a job could not run in it") from None
 
 
-def command_of(given: str | Sequence[str], folder: str, environ: Mapping[str, str]) -> Command:
-    """Text is for the shell. A misspelt command should not queue for hours first."""
+def command_of(
+    given: str | Sequence[str], folder: str, environ: Mapping[str, str], *, is_later: bool = False
+) -> Command:
+    """Text is for the shell. A misspelt command should not queue for hours first.
+
+    With `is_later` it comes after another job, which may yet make a program that is given by its path.
+    """
     if not (given.strip() if isinstance(given, str) else given):
         raise InvalidValue("there is no command to run")
     if isinstance(given, str):
-        if fault := sweep.first_fault([(1, given)], folder, environ):
+        if fault := sweep.first_fault([(1, given)], folder, environ, is_later=is_later):
             raise InvalidValue(f"the command {fault[1]}")
         return Command.of_line(given, sweep.shell(environ))
     if any("\0" in word for word in given):
@@ -68,7 +73,7 @@ def command_of(given: str | Sequence[str], folder: str, environ: Mapping[str, st
     program = given[0]
     paths = [os.path.join(folder, each) for each in ([""] if "/" in program else os.get_exec_path(environ))]
     candidates = [os.path.join(path, program) for path in paths if program]
-    if not any(map(shutil.which, candidates)):
+    if not ((is_later and "/" in program) or any(map(shutil.which, candidates))):
         cause = "it cannot be executed" if any(map(os.path.exists, candidates)) else "command not found"
         raise InvalidValue(f"cannot run {quoted(program)}: {cause}")
     return Command(given, " ".join(given))
@@ -92,7 +97,7 @@ def submit(
     with store.reading(home) as queue:
         _unfinished(queue, after)  # before any id is spent
         highest_id = queue.highest_id()
-    first = terms.reservation_request(commands[0].words, options)
+    first = terms.reservation_request(commands[0].words, options, environ)
     first.command = printable(commands[0].shown)
     booked = booking.book(control, first, len(commands), highest_id)
     setting = _setting(folder, environ, first.cards, first.visible, booked.most_limit_bytes)
@@ -108,15 +113,51 @@ def submit(
         )
     with store.writing(home) as queue:
         queue.add(setting, new, _unfinished(queue, after))
-    warn(booked.warnings)
+    ids = [str(row.id) for row in new]
     try:
+        warn(booked.warnings)
         launch.wake(home, control.rendezvous)
+    except KeyboardInterrupt:
+        tell_user(f"gpuquota: {in_queue(ids)} already. To set that going: gpuquota submit --resume")
+        raise
     except Error as error:  # the jobs are in the queue, so the caller must have their ids
         tell_user(f"gpuquota: warning: {error}. Try again with: gpuquota submit --resume")
     paths = (folder, home, control.rendezvous.path, environ.get("TMPDIR", ""))
-    if warning := logout.warning(launch.runner_pid(home), paths):
-        warn([warning])
-    return [str(row.id) for row in new]
+    runner_pid = launch.runner_pid(home)
+    warn(list(filter(None, (logout.warning(runner_pid, paths), _handicap(runner_pid, setting)))))
+    return ids
+
+
+def in_queue(ids: Sequence[str]) -> str:
+    """For a caller who does not get the ids, and would submit the jobs again."""
+    return (
+        f"job {ids[0]} is in the queue" if len(ids) == 1 else f"jobs {ids[0]} to {ids[-1]} are in the queue"
+    )
+
+
+def _handicap(runner_pid: int | None, setting: Setting) -> str | None:
+    """What the runner has from the `submit` that started it, and has no right to undo for these jobs."""
+    if runner_pid is None or os.geteuid() == 0:
+        return None
+    try:
+        if host.name_of(runner_pid) != "gpuquota-runner":  # an old pid, or one of another container
+            return None
+        nice = os.getpriority(os.PRIO_PROCESS, runner_pid)
+        groups = host.groups_of(runner_pid)
+        ceilings = host.hard_ulimits_of(runner_pid)
+    except OSError:  # it has run them, and left
+        return None
+    differences = {
+        f"nice {nice}": nice > setting.nice,
+        "other groups": groups != host.groups_of(os.getpid()),
+        "lower ulimits": any(ceilings[kind] < soft % 2**64 for kind, (soft, _) in setting.ulimits.items()),
+    }
+    if not (found := [text for text, differs in differences.items() if differs]):
+        return None
+    return (
+        f"your jobs start with {' and '.join(found)}, as the submit that started your runner had. "
+        f"For a new runner, which leaves running jobs alone: kill {runner_pid}; gpuquota submit --resume"
+    )
 
 
 def _unfinished(queue: store.Store, after: Sequence[str]) -> list[int]:

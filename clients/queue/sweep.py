@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 
+from gpuquota.clients.api.rendezvous import warn
 from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.text import printable, quoted
 
@@ -20,6 +21,10 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?:^|(?<=\s))#.*""")
 _TYPOGRAPHY = re.compile("[\u00a0\u202f\u200b\ufeff\u201c\u201d\u201e]|(?<![^ \t=])[\u2013\u2014\u2018]")
 _PROGRAM = re.compile(r"(?:(?!PATH=)\w+=[\w./,:+-]*\s+)*([\w./+-]+)(?:\s+(?![\s(])|$|[;&|])")
 _CONTINUED = re.compile(r"(?:\\|\||&&)$")
+_SETUP = re.compile(
+    r"(?:(?:cd|export|set|unset|module|(?:conda|\w*mamba|source) +activate|(?:source|\.) +\S*/activate)"
+    r"(?:\s[^;&|<>(`]*)?|(?:\w+=[^\s;&|<>(`]*(?:\s+|$))+);?"
+)
 
 Lines = list[tuple[int, str]]  # each with its number
 
@@ -29,24 +34,43 @@ def shell(environ: Mapping[str, str]) -> str:
     return shutil.which("bash", path=f"{environ.get('PATH', '')}:/bin:/usr/bin") or "/bin/sh"
 
 
-def read(data: bytes, source: str, folder: str, environ: Mapping[str, str]) -> list[str]:
+def read(
+    data: bytes, source: str, folder: str, environ: Mapping[str, str], *, is_later: bool = False
+) -> list[str]:
     """The commands, without blank lines and comments. `source` names the file in messages."""
     texts = (line.strip(" \t\ufeff\x1a\f") for line in re.split("\r\n|\r|\n", _decode(data, source)))
     lines = [(number, line) for number, line in enumerate(texts, 1) if line.strip() and line[0] != "#"]
     if not lines:
         raise InvalidValue(f"{source} has no command in it")
-    if fault := first_fault(lines, folder, environ):
+    if fault := first_fault(lines, folder, environ, is_later=is_later):
         number, cause = fault
         shown = printable(dict(lines)[number], 200)
         raise InvalidValue(f"nothing was submitted: line {number} of {source} {cause}.\nIt reads: {shown}")
+    _warn_of_setup(lines, source)
     return [line for _, line in lines]
 
 
-def first_fault(lines: Lines, folder: str, environ: Mapping[str, str]) -> tuple[int, str] | None:
+def first_fault(
+    lines: Lines, folder: str, environ: Mapping[str, str], *, is_later: bool
+) -> tuple[int, str] | None:
     for number, line in lines:
         if cause := _fault_of(line, environ):
             return number, cause
-    return _syntax_fault(lines, environ) or _missing_program(lines, folder, environ)
+    return _syntax_fault(lines, environ) or _missing_program(lines, folder, environ, is_later)
+
+
+def _warn_of_setup(lines: Lines, source: str) -> None:
+    """As a script has. It succeeds as a job, and the later lines run without it."""
+    for number, line in lines[:-1]:
+        if "$(" not in line and _SETUP.fullmatch(_bare(line)):
+            cure = "Do that before you submit, or join it to each command with &&"
+            warn([f"line {number} of {source} has no effect on the others: each is a job. {cure}"])
+            break
+
+
+def _bare(line: str) -> str:
+    """Without its comment, and with _ for what is quoted."""
+    return _QUOTED.sub(lambda match: "" if match[0][0] == "#" else "_", line).rstrip()
 
 
 def _decode(data: bytes, source: str) -> str:
@@ -66,7 +90,7 @@ def _fault_of(line: str, environ: Mapping[str, str]) -> str | None:
         return "has a NUL byte (if the file is UTF-16, save it as UTF-8)"
     if len(line) > MAX_LINE_BYTES // 4 and len(_bytes(line)) > MAX_LINE_BYTES:
         return f"is longer than the {MAX_LINE_BYTES} bytes that a command may have"
-    bare = _QUOTED.sub(lambda match: "" if match[0][0] == "#" else "_", line).rstrip()
+    bare = _bare(line)
     if found := _TYPOGRAPHY.search(bare):
         import unicodedata
 
@@ -100,11 +124,13 @@ def _shell_says(script: str, environ: Mapping[str, str]) -> str | None:
     return f"is not a whole shell command ({printable(cause, 200)})"
 
 
-def _missing_program(lines: Lines, folder: str, environ: Mapping[str, str]) -> tuple[int, str] | None:
+def _missing_program(
+    lines: Lines, folder: str, environ: Mapping[str, str], is_later: bool
+) -> tuple[int, str] | None:
     """Of those that begin with a plain word. The shell is asked, since that may be one of its own."""
     firsts: dict[str, int] = {}
     for number, line in lines:
-        if match := _PROGRAM.match(line):
+        if (match := _PROGRAM.match(line)) and not (is_later and "/" in match[1]):
             firsts.setdefault(match[1], number)
     script = 'while read -r word; do command -v -- "$word" >/dev/null || { echo "$word"; exit; }; done'
     words = _bytes("".join(f"{word}\n" for word in firsts))

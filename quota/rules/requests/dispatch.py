@@ -217,6 +217,7 @@ def _find(ledger: Ledger, peer: Peer, text: str) -> list[Job]:
 
 def _find_one(ledger: Ledger, peer: Peer, text: str) -> Job:
     found = _find(ledger, peer, text)
+    found = [job for job in found if (job.id, job.user.uid) == (text.strip(), peer.uid)] or found
     # A job that is only waiting for its dead memory to come back does not make a name ambiguous.
     found = [job for job in found if job.members or job.kept] or found
     if len(found) > 1:

@@ -60,3 +60,16 @@ def test_file_with_no_commands_says_so(data, cause):
 def test_checking_a_line_never_runs_it(tmp_path):
     read(f"touch {tmp_path}/a; echo $(touch {tmp_path}/b) `touch {tmp_path}/c`".encode())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "line", ["cd 'my runs'", "export A=1 # why", "LR=3 SEED=2", "set -e", "source env/bin/activate"]
+)
+def test_line_that_would_set_up_a_script_is_warned_of(line, capsys):
+    assert read(f"true\n{line}\ntrue\n".encode()) == ["true", line, "true"]
+    assert "line 2 of sweep.txt has no effect on the others" in capsys.readouterr().err
+
+
+def test_line_that_sets_up_its_own_command_is_not_warned_of(capsys):
+    read(b'cd / && true\nA=1 true\nexport A=1; true\nA="$(true)"\nsource work.sh\ntrue')
+    assert not capsys.readouterr().err
