@@ -252,6 +252,13 @@ def test_shared_buffer_of_waiting_jobs_and_a_reservation_are_not_waited_for(make
     assert patient(world).alloc(10 * GiB) is False
 
 
+def test_holder_that_cannot_leave_is_not_waited_for(world):
+    job = patient(world, limit="16GiB")
+    world.start_holder(CONTEXT, can_leave=False)
+    assert job.alloc(16 * GiB - CONTEXT) is False
+    world.start_holder(0)
+
+
 def test_call_waits_for_an_unmanaged_program(world):
     other, job = Neighbour(world), patient(world)
     assert other.grab(8 * GiB, world.uuid(0))

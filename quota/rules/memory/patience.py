@@ -127,6 +127,7 @@ def _in_the_end(ledger: Ledger, resource: Card | Quota, job: Job, stuck: Collect
         claimed_bytes = sum(share.claim_bytes for share in shares)
         return resource.size_bytes - claimed_bytes - own_bytes - _staying(buffers, stuck)
     left_bytes = room.ever_on_card(job, resource) - _staying(resource.buffers, stuck)
+    left_bytes -= resource.holder_excess_bytes - resource.evictable_bytes
     others = [each.seen for each in resource.unmanaged.values() if not any(map(each.seen.may_be, processes))]
     # A desktop never ends. A program with no figure may have any of it.
     ending_bytes = sum(seen.used_bytes or resource.unmanaged_bytes for seen in others if seen.computes)
