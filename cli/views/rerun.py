@@ -14,7 +14,7 @@ Given = Mapping[str, str | bool]  # options by name, as the user wrote them. Tru
 def report(record: JobRecord, given: Given, command: Sequence[str], most_bytes: int) -> str:
     """`most_bytes` is the largest limit and request that the job could be given."""
     share = max(record.gpus, key=lambda share: (share.wanted_bytes, share.peak_bytes))
-    first = f'job "{record.name}" was refused memory on GPU {share.index}'
+    first = f'job "{record.name}" ran short of memory on GPU {share.index}'
     if not share.wanted_bytes:
         return f"{first}, so it may need more than its peak of {format_bytes(share.peak_bytes)}."
     first += f", and needs at least {format_bytes(share.wanted_bytes)}."

@@ -244,10 +244,11 @@ def test_neither_the_broker_nor_another_daemon_passes_for_a_dead_jobs_fork(box):
     after_looks(box)
     broker_pid = status(box)["broker"]["pid"]
     os.kill(broker_pid, signal.SIGSTOP)
-    neighbour.alloc(5000 * MiB)
+    unmanaged = neighbour.alloc(5000 * MiB)
     dead.kill()
     os.kill(broker_pid, signal.SIGCONT)
     wait_for_value(lambda: used_by_name(box), {"api": 3 * GiB})
+    neighbour.free(unmanaged)
     box.gpuquota("run", "--limit", "5GiB", "--wait", "0", "--", "true")  # within the quota that it has left
 
 

@@ -139,7 +139,8 @@ def test_unmanaged_memory_counts_in_its_users_quota_and_history(make_world):
     large = world.run("23GiB", "user1")
     assert "22.0 GiB of it by unmanaged processes" in large.replies[0].message
     for _ in range(5):
-        assert (small := world.run("2GiB", "user1")).admitted, "it keeps nobody out"
+        small = world.run("2GiB", "user1")
+        assert small.admitted, "it keeps nobody out"
         small.release()
     assert world.run("24GiB").admitted
     world.advance(3600)
@@ -153,6 +154,15 @@ def test_unmanaged_memory_counts_in_its_users_quota_and_history(make_world):
     record = world.history[-1]
     assert (record.unmanaged, record.user, record.gpus[0].peak_bytes) == (True, "user1", 22 * GiB)
     assert record.gib_hours == pytest.approx(22, 0.001)
+
+
+@pytest.mark.parametrize(("held_bytes", "starts"), [(256 * MiB, True), (2 * GiB, False)])
+def test_program_with_only_a_context_can_reserve_its_whole_quota(make_world, held_bytes, starts):
+    world = make_world(config='[defaults]\nquota = "8GiB"')
+    program = world.stranger(held_bytes)
+    reply = world.ask(say.Reserve("token", "api", "8GiB"), program)
+    assert isinstance(reply, say.Reserved) == starts
+    world.ask(say.Release("token"), program)
 
 
 def test_desktop_counts_for_nobody(make_world):

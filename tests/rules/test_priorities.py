@@ -93,12 +93,24 @@ def test_waiting_low_job_keeps_nobody_out_and_stops_no_borrower(world):
     low = run(world, "12GiB", "low", "user1")
     assert borrower.alloc(GiB) is True
     for _ in range(20):
-        assert (later := world.run("6GiB", "user2")).admitted
+        later = world.run("6GiB", "user2")
+        assert later.admitted
         later.release()
     assert not low.admitted and "pressure" not in world.kinds()
 
 
-def test_low_job_within_its_reservation_starts_and_bars_nobody(make_world):
+def test_low_job_that_is_first_by_its_reservation_bars_nobody_from_a_quota(make_world):
+    reservation = '[reservations.chat]\nuser = "user2"\ndevice = 0\nrequest = "4GiB"'
+    world = make_world(config=f'[groups.students]\nquota = "8GiB"\n{reservation}')
+    world.run("6GiB", "user2")
+    assert not run(world, "4GiB", "low", "user2", name="chat").admitted
+    for _ in range(5):
+        small = world.run("2GiB", "user3")
+        assert small.admitted
+        small.release()
+
+
+def test_low_job_within_its_reservation_starts_though_another_waits(make_world):
     world = make_world(config='[reservations.chat]\nuser = "user1"\ndevice = 0\nrequest = "4GiB"')
     world.run("10GiB")
     world.run("10GiB")

@@ -344,3 +344,15 @@ def test_overdue_job_keeps_its_users_quota_while_it_waits_for_a_card(make_world)
     assert admitted(*own) == [True, True, True, False, False]
     blocker.release()
     assert large.admitted
+
+
+def test_job_whose_processes_wait_for_two_cards_waits_on_when_one_of_them_dies(make_world):
+    world = make_world([16 * GiB] * 2)
+    for _ in range(2):
+        world.run("16GiB")
+    root = world.process("4GiB")
+    worker = root.child()
+    assert (root.context(0), worker.context(1)) == (WAITING, WAITING)
+    worker.kill()
+    job = world.only_job("train")
+    assert job.state == "waiting" and "on GPU 0" in job.reason

@@ -4,10 +4,11 @@ from collections import Counter
 
 from gpuquota.quota.messages import JobRecord, ShareRecord
 from gpuquota.quota.rules import instructions as do
+from gpuquota.quota.rules.inputs import Process
 from gpuquota.quota.rules.state import entries
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Quota, Unmanaged, User
-from gpuquota.quota.rules.state.tuning import SHORTEST_UNMANAGED_SECONDS
+from gpuquota.quota.rules.state.model import Card, Job, Quota, Unmanaged, User
+from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, SHORTEST_UNMANAGED_SECONDS
 from gpuquota.quota.sizes import GIB
 from gpuquota.quota.text import printable
 from gpuquota.quota.tree import process_name
@@ -38,14 +39,23 @@ def count(ledger: Ledger) -> None:
     for card in ledger.cards.values():
         for process in card.unmanaged.values():
             if user := process.user:
-                totals[user] += process.counted_bytes
+                size_bytes = max(0, process.counted_bytes - _excused_bytes(ledger, card, process))
+                totals[user] += size_bytes
                 for quota in entries.quotas_for(ledger, user, process.seen.groups):
-                    totals[quota] += process.counted_bytes
+                    totals[quota] += size_bytes
     payers: list[User | Quota] = [*ledger.users.values(), *ledger.quotas.values()]
     for payer in payers:
         if payer.unmanaged_bytes != totals[payer]:
             payer.unmanaged_bytes = totals[payer]
             ledger.moved |= dict.fromkeys(ledger.cards.values())
+
+
+def _excused_bytes(ledger: Ledger, card: Card, process: Unmanaged) -> int:
+    """A program that has a context and then reserves its whole quota would otherwise wait for itself."""
+    own = Process(process.seen.pid, process.seen.started or 0)
+    jobs = (who for who in ledger.watched.get(own, ()) if isinstance(who, Job))
+    is_owner = any(job.owner and job.owner.process == own for job in jobs)
+    return max(card.likely_context_bytes, CONTEXT_GUESS_BYTES) * is_owner
 
 
 def records(ledger: Ledger, card: Card, processes: list[Unmanaged]) -> list[JobRecord]:
