@@ -42,7 +42,7 @@ test-slow: .venv/frameworks
 
 # By folder, so that a module that no test imports counts too. Random histories do not count.
 test-rules: .venv/test
-	$(PYTEST) tests/rules --ignore tests/rules/test_histories.py --ignore tests/rules/test_parsers.py \
+	$(PYTEST) -n 2 tests/rules --ignore tests/rules/test_histories.py --ignore tests/rules/test_parsers.py \
 		--cov=quota --cov-branch --cov-report=term-missing:skip-covered --cov-fail-under=100
 
 sanitize: .venv/test
