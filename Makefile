@@ -4,6 +4,8 @@ BIN := .venv/bin
 export PATH := $(PATH):/usr/sbin
 # Under PYTHONDONTWRITEBYTECODE, each of a test's processes would compile the package anew.
 PYTEST := $(BIN)/python -m compileall -q broker cli clients quota simulator src && $(BIN)/python -m pytest
+# One more than the cores, since tests spend part of their time waiting.
+WORKERS ?= $(shell echo $$(($$(nproc) + 1)))
 NATIVE := CMakeLists.txt quota/wire.py quota/options.py quota/tree.py \
 	$(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))
@@ -29,7 +31,7 @@ wheel: .venv/wheel
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/wheel $(BUILD_FLAGS)
 
 test: .venv/test
-	$(PYTEST) -n auto -m "not frameworks and not slow and not soak"
+	$(PYTEST) -n $(WORKERS) -m "not frameworks and not slow and not soak"
 
 test-frameworks: .venv/frameworks
 	scripts/test-programs
@@ -38,7 +40,7 @@ test-frameworks: .venv/frameworks
 test-slow: .venv/frameworks
 	scripts/test-programs
 	scripts/reference-driver build/reference
-	$(PYTEST) -n 2 -m slow
+	$(PYTEST) -n 3 --dist worksteal -m slow
 
 # By folder, so that a module that no test imports counts too. Random histories do not count.
 test-rules: .venv/test

@@ -129,7 +129,6 @@ def options_of(arguments: argparse.Namespace) -> Options:
     if options.limit.is_max and "request" not in options:
         # It borrows the rest, so that it neither waits for an empty card nor keeps others off one.
         options = options.replace(request=_MEASURED_REQUEST, job_request=_MEASURED_REQUEST)
-        options = Options(on_limit="wait") | options  # or a neighbour's arrival would end the measurement
     return Options(allocator="direct") | options  # the unused part of a slab is no need of the job's
 
 

@@ -252,7 +252,12 @@ def test_a_borrower_is_asked_to_give_back_for_a_waiting_job(box, program):
     waiting = box.puppet(limit="8GiB", allocator="direct")
     waiting.alloc(7 * GiB)
     wait_until(lambda: borrower.evaluate("job.usage().used_bytes") == 0)
-    assert isinstance(borrower.failure("job.allocate('10GiB')"), gpuquota.DeviceFull)
+    more_than_it_had = "job.allocate('14GiB')"
+    assert isinstance(borrower.failure(more_than_it_had), gpuquota.DeviceFull)
+    borrower.send("evaluate", "job.allocate('10GiB').nbytes")
+    wait_until(lambda: "is waiting to borrow 10.0 GiB" in borrower.stderr)
+    waiting.exit()
+    assert borrower.receive() == 10 * GiB
 
 
 @pytest.mark.machine(gpus=[16 * GiB] * 3)

@@ -48,7 +48,7 @@ TestPromises.settings = settings(
 )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 6))])
 def test_seeded_history_breaks_no_promise(seed):
     assert play(seed).event_count > 100
 

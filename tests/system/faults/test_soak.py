@@ -215,7 +215,7 @@ main(["serve"])
         ("samples._release_remains", [], tenants.Run, r"'run\d+': \(None, \d+\)"),
         ("samples._unexplained_bytes", 4 * GiB, tenants.Run, r"\(0, 'all'\): \("),
         ("memory.hold.makes_way", True, tenants.Holding, "cuModuleLoadData gave 2|were refused"),
-        ("memory.demands._lack_bytes", 1, tenants.Holding, "opening a context gave 2|were refused"),
+        ("memory.patience.lack_bytes", 1, tenants.Holding, "opening a context gave 2|were refused"),
         ("jobs.admission._may_delay", False, tenants.Run, "overtaking is not bounded"),
     ],
 )
