@@ -75,6 +75,7 @@ def test_buffer_can_be_attached_after_its_creator_holder_and_broker_were_killed(
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_wait_outlasts_a_broker_and_an_interrupted_one_attaches_nothing(box, server):
     broker = box.serve()
     creator, patient, impatient = create(server(), publish=False), server(), server()
@@ -186,6 +187,7 @@ def test_of_servers_that_start_at_once_one_fills_it_and_the_next_if_that_one_fai
 
 
 @pytest.mark.machine(switches={"fresh_memory": "garbage"})
+@pytest.mark.slow
 def test_kept_buffer_keeps_its_broker_until_it_is_removed(box, server):
     creator = server(broker_idle="0s")
     creator.execute('zeroed = job.allocate(3, name="it\'s; $(odd)", keep=True); zeroed.publish()')

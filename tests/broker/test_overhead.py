@@ -267,6 +267,7 @@ def test_crowded_card_measures_at_once_and_still_finds_what_nobody_reports(box):
     assert used_by_name(box) == {"crowd": crowd_bytes, "job": job_bytes}
 
 
+@pytest.mark.slow
 def test_block_on_its_way_during_a_restart_is_not_taken_off_the_context(box):
     broker = box.serve()
     job = box.puppet(limit=LIMIT, allocator="direct")

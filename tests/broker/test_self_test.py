@@ -90,6 +90,7 @@ def test_job_that_insists_on_pools_is_refused_even_if_it_is_the_first(box):
     assert "self-test" in job.stderr
 
 
+@pytest.mark.slow
 def test_failure_that_a_busy_card_could_explain_is_stored_and_the_next_broker_tries_again(box):
     with box.machine.fail("cuMemAllocFromPoolAsync"):
         broker = box.serve()

@@ -41,6 +41,7 @@ def limits(box):
     return {job["name"]: job["gpus"][0]["limit_bytes"] for job in status(box)["jobs"]}
 
 
+@pytest.mark.slow
 def test_grants_go_on_while_the_store_hangs_and_it_catches_up(box, stalling, flag):
     broker = box.serve(**stalling(box.env()["GPUQUOTA_STATE_DIR"]))
     flag.touch()

@@ -25,6 +25,7 @@ def elsewhere(box):
     return folder
 
 
+@pytest.mark.slow
 def test_both_warn_their_jobs_until_one_has_gone(box, elsewhere):
     first = box.puppet(limit=12 * GiB, allocator="direct")
     for _ in range(2):

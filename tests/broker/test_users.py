@@ -14,6 +14,7 @@ from support.raw import raw_control, status, used_by_name
 pytestmark = pytest.mark.simulated
 
 
+@pytest.mark.slow
 def test_nobody_but_an_admin_reaches_another_users_job(box):
     box.share()
     box.configure('admins = ["user0"]')

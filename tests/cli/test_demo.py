@@ -20,6 +20,7 @@ def test_neighbour_starves_without_gpuquota_and_runs_with_it(box):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_card_that_is_in_use_is_left_alone_for_a_simulated_one(box):
     box.puppet()
     printed = box.gpuquota("demo").stdout

@@ -105,6 +105,7 @@ def suite(box):
     return Suite(box)
 
 
+@pytest.mark.slow
 def test_hang_or_crash_costs_one_test_and_leaves_no_process(suite):
     bystander = suite.box.start("sleep", "600")
     runner = suite.start(stage("one", "crashes hangs waits"), stage("two", "waits last"))
@@ -134,6 +135,7 @@ def test_deadline_ends_a_test_that_hangs(suite):
     assert "--resume" in runner.stdout_text
 
 
+@pytest.mark.slow
 def test_results_are_there_at_once_and_another_machine_goes_on_from_them(suite):
     stages = stage("one", "first fails stalls"), stage("two", "last")
     runner = suite.start(*stages)

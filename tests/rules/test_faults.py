@@ -117,6 +117,7 @@ class Saboteur(invariants.CheckedRules):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_event_that_is_cut_short_anywhere_leaves_the_ledger_as_it_was(monkeypatch, seed):
     sound = chaos.play(seed, acts=700, audits=False)
     monkeypatch.setattr(model, "CheckedRules", Saboteur)
@@ -364,6 +365,7 @@ def test_report_from_the_midst_of_any_history_leads_to_the_same_ledger(seed):
     }
 
 
+@pytest.mark.slow
 def test_report_of_a_crowd_is_within_the_logs_bounds(make_world):
     world = make_world([1024 * GiB], rules=type("Unchecked", (machine.Rules,), {"require": lambda *_: None}))
     for _ in range(400):

@@ -37,7 +37,7 @@ class Promises(RuleBasedStateMachine):
             self.chaos.world.end()
 
 
-TestPromises = Promises.TestCase
+TestPromises = pytest.mark.slow(Promises.TestCase)
 TestPromises.settings = settings(
     max_examples=40,
     stateful_step_count=60,

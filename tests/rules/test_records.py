@@ -53,6 +53,7 @@ def midst_of_history(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_restored_ledger_saves_as_the_records_that_it_came_from(seed, monkeypatch):
     world = midst_of_history(seed)
     for buffer in world.status().buffers:  # one that no job uses ends with its broker
@@ -94,6 +95,7 @@ def test_peak_and_gib_hours_of_a_borrower_survive_a_restart(world):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_reading_status_changes_nothing(seed):
     world = midst_of_history(seed)
     for process in world.processes:

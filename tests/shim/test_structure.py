@@ -54,6 +54,7 @@ def find_circle(uses):
 
 
 @pytest.mark.parametrize("sources", [CUDA_SHIM, AUDIT_MODULE], ids=["cuda shim", "audit module"])
+@pytest.mark.slow
 def test_no_files_call_each_other_in_a_circle(sources, tmp_path):
     uses = uses_by_file(sources, tmp_path)
     assert uses

@@ -30,6 +30,7 @@ with simulated(Options(), 16 * GiB) as rig:
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_bare_worker_is_charged_to_no_job_beside_it():
     done = subprocess.run([sys.executable, "-c", SIDE_BY_SIDE], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -85,6 +85,7 @@ int main(int count, char **words, char **environment) {
 """
 
 
+@pytest.mark.slow
 def test_one_new_row_gives_an_option_everywhere(box):
     copy = box.folder / "checkout"
     for name in ("src", "quota", "broker", "clients", "cli", "simulator", "cmake"):

@@ -86,6 +86,7 @@ def test_todays_script_after_the_first_releases_changes_nothing(box):
 
 
 @pytest.mark.parametrize("script", ["config", "first release's flag"])
+@pytest.mark.slow
 def test_gpustat_shows_every_user_and_root_the_card(box, script):
     root = box.own_system()
     box.run("sh", "-ec", box.gpuquota("integrate", "login").stdout)
