@@ -37,10 +37,11 @@ test-frameworks: .venv/frameworks
 	scripts/test-programs
 	$(PYTEST) -n 2 -m "frameworks and not slow"
 
+# test-rules runs the slow tests of the two files that are left out.
 test-slow: .venv/frameworks
 	scripts/test-programs
 	scripts/reference-driver build/reference
-	$(PYTEST) -n 3 --dist worksteal -m slow
+	$(PYTEST) -n 3 --dist worksteal -m slow --ignore tests/rules/test_faults.py --ignore tests/rules/test_records.py
 
 # By folder, so that a module that no test imports counts too. Random histories do not count.
 test-rules: .venv/test
