@@ -6,6 +6,10 @@ export PATH := $(PATH):/usr/sbin
 PYTEST := $(BIN)/python -m compileall -q broker cli clients quota simulator src && $(BIN)/python -m pytest
 # One more than the cores, since tests spend part of their time waiting.
 WORKERS ?= $(shell echo $$(($$(nproc) + 1)))
+# Tests are handed out one at a time, so that no worker is left with a long share.
+PYTEST += --maxschedchunk 1
+# The long tests of the rules, which only test-rules runs.
+NO_LONG_RULES := --ignore tests/rules/test_faults.py --ignore tests/rules/test_records.py
 NATIVE := CMakeLists.txt quota/wire.py quota/options.py quota/tree.py \
 	$(shell find cmake clients simulator -type f ! -name '*.pyc' \
 	\( ! -name '*.py' -o -path 'clients/shim/*' \))
@@ -21,7 +25,7 @@ NEED_PYTHON = $(if $(call works,$(PYTHON) -c "import sys; sys.exit(sys.hexversio
 NEED_COMPILER = $(if $(call works,echo 'int main(void) {}' | $(CC) -include stdio.h -xc -o /dev/null -),,$(error \
 	gpuquota needs a C compiler to build. Install one (sudo apt install build-essential), or name one in CC))
 
-.PHONY: demo wheel test test-frameworks test-slow test-rules sanitize soak bench lint clean
+.PHONY: demo wheel test programs test-frameworks test-slow test-rules sanitize soak bench lint clean
 
 demo: .venv/installed
 	$(BIN)/gpuquota demo
@@ -31,17 +35,17 @@ wheel: .venv/wheel
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/wheel $(BUILD_FLAGS)
 
 test: .venv/test
-	$(PYTEST) -n $(WORKERS) -m "not frameworks and not slow and not soak"
+	$(PYTEST) -n $(WORKERS) -m "not frameworks and not slow and not soak" $(NO_LONG_RULES)
 
-test-frameworks: .venv/frameworks
+programs: .venv/frameworks
 	scripts/test-programs
+
+test-frameworks: programs
 	$(PYTEST) -n 2 -m "frameworks and not slow"
 
-# test-rules runs the slow tests of the two files that are left out.
-test-slow: .venv/frameworks
-	scripts/test-programs
+test-slow: programs
 	scripts/reference-driver build/reference
-	$(PYTEST) -n 3 --dist worksteal -m slow --ignore tests/rules/test_faults.py --ignore tests/rules/test_records.py
+	$(PYTEST) -n 3 -m slow $(NO_LONG_RULES)
 
 # By folder, so that a module that no test imports counts too. Random histories do not count.
 test-rules: .venv/test

@@ -1,6 +1,7 @@
 """Fixtures for every test. With --gpu, `box` has a real card in place of the simulated ones."""
 
 import signal
+import sys
 
 import pytest
 
@@ -9,6 +10,9 @@ from support.box import Box
 
 # These are about the broker's files and sockets, and the command's arguments and signals.
 CARDLESS = ("tests/broker/", "tests/cli/", "tests/shim/test_wire.py")
+
+# Under PYTHONDONTWRITEBYTECODE, each worker of each run would rewrite the asserts of every test anew.
+sys.dont_write_bytecode = False
 
 
 def pytest_addoption(parser):
@@ -31,6 +35,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+    if hasattr(config, "workerinput"):  # the longest first, or one worker would run the last of them alone
+        items.sort(key=lambda item: -_seconds_allowed(item))
+
+
+def _seconds_allowed(item):
+    mark = item.get_closest_marker("timeout")
+    return mark.args[0] if mark else 0
 
 
 @pytest.fixture

@@ -197,6 +197,9 @@ class Box:
 
         def is_ready():
             assert broker.poll() is None, broker.stderr_text
+            # Asked too early, `status` costs as much as the broker's own start. `options` may move the log.
+            if "options" not in keywords and "serving " not in broker.stderr_text:
+                return False
             status = json.loads(self.gpuquota("status", "--json", check=False).stdout or "{}")
             if (status.get("broker") or {}).get("pid") != broker.pid:
                 return False
