@@ -59,6 +59,11 @@ class Idle:
     stop: bool = False
     dry_run: bool = False  # only say what would be stopped
     unmanaged: bool = False  # stop unmanaged processes too
+    park: bool = False
+
+    @property
+    def parks(self) -> bool:
+        return self.park and not self.dry_run
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,7 @@ def _idle(table: "_Table") -> Idle:
         stop=table.get("action", _action) == "stop",
         dry_run=bool(table.get("dry_run", _flag)),
         unmanaged=bool(table.get("unmanaged", _flag)),
+        park=table.get("action", _action) == "park",
     )
 
 
@@ -339,6 +345,6 @@ def _device(value: object) -> str:
 
 def _action(value: object) -> str:
     action = _text(value).lower()
-    if action not in ("warn", "stop"):
-        raise InvalidValue(f'{quoted(action)} is not an action. Write "warn" or "stop"')
+    if action not in ("warn", "park", "stop"):
+        raise InvalidValue(f'{quoted(action)} is not an action. Write "warn", "park" or "stop"')
     return action

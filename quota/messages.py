@@ -79,6 +79,8 @@ class GpuStatus(Report):
     traits: list[str] = []  # how it differs from a plain card: see kinds.py
     notes: list[str] = []  # the same in words, with where its figures come from if not from NVML
     utilization: int | None = None  # the percentage of about the last second in which it was working
+    parking: Literal["untested", "running", "passed", "failed"] = "untested"  # the self-test of parking
+    parking_detail: str | None = None  # why it is off, or has not been tested
 
 
 class ShareStatus(Report):
@@ -98,9 +100,10 @@ class ShareStatus(Report):
     estimated: bool = False  # NVML gives no figure, so `overhead_bytes` is an estimate
     host_spilled_bytes: int = 0  # of spilled, which is not part of used. The rest is on other GPUs
     allowance_bytes: int = 0  # the context that the Python API made: the job's, but in no figure above
+    parked_bytes: int = 0  # in host memory until the job wakes, and not part of used
 
 
-JobState = Literal["waiting", "running", "orphaned"]
+JobState = Literal["waiting", "running", "orphaned", "parked"]
 
 
 class JobStatus(Report):
@@ -117,6 +120,9 @@ class JobStatus(Report):
     age_seconds: int = 0
     priority: str = "normal"
     submitted: bool = False  # by `submit`
+    park_after_seconds: float | None = None  # none: it has not agreed to be parked
+    park_refusal: str | None = None  # why it cannot be, though it has agreed
+    parks: int = 0  # how often it has been
 
 
 class UnmanagedStatus(Report):
@@ -151,7 +157,8 @@ class Status(Report):
     unmanaged: list[UnmanagedStatus]
     buffers: list[BufferStatus] = []
     host_spilled_bytes: int = 0  # by all jobs
-    host_budget_bytes: int = 0
+    host_budget_bytes: int = 0  # for what is spilled and what is parked
+    host_parked_bytes: int = 0
 
 
 class ShareRecord(Report):
@@ -181,11 +188,13 @@ class JobRecord(Report):
     command: str | None = None  # only for its owner and admins
     running: bool = False  # it has not ended, and `ended_at` is when this was told
     unmanaged: bool = False  # a process in no job. Its id is "pid-" and its pid, and it has no limit
+    parks: int = 0
+    parked_seconds: float = 0.0
 
 
 EventKind = Literal[
     "admitted", "waiting", "denied", "resized", "pressure", "idle", "ended", "over_limit", "uncapped",
-    "stopping",
+    "stopping", "parked", "woken", "not_parked", "parking_off",
 ]  # fmt: skip
 
 
@@ -312,6 +321,18 @@ class Prioritize(_Body):
 
 class Reclaim(_Body):
     """Asks a job to give back what it does not need. Final reply, within seconds: `Reclaimed`."""
+
+    job: str
+
+
+class Park(_Body):
+    """Final reply, once the card has the job's memory back: `JobReply`. A `Failure` leaves it running."""
+
+    job: str
+
+
+class Wake(_Body):
+    """Final reply, once it runs: `JobReply`. `Waiting` comes first if it has to wait for room."""
 
     job: str
 
@@ -474,6 +495,8 @@ RequestBody = (
     | StopWaiting
     | GetQuota
     | GetRunning
+    | Park
+    | Wake
 )
 ReplyBody = (
     Done | Waiting | Event | Reserved | Released | StatusReply | JobReply | Explanation | Reclaimed | Stopped

@@ -79,6 +79,9 @@ class Options:
         "ACTION", "fail (default), or wait for a resize or for room", may_be_blank=True)
     time_limit = Option(values.parse_time_limit, None, USUAL,
         "TIME", "stop the job once it has run this long", values.spell_seconds, may_be_blank=True)
+    park_after = Option(values.parse_seconds, None, USUAL,
+        "TIME", "once idle this long, it may wait in host memory while others need the room",
+        values.spell_seconds, may_be_blank=True)
     hold = Option(values.parse_switch, False, {FLAG, KEYWORD},
         "", "take the request from the card now, out of unmanaged reach")
     on_pressure = Option(str, None, {FLAG},

@@ -28,6 +28,7 @@ from gpuquota.quota.tree import IDENTITY
 VERSION = 1
 SOCKET_NAME = "shim.sock"
 PLACING_NAME = "placing"  # a file beside the socket, while the config has a default for `gpus`
+PARKING_NAME = "parking"  # another, while its idle policy is to park
 MAX_TEXT_BYTES = 8192
 MAX_GPUS = 64
 MAX_ROWS = 4096
@@ -43,12 +44,14 @@ class Kind(enum.IntEnum):
     """First on every connection. Text: `key=value` entries, each ended by NUL (see `HELLO_KEYS`).
     `count` is the sender's pid, for a sandbox whose sockets do not name their peers.
     OK carries the page's descriptor, and in `size` GPUQUOTA_WAIT in milliseconds or `FOREVER`. Its
-    text is not a message but the job's key, to be sent as `resume` on any later connection."""
+    text is not a message but the job's key, to be sent as `resume` on any later connection.
+    With `Flag.PARKS` the job may be parked, and `count` is how many milliseconds with no call are *quiet*."""
     OPEN = 2
     """Asks for a row for `gpu`, which admits to nothing. OK gives the index in `row`, and `Flag.POOL`
     or `Flag.POOL_PYTORCH` if slabs may be asked for.
     After a reconnection it has `Flag.RESUMED`, the bytes in use in `size`
     and the live contexts in `count`; the broker has filled in `used` and `granted` when it answers.
+    From `Step.CHECKPOINT` until it is restored, `slab` is then the size that `Step.NOTE` gave.
     With `Flag.QUIET` the process only looks at the GPU, and does not print a refusal.
     A process that closed its descriptors reconnects to the same broker in this way, and keeps its slabs."""
     CONTEXT = 3
@@ -107,6 +110,12 @@ class Kind(enum.IntEnum):
     """The driver has refused a call for lack of memory, so the job's ballast is to leave `size` bytes of
     `gpu` free for this process, until the next `ROOM`. It charges nothing. The answer comes when the ballast
     has moved: OK if some is left, and a silent DENIED if not. Only after `Flag.BALLAST`."""
+    PARKING = 40
+    """Says how the process stands, for all its GPUs, and gets no reply. It is sent after each change, and
+    before the first `OPEN` on a connection, by a process whose calls can be stopped. Only after `Flag.PARKS`,
+    or in a `Stage` other than RUNNING. `count` is the `Stage`, and `slab` the number of the last `PARK` that
+    it has acted on, or 0 on a new connection. With `Flag.QUIET`, `size` is how many milliseconds ago its last
+    call was. The text, which has no "gpuquota: " or full stop, says what keeps it from being parked."""
     PLACE = 48
     """Before cuInit, alone on a connection of its own: asks which GPUs the process is to see. It is as a
     `HELLO`, with the entries of `greeting.Sight` too. It may wait for room, and hanging up leaves the queue.
@@ -128,6 +137,31 @@ class Kind(enum.IntEnum):
     """A sibling is short on `gpu`: give back empty slabs and what the program's pools keep unused."""
     PRESSURE = 69
     """Others wait for `size` bytes that the job holds on `gpu`: trim, and ask the program."""
+    PARK = 70
+    """`count` is a `Step`, and `slab` the order's number. The process changes its `Stage` before it reads on,
+    and answers with `PARKING` when the step is over. A step that its stage does not allow is only answered."""
+
+
+class Step(enum.IntEnum):
+    LOCK = 1
+    """Drop PyTorch's cache, stop the program's calls, and have the driver lock the process. Where that is in
+    doubt, it stays RUNNING and says why."""
+    NOTE = 2
+    """`size` is all that it has on `gpu`, for a broker that has lost its store. It is not answered."""
+    CHECKPOINT = 3
+    RESTORE = 4
+    UNLOCK = 5
+    """Also calls off a LOCK that is under way. A process that is LOCKED does this if it loses its broker."""
+
+
+class Stage(enum.IntEnum):
+    RUNNING = 0
+    LOCKING = 1
+    LOCKED = 2  # also after a restore, and after a checkpoint that failed
+    LEAVING = 3
+    PARKED = 4
+    RETURNING = 5
+    LOST = 6  # the driver will not let it run again
 
 
 class Flag(enum.IntFlag):
@@ -148,6 +182,9 @@ class Flag(enum.IntFlag):
     POOL_PYTORCH = 16384  # OK to OPEN: slabs are for PyTorch's caching allocator alone
     PATIENT = 32768  # its sender can wait: see CONTEXT, CREDIT and RELIEVING
     BALLAST = 1 << 20  # OK to OPEN: the job has `--hold`
+    PARKS = 1 << 21  # OK to HELLO
+    WANTED = 1 << 22  # PARKING: a call of the program waits to go on
+    FAILED = 1 << 23  # PARKING, once: the driver has failed or hangs in a step, as the text says
     SURVEY = 1 << 26  # OK to PLACE: ask again, with what the driver says of the process's cards
     NUMBERS = 1 << 27  # OK to PLACE: write the UUIDs as numbers
     TRANSLATED = 1 << 28  # OK to PLACE: the UUIDs stand for numbers that the program may want to read back

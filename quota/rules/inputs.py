@@ -15,6 +15,7 @@ from gpuquota.quota.messages import JobRecord, RequestBody
 
 Ticket = Hashable
 HOST = "host"  # as a place to spill to; any other is a GPU
+Stage = Literal["running", "locking", "locked", "leaving", "parked", "returning", "lost"]  # `wire.Stage`
 
 
 class Process(NamedTuple):
@@ -218,6 +219,7 @@ class Died:
     """
 
     process: Process
+    signal: int | None = None  # that ended it, where the broker could see that
 
 
 # A job's processes: one event for each request of the wire format, but for slabs.
@@ -264,6 +266,7 @@ class Open:
     resumed: bool = False
     used_bytes: int = 0
     contexts: int = 0
+    parked_bytes: int = 0  # the frame's `slab`
 
 
 @dataclass(slots=True)
@@ -412,6 +415,61 @@ class BufferDropped:
 BufferInput = WantBuffer | HaveBuffer | LeaveBuffer | BufferMade | BufferDropped
 
 
+# Parking.
+
+
+@dataclass(slots=True)
+class Parking:
+    """A PARKING frame."""
+
+    member: str
+    stage: Stage
+    order: int = 0
+    quiet_seconds: float | None = None  # None: it is making calls
+    is_wanted: bool = False
+    has_failed: bool = False
+    text: str = ""
+
+
+class Weight(NamedTuple):
+    """All that a process has on a card."""
+
+    member: str
+    gpu: str
+    size_bytes: int
+
+
+@dataclass(slots=True)
+class Weighed:
+    """Answers each `Weigh`, after the `Sampled` of the same looks."""
+
+    job: str
+    number: int
+    weights: Sequence[Weight] = ()  # by NVML, for those of which it has a figure
+    problem: str | None = None  # why the job must not be parked
+
+
+@dataclass(slots=True)
+class RoomProved:
+    """Answers each `ProveRoom`, right after the `Sampled` of its last look."""
+
+    job: str
+    number: int
+    problem: str | None = None  # why it was not
+
+
+@dataclass(slots=True)
+class ParkingTested:
+    """Also for a stored verdict, when the broker starts."""
+
+    gpu: str
+    outcome: Literal["untested", "running", "passed", "failed"]
+    detail: str | None = None
+
+
+ParkingInput = Parking | Weighed | RoomProved | ParkingTested
+
+
 # The control socket.
 
 
@@ -430,6 +488,6 @@ Input = (
     | (Hello | Open | WantContext | WantCredit | Measured | Trimmed | Relieving | Disconnected)
     | (HostFound | WantSpill | WantRoom | Faulted | Remember)
     | (Place | Unplace)
-    | BufferInput
+    | (BufferInput | ParkingInput)
     | Control
 )

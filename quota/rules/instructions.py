@@ -7,9 +7,10 @@ per credit page; it is not the id that users see. Every `text` is a finished mes
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from gpuquota.quota.messages import Event, Failure, JobRecord, ReplyBody
-from gpuquota.quota.rules.inputs import Process, Ticket
+from gpuquota.quota.rules.inputs import Process, Ticket, Weight
 
 # The store.
 
@@ -80,6 +81,7 @@ class Welcome:
     resume: str  # the reply's text
     wait_seconds: float | None  # None: for ever
     allocator: str = "direct"  # the process's own choice, or else the config's
+    quiet_seconds: float | None = None  # for a job that may be parked: see `wire.Kind.HELLO`
 
 
 @dataclass(slots=True)
@@ -196,6 +198,53 @@ class Fail:
     failure: Failure
 
 
+# Parking.
+
+
+@dataclass(slots=True)
+class Park:
+    """A PARK frame. If it cannot be sent, close the connection: the process then reports on a new one."""
+
+    member: str
+    step: Literal["lock", "note", "checkpoint", "restore", "unlock"]
+    number: int
+    gpu: str | None = None
+    size_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Weigh:
+    """The job is locked. Look at its cards, see whether the host has room for it, and send `Weighed`."""
+
+    job: str
+    number: int
+    weights: tuple[Weight, ...]  # as the ledger has them. Where NVML's figure is larger, that counts
+    coming_bytes: int = 0  # what other jobs are about to move to the host
+
+
+@dataclass(slots=True)
+class ProveRoom:
+    """Take this much of each card as ballast, let go of it, see that NVML has it free: `RoomProved`."""
+
+    job: str
+    number: int
+    sizes: tuple[tuple[str, int], ...]  # by GPU
+
+
+@dataclass(slots=True)
+class TestParking:
+    """A job on the card may be parked, and there is no verdict. It comes again until there is one."""
+
+    gpu: str
+
+
+@dataclass(slots=True)
+class EndParking:
+    """The driver has failed in use. Store that as the verdict of every card."""
+
+    cause: str
+
+
 # The control socket.
 
 
@@ -284,6 +333,7 @@ Instruction = (
     (Store | Archive | Grant | ShowShare | Forget | ClosePage)
     | (Welcome | Opened | Allow | Deny | Refuse | Notice | Trim | Pressure | Respond | Publish)
     | (Placing | Placed)
+    | (Park | Weigh | ProveRoom | TestParking | EndParking)
     | (MakeBuffer | HoldBuffer | DropBuffer | HandOver | Fail)
     | (Watch | Sample | Evict | Ballast | Terminate | Log | Report)
 )

@@ -66,12 +66,24 @@ class Rules:
     def job_id(self, key: str) -> str | None:
         return getattr(self.ledger.jobs.get(key), "id", None)
 
-    def spare_bytes(self, gpu: str) -> int:
-        """What the broker may take: promised to nobody, headroom included, and not waited for."""
+    def spare_bytes(self, gpu: str, is_for_waiters: bool = False) -> int:
+        """What the broker may take: promised to nobody, headroom included, and not waited for.
+
+        The self-test of parking is for those who wait.
+        """
         card = self.ledger.cards.get(gpu)
-        if card is None or card.contested or card.problem:
+        if card is None or (card.contested and not is_for_waiters) or card.problem:
             return 0
         return max(0, card.available_bytes + max(0, card.headroom_bytes - card.broker_bytes))
+
+    def parks_on(self, gpu: str) -> bool:
+        """Whether a job that has the card, or had it, is parked or may be."""
+        return any(gpu in job.shares for job in self.ledger.parkable)
+
+    def is_away(self, member: str) -> bool:
+        """Whether its memory is off the cards or on its way, so that NVML's figures say nothing of it."""
+        known = self.ledger.members.get(member)
+        return bool(known and known.stage in ("leaving", "parked", "returning", "lost"))
 
     def spilled_bytes(self, member: str, gpu: str) -> int:
         """What the member has on this card as a guest, beside what its row there says."""
@@ -166,6 +178,8 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             dispatch.request(ledger, event)
         case on.WantBuffer() | on.HaveBuffer() | on.LeaveBuffer() | on.BufferMade() | on.BufferDropped():
             buffers.handle(ledger, event)
+        case on.Parking() | on.Weighed() | on.RoomProved() | on.ParkingTested():
+            pass
         case on.WantRoom():
             hold.want_room(ledger, event)
         case on.Held():

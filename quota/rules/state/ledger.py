@@ -65,6 +65,7 @@ class Ledger(Undoable):
         self.holding: dict[Share, None] = {}  # with ballast
         self.reserving: dict[Job, None] = {}  # admitted, and owed their `Reserved`
         self.timed: dict[Job, None] = {}  # with a time limit
+        self.parkable: dict[Job, None] = {}
         self.resting: dict[str, float] = {}  # until when a step that met a fault is left out
 
         # Of the current event.

@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 
 from gpuquota.quota import kinds
 from gpuquota.quota.options import Options
-from gpuquota.quota.rules.inputs import Process, Reading, Seen, Ticket, WantBuffer
+from gpuquota.quota.rules.inputs import Process, Reading, Seen, Stage, Ticket, WantBuffer
 from gpuquota.quota.rules.state.phases import Phase
 from gpuquota.quota.rules.state.tuning import (
     CONTEXT_GUESS_BYTES,
@@ -384,6 +384,7 @@ class Member(Undoable):
     accounts: dict[str, Account] = field(default_factory=dict)
     spilled: dict[tuple[str, str], int] = field(default_factory=dict)  # by GPU and the place it went to
     guests: dict[str, Account] = field(default_factory=dict)  # its accounts in `Job.guests`
+    stage: Stage = "running"
 
 
 class Denied(NamedTuple):
