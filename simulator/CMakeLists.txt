@@ -34,8 +34,8 @@ string(REGEX MATCH "[0-9]+" cuda_version "${cuda_version}")
 sim_library(sim_nvml "" libnvidia-ml.so.1 nvml/devices.c nvml/library.c nvml/monitors.c nvml/processes.c)
 target_compile_definitions(sim_nvml PRIVATE HEADER_CUDA_VERSION=${cuda_version})
 
-# One driver's code, linked three times with different exports.
-set(releases current no_async cuda11)
+# One driver's code, linked four times with different exports.
+set(releases current no_checkpoint no_async cuda11)
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.c)
 list(TRANSFORM releases REPLACE ".+" "${generated}/\\0.c" OUTPUT_VARIABLE release_sources)
 add_custom_command(

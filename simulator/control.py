@@ -28,6 +28,7 @@ def library() -> ctypes.CDLL:
         ("reset_peak", None, [c_void_p, c_int]),
         ("processes", c_int, [c_void_p, c_int, c_int, numbers, numbers]),
         ("set_busy", c_int, [c_void_p, c_int, c_int]),
+        ("checkpoints", c_int, [c_void_p, c_int, numbers]),
         ("add_fault", c_int, [c_void_p, c_char_p, c_char_p, c_int, c_int, c_int64, c_int64, c_int64, c_int]),
         ("remove_fault", None, [c_void_p, c_int]),
         ("fault_calls", c_int64, [c_void_p, c_int]),

@@ -1,9 +1,12 @@
-"""Calls to the simulated driver and NVML that are counted, failed, delayed or blocked on purpose."""
+"""Calls to the simulated driver and NVML that are counted, failed, delayed, blocked or crashed on purpose."""
 
 import enum
 from typing import Self, TypedDict
 
 from gpuquota.simulator.control import library
+
+_BEFORE, _AFTER, _MIDWAY = range(3)
+_TRANSFERS = ("cuCheckpointProcessCheckpoint", "cuCheckpointProcessRestore")
 
 
 class Action(enum.IntEnum):
@@ -11,6 +14,7 @@ class Action(enum.IntEnum):
     FAIL = 1
     DELAY = 2
     BLOCK = 3
+    CRASH = 4
 
 
 class Scope(TypedDict, total=False):
@@ -21,6 +25,7 @@ class Scope(TypedDict, total=False):
     nth: int  # from the Nth matching call on, counting from 1
     times: int | None  # for this many calls; None is for ever
     after: bool  # once the call has had its effect, instead of before
+    midway: bool  # in the middle of a checkpoint or a restore, instead of before
 
 
 class Fault:
@@ -34,11 +39,16 @@ class Fault:
             raise ValueError(f"the tag {tag!r} is longer than 31 bytes")
         if nth < 1:
             raise ValueError(f"calls count from 1, so nth cannot be {nth}")
+        moment = _AFTER if scope.get("after") else _BEFORE
+        if scope.get("midway"):
+            if function not in _TRANSFERS or moment == _AFTER:
+                raise ValueError(f"midway is for {' and '.join(_TRANSFERS)}, and does not go with after")
+            moment = _MIDWAY
         self._machine = machine
         self._final: tuple[int, int] | None = None
         self._index: int = library().control_add_fault(
             *(machine, function.encode(), tag.encode(), scope.get("pid", 0), action, value),
-            *(nth, -1 if times is None else times, scope.get("after", False)),
+            *(nth, -1 if times is None else times, moment),
         )
         if self._index < 0:
             raise ValueError("too many faults are in force at once: remove some")
@@ -50,7 +60,7 @@ class Fault:
 
     @property
     def hits(self) -> int:
-        """How many of them were failed, delayed or blocked, those still waiting included."""
+        """How many of them were failed, delayed, blocked or crashed, those still waiting included."""
         return self._counts()[1]
 
     def remove(self) -> None:

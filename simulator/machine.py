@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self, Unpack
 
+from gpuquota.simulator import checkpoints
 from gpuquota.simulator import switches as switch_table
 from gpuquota.simulator.brokers import end_broker
 from gpuquota.simulator.control import MAX_GPUS, MAX_PROCESSES, library, library_path
@@ -132,6 +133,19 @@ class Machine:
     def block(self, function: str, **scope: Unpack[Scope]) -> Fault:
         """Hold callers inside the function until the fault is removed."""
         return self._fault(function, Action.BLOCK, 0, scope)
+
+    def crash(self, function: str, **scope: Unpack[Scope]) -> Fault:
+        """End one caller's process with SIGSEGV, or those of `times` calls."""
+        scope.setdefault("times", 1)
+        return self._fault(function, Action.CRASH, 0, scope)
+
+    def checkpoint_state(self, pid: int) -> str:
+        """`running`, `locked`, `checkpointed` or `failed`. A process that has ended keeps its last."""
+        return checkpoints.read(self._open, pid)[0]
+
+    def checkpoint_counts(self, pid: int | None = None) -> checkpoints.Counts:
+        """Of one process or of all, whether or not they have ended."""
+        return checkpoints.read(self._open, pid or 0)[1]
 
     def calls(self, pid: int | None = None) -> list[str]:
         """The symbols called while the `trace` switch was on, in order."""

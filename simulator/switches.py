@@ -26,10 +26,16 @@ def _per_card(meaning: str) -> Switch:
     return Switch(False, meaning, is_per_card=True)
 
 
+def _fate(what: str) -> Switch:
+    meaning = f"A checkpoint {what}: works and the restore gives 1, gives 801, or is restored"
+    return _choice(meaning, "lost", "refused", "survives")
+
+
 SWITCHES: dict[str, Switch] = {
     "driver": _choice(
-        "Which libcuda new processes find: all of it, one with no stream-ordered calls, CUDA 11.1's, or none",
-        *("current", "no_async", "cuda11", "none"),
+        "Which libcuda new processes find: all of it, one with no checkpoint calls, one with no "
+        "stream-ordered calls, CUDA 11.1's, or none",
+        *("current", "no_checkpoint", "no_async", "cuda11", "none"),
     ),
     "nvml": Switch(True, "New processes find libnvidia-ml"),
     "loader": _choice(
@@ -115,6 +121,26 @@ SWITCHES: dict[str, Switch] = {
         "The card is a NUMA node, as on GH200: a dead process's pages show as used until another needs them"
     ),
     "cgroup_limits": Switch(False, "The driver is R615 and has memory limits per cgroup"),
+    "checkpoint_time_percent": Switch(
+        0, "How long checkpoints, restores and NVML's lag take, against the reported times. 0 is no wait"
+    ),
+    "checkpoint_lag_ms": Switch(
+        -1, "How long a checkpointed process still shows. With -1, that percentage of a second"
+    ),
+    "lag_holds_memory": Switch(False, "During that lag, others really cannot have the memory"),
+    "checkpoint_image": _choice(
+        "A checkpoint takes host memory for the bytes that were written, or for all", "written", "full"
+    ),
+    "restore_extra_bytes": Switch(
+        32 * MIB, "What a restore needs for a moment on each card, beyond its size"
+    ),
+    "refused_checkpoint": _choice(
+        "The state in which a refused checkpoint leaves a process", "locked", "failed"
+    ),
+    "checkpoint_pools": _fate("with memory in a private pool or reserved for graphs"),
+    "checkpoint_mappings": _fate("with host memory from cuMemCreate or a pool, or with access to a peer"),
+    "checkpoint_layers": _fate("under MPS or through a thin loader"),
+    "driver_thread": Switch(False, "cuInit starts a thread that sleeps in the driver's code for good"),
     "fast": Switch(
         False, "For benchmarks: cuMemAlloc ignores other threads and processes, and keeps no peak"
     ),

@@ -72,8 +72,25 @@ int control_set_busy(struct machine *machine, int pid, int busy) {
     return found;
 }
 
+/* Adds up the tallies of that pid, or with 0 of all. Returns the state of the last that it finds. */
+int control_checkpoints(struct machine *machine, int pid, int64_t *tallies) {
+    int state = 0, seen = machine->state->histories_seen;
+    for (int index = 0; index < seen && index < MAX_HISTORIES; index++) {
+        struct history *history = &machine->state->histories[index];
+        uint64_t id = history->process;
+        if (!history->pid && process_listed(machine, id))
+            history->pid = process_pid(machine, id);
+        if (pid && history->pid != pid)
+            continue;
+        state = history->state;
+        for (int tally = 0; tally < TALLIES; tally++)
+            tallies[tally] += history->tallies[tally];
+    }
+    return state;
+}
+
 int control_add_fault(struct machine *machine, const char *function, const char *tag, int pid, int action,
-                      int64_t value, int64_t nth, int64_t times, int after) {
+                      int64_t value, int64_t nth, int64_t times, int moment) {
     for (int index = 0; index < MAX_FAULTS; index++) {
         if (atomic_fetch_or(&machine->state->faults_in_force, 1ULL << index) & 1ULL << index)
             continue;
@@ -85,7 +102,7 @@ int control_add_fault(struct machine *machine, const char *function, const char 
         fault->value = value;
         fault->nth = nth;
         fault->times = times;
-        fault->after = after;
+        fault->moment = moment;
         fault->calls = fault->hits = 0;
         fault->generation++;
         return index;

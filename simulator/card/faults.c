@@ -1,14 +1,15 @@
-/* Counting, failing, delaying and blocking calls, as faults.py asks. */
+/* Counting, failing, delaying, blocking and crashing calls, as faults.py asks. */
 #include "state.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 /* These only look things up, hundreds of times at start-up. They are met only by their own names. */
@@ -42,15 +43,21 @@ static void trace(struct machine *machine, const char *symbol) {
     }
 }
 
-static void sleep_us(int64_t microseconds) {
-    struct timespec left = {microseconds / 1000000, microseconds % 1000000 * 1000};
-    while (nanosleep(&left, &left) != 0 && errno == EINTR) {
-    }
+/* Whatever the thread blocks or the program handles, and with no core file. */
+static void crash(void) {
+    sigset_t only;
+    sigemptyset(&only);
+    sigaddset(&only, SIGSEGV);
+    prctl(PR_SET_DUMPABLE, 0);
+    signal(SIGSEGV, SIG_DFL);
+    pthread_sigmask(SIG_UNBLOCK, &only, NULL);
+    raise(SIGSEGV);
+    _exit(128 + SIGSEGV); /* a container's first process ignores the signal */
 }
 
-static int apply(struct fault *fault, const char *symbol, bool after) {
+static int apply(struct fault *fault, const char *symbol, enum moment moment) {
     uint32_t generation = fault->generation;
-    if (generation % 2 == 0 || fault->after != after || !matches(fault, symbol))
+    if (generation % 2 == 0 || fault->moment != moment || !matches(fault, symbol))
         return 0;
     int64_t past_nth = ++fault->calls - fault->nth;
     if (fault->action == ACTION_COUNT || past_nth < 0 || (fault->times >= 0 && past_nth >= fault->times))
@@ -58,6 +65,8 @@ static int apply(struct fault *fault, const char *symbol, bool after) {
     enum action action = fault->action; /* once it is hit, the test may reuse the entry */
     int64_t value = fault->value;
     fault->hits++;
+    if (action == ACTION_CRASH)
+        crash();
     if (action == ACTION_DELAY)
         sleep_us(value);
     while (action == ACTION_BLOCK && fault->generation == generation)
@@ -65,12 +74,12 @@ static int apply(struct fault *fault, const char *symbol, bool after) {
     return action == ACTION_FAIL ? value : 0;
 }
 
-int faults_apply(struct machine *machine, const char *symbol, bool after) {
+int faults_apply(struct machine *machine, const char *symbol, enum moment moment) {
     int saved_errno = errno, result = 0;
-    if (!after && machine_switch(machine, SWITCH_TRACE) && !is_look_up(symbol))
+    if (moment == MOMENT_BEFORE && machine_switch(machine, SWITCH_TRACE) && !is_look_up(symbol))
         trace(machine, symbol);
     for (uint64_t left = machine->state->faults_in_force; left; left &= left - 1) {
-        int forced = apply(&machine->state->faults[__builtin_ctzll(left)], symbol, after);
+        int forced = apply(&machine->state->faults[__builtin_ctzll(left)], symbol, moment);
         result = result ? result : forced;
     }
     errno = saved_errno;

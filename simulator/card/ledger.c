@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-enum { MAX_RECOUNTS = 100, MAX_CLAIMS = 20 };
+enum { MAX_RECOUNTS = 100, MAX_CLAIMS = 20, REPORTED_LAG_US = 1000000 };
 
 int64_t ledger_size(const struct machine *machine, int card) {
     int64_t bytes = machine->state->cards[card].total_bytes - machine_switch(machine, SWITCH_RESERVED_BYTES);
@@ -16,12 +16,36 @@ int64_t ledger_capacity(const struct machine *machine, int card) {
 }
 
 int64_t ledger_free(struct machine *machine, int card) {
-    int64_t bytes = ledger_capacity(machine, card) - ledger_census(machine, card, NULL).used_bytes;
+    struct census census = ledger_census(machine, card, NULL);
+    int64_t bytes = ledger_capacity(machine, card) - census.used_bytes - census.phantom_bytes;
     if (card_is(machine, card, SWITCH_KEEPS_DEAD_PAGES))
         bytes -= machine->state->cards[card].stale_bytes;
     if (card_is(machine, card, SWITCH_INTEGRATED))
         bytes -= machine_switch(machine, SWITCH_HOST_CACHE_BYTES);
     return bytes > 0 ? bytes : 0;
+}
+
+static int64_t private_bytes(const struct state *state, int card, int index, int64_t held) {
+    held = (held & ((1LL << MOVING_SHIFT) - 1)) + state->accounts[card][index].away;
+    for (int lane = 0; state->processes[index].has_lanes && lane < LANES; lane++)
+        held += state->lanes[index][lane].held[card];
+    return held > 0 ? held : 0; /* a free in `fast` mode may overtake a checkpoint */
+}
+
+int64_t ledger_private(const struct machine *machine, int card, int index) {
+    return private_bytes(machine->state, card, index, machine->state->accounts[card][index].held);
+}
+
+/* Worked out at each look, so that a test can end the lag with its switch. */
+int64_t ledger_lagging(const struct machine *machine, int card, int index) {
+    const struct account *account = &machine->state->accounts[card][index];
+    int64_t bytes = account->lagging;
+    if (!bytes)
+        return 0;
+    double lag_us = machine_switch(machine, SWITCH_CHECKPOINT_LAG_MS) * 1e3;
+    if (lag_us < 0)
+        lag_us = REPORTED_LAG_US / 100.0 * machine_switch(machine, SWITCH_CHECKPOINT_TIME_PERCENT);
+    return now_us() - account->released_at_us < lag_us ? bytes : 0;
 }
 
 /* It belongs to its creator, and once that has let go, to the first importer. */
@@ -57,11 +81,14 @@ static struct census count(struct machine *machine, int card, struct share *shar
             census.claimed_bytes += account->claimed; /* first, as a claim ends after it is held */
             int64_t held = account->held;
             moving[index] = held >> MOVING_SHIFT;
-            held &= (1LL << MOVING_SHIFT) - 1;
-            for (int lane = 0; process->has_lanes && lane < LANES; lane++)
-                held += state->lanes[index][lane].held[card];
+            held = private_bytes(state, card, index, held);
+            int64_t lagging = ledger_lagging(machine, card, index);
             share = (struct share){.process = id, .private_bytes = held, .managed_bytes = account->managed};
-            census.used_bytes += held;
+            if (lagging && !held) /* a checkpoint sets the lag first, and releases next */
+                *(machine_switch(machine, SWITCH_LAG_HOLDS_MEMORY) ? &share.private_bytes
+                                                                   : &share.phantom_bytes) = lagging;
+            census.used_bytes += share.private_bytes;
+            census.phantom_bytes += share.phantom_bytes;
         }
         if (shares)
             shares[index] = share;

@@ -133,6 +133,12 @@ int64_t now_us(void) {
     return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
 }
 
+void sleep_us(int64_t microseconds) {
+    struct timespec left = {microseconds / 1000000, microseconds % 1000000 * 1000};
+    while (nanosleep(&left, &left) != 0 && errno == EINTR) {
+    }
+}
+
 static int open_cards_below(const struct machine *machine, int card) {
     return __builtin_popcount(~machine->closed_cards & ((1U << card) - 1));
 }

@@ -45,7 +45,7 @@ static void bury(struct machine *machine, int index, uint64_t id) {
     int64_t held[MAX_GPUS] = {0}; /* read first: the next process may take the place at once */
     for (int card = 0; card < state->card_count; card++)
         if (card_is(machine, card, SWITCH_KEEPS_DEAD_PAGES) && !(id & STARTING))
-            held[card] = state->accounts[card][index].held & ((1LL << MOVING_SHIFT) - 1);
+            held[card] = ledger_private(machine, card, index);
     if (!atomic_compare_exchange_strong(&state->processes[index].id, &id, 0))
         return;
     for (int card = 0; card < state->card_count; card++)
@@ -87,7 +87,7 @@ static void fill_in(struct state *state, int index, ino_t lock_inode) {
     for (int card = 0; card < state->card_count; card++) {
         struct account *account = &state->accounts[card][index];
         account->held = account->claimed = account->managed = account->worked_at_us = 0;
-        account->contexts = 0;
+        account->away = account->lagging = account->contexts = 0;
         for (int lane = 0; process->has_lanes && lane < LANES; lane++)
             state->lanes[index][lane].held[card] = 0;
     }

@@ -19,7 +19,7 @@
 #define MIB (1LL << 20)
 
 enum { MAX_GPUS = 16, MAX_PROCESSES = 4096, MAX_OBJECTS = 16384, MAX_HOLDERS = 252 };
-enum { MAX_FAULTS = 64, MAX_CGROUPS = 256, LANES = 16 };
+enum { MAX_FAULTS = 64, MAX_CGROUPS = 256, MAX_HISTORIES = 16384, LANES = 16 };
 enum { HOST = -1 }; /* in place of a card's index */
 
 /* An id is a serial number, never used twice, above an index into a table. */
@@ -46,6 +46,8 @@ struct account {
     _Atomic int64_t claimed;          /* by an allocation that is not yet sure of its room */
     _Atomic int64_t managed;          /* the part of `held` that NVML leaves out */
     _Atomic int64_t worked_at_us;
+    _Atomic int64_t away;                    /* what a checkpoint took off the card, as a negative number */
+    _Atomic int64_t lagging, released_at_us; /* the same bytes, which still show for a while */
     atomic_int contexts;
 };
 enum { MOVING_SHIFT = 48 };
@@ -69,14 +71,15 @@ struct object {
     } holders[MAX_HOLDERS];
 };
 
-enum action { ACTION_COUNT, ACTION_FAIL, ACTION_DELAY, ACTION_BLOCK };
+enum action { ACTION_COUNT, ACTION_FAIL, ACTION_DELAY, ACTION_BLOCK, ACTION_CRASH };
+enum moment { MOMENT_BEFORE, MOMENT_AFTER, MOMENT_MIDWAY };
 
 struct fault {
     _Atomic uint32_t generation; /* odd while in force; blocked callers sleep on it */
     char function[64], tag[32];
     pid_t pid;
     enum action action;
-    bool after;
+    enum moment moment;
     int64_t value, nth, times;
     _Atomic int64_t calls, hits;
 };
@@ -88,13 +91,34 @@ struct cgroup {
     _Atomic uint64_t soft_bytes, hard_bytes;
 };
 
+/* In the order of checkpoints.py. */
+enum tally {
+    TALLY_LOCKS,
+    TALLY_CHECKPOINTS,
+    TALLY_RESTORES,
+    TALLY_UNLOCKS,
+    TALLY_RESTORES_WITHOUT_ROOM,
+    TALLY_IMAGE_BYTES,
+    TALLY_CHECKPOINT_US,
+    TALLY_RESTORE_US,
+    TALLIES
+};
+
+/* One process's checkpoint calls. It outlives the process. */
+struct history {
+    _Atomic uint64_t process;
+    _Atomic pid_t pid;
+    atomic_int state; /* a CUprocessState */
+    _Atomic int64_t tallies[TALLIES];
+};
+
 struct state {
     uint64_t layout; /* the size of this struct in the build that made the file */
     int card_count;
     ino_t pid_namespace;
     _Atomic int64_t switches[SWITCH_COUNT];
     _Atomic uint64_t faults_in_force; /* a bit each */
-    atomic_int processes_seen, objects_seen, cgroups_seen;
+    atomic_int processes_seen, objects_seen, cgroups_seen, histories_seen;
     struct card {
         int64_t total_bytes;
         unsigned char uuid[16];
@@ -109,6 +133,7 @@ struct state {
     struct account accounts[MAX_GPUS][MAX_PROCESSES];
     struct lane lanes[MAX_PROCESSES][LANES];
     struct object objects[MAX_OBJECTS];
+    struct history histories[MAX_HISTORIES];
 };
 
 /* One process's view. It keeps no descriptor, so a program may close all of its own. */
@@ -149,6 +174,7 @@ int open_for_all(const char *path);
 bool file_is_locked(const char *path);
 ino_t own_pid_namespace(void);
 int64_t now_us(void);
+void sleep_us(int64_t microseconds);
 /* The cards that this process may open are numbered from 0. Both give -1 for any other. */
 int card_number(const struct machine *machine, int card);
 int card_with_number(const struct machine *machine, long number);
@@ -198,15 +224,20 @@ struct share {
     int64_t owned_bytes;     /* shared, and counted for this process */
     int64_t imported_bytes;  /* made by another process, and mapped here */
     int64_t inherited_bytes; /* the part of imported_bytes that is also in owned_bytes */
+    int64_t phantom_bytes;   /* free since a checkpoint, and still shown as its own */
 };
 
 struct census {
-    int64_t used_bytes, claimed_bytes;
+    int64_t used_bytes, claimed_bytes, phantom_bytes;
     int share_count;
 };
 
 /* Forgets the dead, and counts the rest. `shares`, if given, has MAX_PROCESSES entries. */
 struct census ledger_census(struct machine *machine, int card, struct share *shares);
+/* What the process at that index has on the card and has never shared. */
+int64_t ledger_private(const struct machine *machine, int card, int index);
+/* What a checkpoint has released and NVML still shows. */
+int64_t ledger_lagging(const struct machine *machine, int card, int index);
 /* What CUDA calls the card's size, and how much of that processes can have. */
 int64_t ledger_size(const struct machine *machine, int card);
 int64_t ledger_capacity(const struct machine *machine, int card);
@@ -229,6 +260,6 @@ static inline bool calls_are_watched(const struct machine *machine) {
     return atomic_load_explicit(&machine->state->faults_in_force, memory_order_relaxed) ||
            machine_switch(machine, SWITCH_TRACE);
 }
-/* Applies the faults on a call, before or after its effect. Returns the result that one forces, or 0. */
-int faults_apply(struct machine *machine, const char *symbol, bool after);
+/* Applies the faults on a call at that moment of it. Returns the result that one forces, or 0. */
+int faults_apply(struct machine *machine, const char *symbol, enum moment moment);
 void fault_end(struct machine *machine, int index);

@@ -302,6 +302,13 @@ API(cuCtxGetLimit)(size_t *value, CUlimit limit) {
                                           : CUDA_ERROR_UNSUPPORTED_LIMIT;
 }
 
+bool contexts_reach_peers(void) {
+    for (CUcontext context = all_contexts; context; context = context->next)
+        if (context->alive && context->peers & ~access_bit(context->card))
+            return true;
+    return false;
+}
+
 API(cuCtxEnablePeerAccess)(CUcontext peer, unsigned flags) {
     CURRENT_CONTEXT(context);
     TRY(peer ? context_named(&peer) : CUDA_ERROR_INVALID_CONTEXT);

@@ -268,9 +268,9 @@ API(cuDeviceGetAttribute)(int *value, CUdevice_attribute attribute, CUdevice dev
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED:
-        return ANSWER(value, release_has_pools);
+        return ANSWER(value, !(release_lacks & FEATURE_POOLS));
     case CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES:
-        return ANSWER(value, release_has_pools && SWITCH(POOL_IPC) != POOL_IPC_ABSENT
+        return ANSWER(value, !(release_lacks & FEATURE_POOLS) && SWITCH(POOL_IPC) != POOL_IPC_ABSENT
                                  ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
                                  : CU_MEM_HANDLE_TYPE_NONE);
     default:

@@ -18,6 +18,7 @@
 #define API(symbol) CUresult sim_##symbol          /* after cuInit, under the lock */
 #define API_UNLOCKED(symbol) CUresult sim_##symbol /* after cuInit */
 #define API_ANYTIME(symbol) CUresult sim_##symbol
+#define API_CHECKPOINT(symbol) CUresult sim_##symbol /* after cuInit, also while the process is locked */
 #define API_ALIAS(symbol, same_as) /* another version with the same arguments and meaning */
 
 #define TRY(call)                                                                                            \
@@ -47,6 +48,7 @@ static inline size_t round_up(size_t bytes, size_t step) {
 }
 
 /* entry.c */
+enum gate { GATE_OPEN, GATE_CLOSING, GATE_CLOSED }; /* new calls sleep unless it is open */
 struct driver {
     struct machine *_Atomic machine;
     atomic_bool ready;
@@ -54,6 +56,8 @@ struct driver {
     unsigned forks;
     int device_count, cards[MAX_GPUS]; /* by ordinal */
     atomic_int unsettled;              /* queued work, captures, and pools that may release memory */
+    _Atomic uint32_t gate;
+    atomic_int unfinished; /* calls that wait inside the driver without its lock */
 };
 extern struct driver driver;
 
@@ -68,14 +72,29 @@ struct thread {
 extern _Thread_local struct thread thread;
 
 void driver_lock(void);
+bool driver_try_lock(void);
 void driver_unlock(void);
 void driver_wait(void); /* for driver_wake, without the lock meanwhile */
 void driver_wake(void);
+void driver_open_gate(void);
+/* A detached thread that takes no signals. */
+bool driver_start_thread(void *(*run)(void *));
 /* calloc. The process ends if there is no memory for the simulator's own records. */
 void *zeroed(size_t size);
 void *resized(void *array, size_t count, size_t size);
 #define APPEND(array, count, value)                                                                          \
     ((array) = resized(array, (count) + 1, sizeof *(array)), (array)[(count)++] = (value))
+
+/* checkpoint.c */
+void checkpoint_count_call(const char *symbol);
+/* Starts the driver's idle thread if need be. Returns its id, or 0. */
+pid_t checkpoint_thread(void);
+
+/* image.c: the bytes of a checkpointed process, in its anonymous memory. */
+/* Moves them out of the cards' files. The image takes at least `min_bytes`. */
+CUresult image_save(size_t min_bytes);
+CUresult image_restore(void);
+size_t image_bytes(void);
 
 /* handles.c */
 enum handle_kind {
@@ -164,6 +183,7 @@ CUcontext context_new(CUdevice device);
 CUresult context_start(CUcontext context, size_t bytes);
 void context_end(CUcontext context);
 CUresult context_set_limit(CUcontext context, CUlimit limit, size_t value);
+bool contexts_reach_peers(void);
 
 /* memory.c: a charge on a card, and bytes that come into being when they are written. */
 struct memory {
@@ -177,7 +197,10 @@ struct memory {
     bool is_managed; /* so NVML leaves it out of the process's figure */
     uint8_t blank;   /* what an unwritten byte reads as */
     int references;
+    bool is_pooled; /* a pool's, or the reserve for graphs */
+    struct memory *next, **link;
 };
+extern struct memory *all_memory;
 CUresult memory_create(struct memory **memory, int card, size_t bytes);
 CUresult memory_resize(struct memory *memory, size_t bytes);
 CUresult memory_share(struct memory *memory, enum object_kind kind);
@@ -190,6 +213,8 @@ void memory_unreference(struct memory *memory);
 CUdeviceptr memory_map(struct memory *memory, size_t bytes);
 /* The file of its bytes, or -1. */
 int memory_open(struct memory *memory, bool writing);
+/* Removes that file, so that every byte is blank again. */
+void memory_erase(struct memory *memory);
 void memory_discard(struct memory *memory, size_t offset, size_t bytes);
 
 /* A position in simulated memory, or with no memory a host address. */
@@ -233,6 +258,8 @@ void region_remove(struct region *region);
 struct region *region_at(CUdeviceptr address);
 struct region *region_overlapping(CUdeviceptr start, size_t size);
 void regions_end(CUcontext context);
+/* Whether a card has access to a mapping or a pool of another. */
+bool regions_reach_peers(void);
 /* Takes device addresses, at `wanted` if it can. Returns 0 if there are none. */
 CUdeviceptr range_take(size_t size, size_t alignment, CUdeviceptr wanted);
 void range_return(CUdeviceptr start);

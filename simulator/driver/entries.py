@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 _TYPEDEF = re.compile(r"\*\s*PFN_(cu\w+?)_v(\d+)(_pt[sd][sz])?\s*\)\s*\((.*?)\);", re.DOTALL)
-_DEFINITION = re.compile(r"^API(_UNLOCKED|_ANYTIME)?\((\w+)\)", re.MULTILINE)
+_DEFINITION = re.compile(r"^API(_UNLOCKED|_ANYTIME|_CHECKPOINT)?\((\w+)\)", re.MULTILINE)
 _ALIAS = re.compile(r"^API_ALIAS\((\w+), (\w+)\)", re.MULTILINE)
 _ORDERED = re.compile(r"MemPool|cuMem(Alloc|AllocFromPool|Free)Async")
 _CUDA11 = 11010
+_POOLS, _CHECKPOINTS = 1, 2  # what a release may lack
 
 
 class Entry(NamedTuple):
@@ -27,6 +28,12 @@ class Entry(NamedTuple):
     @property
     def exported(self) -> str:
         return self.symbol + self.suffix
+
+    @property
+    def feature(self) -> int:
+        if self.name.startswith("cuCheckpoint"):
+            return _CHECKPOINTS
+        return _POOLS if _ORDERED.search(self.name) else 0
 
 
 def read_entries(typedefs: str) -> list[Entry]:
@@ -65,7 +72,7 @@ def main(include: Path, output: Path) -> None:
     code.append("const struct entry entries[] = {")
     code += [
         f'{{"{entry.name}", {entry.version}, {int(bool(entry.suffix))}, '
-        f"{int(bool(_ORDERED.search(entry.name)))}, entry_{entry.exported}}},"
+        f"{entry.feature}, entry_{entry.exported}}},"
         for entry in entries
     ]
     code += ["{0}};", "const struct error_name error_names[] = {"]
@@ -79,16 +86,17 @@ def main(include: Path, output: Path) -> None:
         if entry.symbol in kinds and not entry.suffix
     ]
 
-    for release, version, ordered in [
-        ("current", newest, 1),
-        ("no_async", newest, 0),
-        ("cuda11", _CUDA11, 0),
+    for release, version, lacks in [
+        ("current", newest, 0),
+        ("no_checkpoint", newest, _CHECKPOINTS),
+        ("no_async", newest, _POOLS),
+        ("cuda11", _CUDA11, _POOLS | _CHECKPOINTS),
     ]:
-        files[f"{release}.c"] = [f"const int release_version = {version}, release_has_pools = {ordered};"]
+        files[f"{release}.c"] = [f"const int release_version = {version}, release_lacks = {lacks};"]
         exports = [
             f"{entry.exported};"
             for entry in entries
-            if entry.version <= version and (ordered or not _ORDERED.search(entry.name))
+            if entry.version <= version and not entry.feature & lacks
         ]
         files[f"{release}.map"] = ["{ global:", "sim_skips_kernels;", *exports, "local: *; };"]
     for name, lines in files.items():

@@ -3,6 +3,10 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <linux/futex.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 struct driver driver;
 _Thread_local struct thread thread;
@@ -11,8 +15,31 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static bool is_forked_child;
 
+/* Not inlined, so that the sleeper's stack has the driver's code near its top on any processor. */
+__attribute__((noinline)) static void sleep_at_gate(void) {
+    int saved_errno = errno;
+    for (uint32_t gate; (gate = driver.gate) != GATE_OPEN;)
+        syscall(SYS_futex, &driver.gate, FUTEX_WAIT_PRIVATE, gate, NULL, NULL, 0);
+    errno = saved_errno;
+}
+
+void driver_open_gate(void) {
+    driver.gate = GATE_OPEN;
+    syscall(SYS_futex, &driver.gate, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+/* A call may have passed the gate just before it began to close. */
 void driver_lock(void) {
     pthread_mutex_lock(&lock);
+    while (driver.gate == GATE_CLOSED) {
+        pthread_mutex_unlock(&lock);
+        sleep_at_gate();
+        pthread_mutex_lock(&lock);
+    }
+}
+
+bool driver_try_lock(void) {
+    return pthread_mutex_trylock(&lock) == 0;
 }
 
 void driver_unlock(void) {
@@ -20,11 +47,25 @@ void driver_unlock(void) {
 }
 
 void driver_wait(void) {
+    driver.unfinished++;
     pthread_cond_wait(&changed, &lock);
+    driver.unfinished--;
 }
 
 void driver_wake(void) {
     pthread_cond_broadcast(&changed);
+}
+
+bool driver_start_thread(void *(*run)(void *)) {
+    pthread_t started;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool runs = pthread_create(&started, NULL, run, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (runs)
+        pthread_detach(started);
+    return runs;
 }
 
 static void *checked(void *memory) {
@@ -43,15 +84,25 @@ void *resized(void *array, size_t count, size_t size) {
     return checked(reallocarray(array, count ?: 1, size));
 }
 
-static CUresult apply_faults(const char *symbol, bool after) {
+static CUresult apply_faults(const char *symbol, enum call_kind kind, enum moment moment) {
     struct machine *machine = driver.machine ?: machine_of_environment();
-    return machine && calls_are_watched(machine) ? faults_apply(machine, symbol, after) : 0;
+    if (!machine || !calls_are_watched(machine))
+        return CUDA_SUCCESS;
+    bool delays_lock = kind == CALL_UNLOCKED || kind == CALL_LOCKED;
+    driver.unfinished += delays_lock;
+    CUresult result = faults_apply(machine, symbol, moment);
+    driver.unfinished -= delays_lock;
+    return result;
 }
 
 CUresult call_begins(const char *symbol, enum call_kind kind, bool per_thread) {
-    TRY(apply_faults(symbol, false));
+    if (kind == CALL_CHECKPOINT && driver.ready)
+        checkpoint_count_call(symbol);
+    TRY(apply_faults(symbol, kind, MOMENT_BEFORE));
     if (kind != CALL_ANYTIME && !driver.ready)
         return CUDA_ERROR_NOT_INITIALIZED;
+    if (driver.gate && (kind == CALL_UNLOCKED || kind == CALL_LOCKED))
+        sleep_at_gate();
     thread.per_thread_stream = per_thread;
     if (kind == CALL_LOCKED)
         driver_lock();
@@ -61,7 +112,7 @@ CUresult call_begins(const char *symbol, enum call_kind kind, bool per_thread) {
 CUresult call_ends(const char *symbol, enum call_kind kind, CUresult result) {
     if (kind == CALL_LOCKED)
         driver_unlock();
-    return apply_faults(symbol, true) ?: result;
+    return apply_faults(symbol, kind, MOMENT_AFTER) ?: result;
 }
 
 CUresult call_refused(const char *symbol) {
@@ -91,6 +142,8 @@ static CUresult initialise(void) {
         return CUDA_ERROR_OPERATING_SYSTEM;
     }
     driver.ready = true;
+    if (SWITCH(DRIVER_THREAD))
+        checkpoint_thread();
     return CUDA_SUCCESS;
 }
 
@@ -138,7 +191,7 @@ API_ANYTIME(cuGetProcAddress_v2)(const char *name, void **function, int version,
     const struct entry *best = NULL;
     bool known = false;
     for (const struct entry *entry = entries; entry->name; entry++) {
-        if (strcmp(entry->name, name) != 0 || (entry->needs_pools && !release_has_pools))
+        if (strcmp(entry->name, name) != 0 || entry->feature & release_lacks)
             continue;
         known = true;
         if (entry->version <= version &&

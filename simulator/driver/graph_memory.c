@@ -96,6 +96,7 @@ CUresult graph_memory_reserve(int card, CUstream stream, struct growth growth) {
     struct reserve *reserve = &reserves[card];
     if (!reserve->memory)
         TRY(memory_create(&reserve->memory, card, 0));
+    reserve->memory->is_pooled = true;
     retire_claims(reserve);
     uint64_t needed = reserve->allocated + growth.peak_bytes;
     for (size_t at = 0; at < reserve->claim_count; at++)

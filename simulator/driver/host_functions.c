@@ -2,8 +2,6 @@
  * So with host_functions=prompt a thread of the driver's waits for each, and thereby runs it. */
 #include "driver.h"
 
-#include <signal.h>
-
 static struct mark *pending;
 static size_t pending_count;
 static bool has_thread;
@@ -18,21 +16,9 @@ static void *reach_pending(UNUSED void *argument) {
     return NULL;
 }
 
-static bool start_thread(void) {
-    pthread_t started;
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    has_thread = pthread_create(&started, NULL, reach_pending, NULL) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (has_thread)
-        pthread_detach(started);
-    return has_thread;
-}
-
 static CUresult queue(CUstream stream, struct work work) {
     bool prompt = SWITCH(HOST_FUNCTIONS) == HOST_FUNCTIONS_PROMPT;
-    if (prompt && !has_thread && !start_thread()) {
+    if (prompt && !has_thread && !(has_thread = driver_start_thread(reach_pending))) {
         free(work.owned);
         return CUDA_ERROR_OPERATING_SYSTEM;
     }

@@ -16,6 +16,8 @@
 enum { STEP_BYTES = 256 << 10 };
 static uint8_t buffer[STEP_BYTES]; /* under the driver's lock */
 
+struct memory *all_memory;
+
 static void path_of(const struct memory *memory, char path[PATH_MAX]) {
     char name[24];
     snprintf(name, sizeof name, "%" PRIu64, memory->serial);
@@ -53,7 +55,16 @@ static struct memory *memory_new(int card, uint8_t blank) {
     static uint64_t last_serial;
     struct memory *memory = zeroed(sizeof *memory);
     *memory = (struct memory){.card = card, .serial = ++last_serial, .blank = blank, .references = 1};
-    return memory;
+    memory->link = &all_memory;
+    if ((memory->next = all_memory))
+        memory->next->link = &memory->next;
+    return all_memory = memory;
+}
+
+static void memory_delete(struct memory *memory) {
+    if ((*memory->link = memory->next))
+        memory->next->link = memory->link;
+    free(memory);
 }
 
 CUresult memory_create(struct memory **created, int card, size_t bytes) {
@@ -61,7 +72,7 @@ CUresult memory_create(struct memory **created, int card, size_t bytes) {
     struct memory *memory = memory_new(card, garbage ? 0xA5 : 0);
     CUresult result = memory_resize(memory, bytes);
     if (result)
-        free(memory);
+        memory_delete(memory);
     else
         *created = memory;
     return result;
@@ -109,6 +120,14 @@ void memory_count_import(struct memory *memory, size_t bytes) {
         memory->holder->imported = bytes;
 }
 
+void memory_erase(struct memory *memory) {
+    if (memory->written) {
+        char path[PATH_MAX];
+        path_of(memory, path);
+        unlink(path);
+    }
+}
+
 static void give_back(struct memory *memory) {
     memory->released = true;
     if (memory->object) {
@@ -118,11 +137,7 @@ static void give_back(struct memory *memory) {
         return;
     }
     memory_resize(memory, 0);
-    if (memory->written) {
-        char path[PATH_MAX];
-        path_of(memory, path);
-        unlink(path);
-    }
+    memory_erase(memory);
 }
 
 void memory_unreference(struct memory *memory) {
@@ -130,7 +145,7 @@ void memory_unreference(struct memory *memory) {
         return;
     if (!memory->released)
         give_back(memory);
-    free(memory);
+    memory_delete(memory);
 }
 
 void memory_release(struct memory *memory) {

@@ -102,6 +102,7 @@ API(cuMemPoolCreate)(CUmemoryPool *created, const CUmemPoolProps *properties) {
     pool.span_bytes = pool.window_bytes =
         properties->maxSize ? round_up(pool.max_bytes, WINDOW_STEP_BYTES) : pool.max_bytes;
     TRY(memory_create(&pool.memory, card, 0));
+    pool.memory->is_pooled = true;
     if (managed) {
         pool.memory->is_managed = true;
         pool.memory->blank = 0; /* the host reads the file as it is */

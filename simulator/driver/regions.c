@@ -70,6 +70,20 @@ void regions_end(CUcontext context) {
     }
 }
 
+static bool found_peer;
+
+static void look_for_peer(const void *node, UNUSED VISIT visit, UNUSED int depth) {
+    const struct region *region = *(struct region *const *)node;
+    struct access access = region->kind == REGION_POOLED ? pool_access(region->owner) : region->access;
+    found_peer |= (access.read & ~access_bit(region->card)) != 0;
+}
+
+bool regions_reach_peers(void) {
+    found_peer = false;
+    twalk(regions, look_for_peer);
+    return found_peer;
+}
+
 static struct range {
     CUdeviceptr start, end;
 } *ranges;

@@ -15,5 +15,6 @@ endfunction()
 
 sim_loader(sim_nvml . libnvidia-ml.so.1 nvml.c)
 sim_loader(sim_driver_current . libcuda.so.1 cuda.c HAS_RESOLVERS)
+sim_loader(sim_driver_no_checkpoint no_checkpoint libcuda.so.1 cuda.c HAS_RESOLVERS)
 sim_loader(sim_driver_no_async no_async libcuda.so.1 cuda.c HAS_RESOLVERS)
 sim_loader(sim_driver_cuda11 cuda11 libcuda.so.1 cuda.c)

@@ -33,7 +33,7 @@ static unsigned long long reported_bytes(const struct share *share) {
         return NVML_VALUE_NOT_AVAILABLE;
     if (SWITCH(NVML_PROCESS_BYTES) == NVML_PROCESS_BYTES_ZERO)
         return 0;
-    int64_t own = share->private_bytes - share->managed_bytes;
+    int64_t own = share->private_bytes + share->phantom_bytes - share->managed_bytes;
     switch (SWITCH(NVML_CHARGES)) {
     case NVML_CHARGES_OWNER:
         return own + share->owned_bytes;
@@ -71,7 +71,7 @@ static nvmlReturn_t list_users(int card, unsigned one_pid, unsigned *count, void
     unsigned long long sum_bytes = 0;
     int seen = ledger_census(machine, card, shares).share_count;
     for (int index = 0; index < seen && SWITCH(NVML_PROCESS_BYTES) != NVML_PROCESS_BYTES_UNLISTED; index++) {
-        if (!shares[index].process || !has_context(card, index))
+        if (!shares[index].process || !(has_context(card, index) || ledger_lagging(machine, card, index)))
             continue;
         struct record record = {one_pid ?: reported_pid(shares[index].process),
                                 reported_bytes(&shares[index]), ~0U, ~0U, 0};

@@ -137,8 +137,8 @@ def test_code_costs_memory_when_first_used_and_never_runs(box, client):
     block = job.cu("cuMemAlloc", 4 * MiB)
     job.put(block + 1, b"\0")
     assert job.fetch(block, 3) == b"\xa5\0\xa5"
-    assert job.result("cuCheckpointProcessGetState", job.pid) == "NOT_SUPPORTED"
-    assert "cuCheckpointProcessGetState is not simulated" in job.stderr
+    assert job.result("cuDestroyExternalMemory", 0) == "NOT_SUPPORTED"
+    assert "cuDestroyExternalMemory is not simulated" in job.stderr
 
 
 @pytest.mark.machine(gpus=[GiB] * 3)
