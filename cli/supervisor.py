@@ -7,7 +7,6 @@ it with us if we are killed, and to end as it ended.
 
 import contextlib
 import ctypes
-import errno
 import os
 import resource
 import signal
@@ -16,7 +15,8 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from signal import Signals
-from typing import NoReturn
+
+from gpuquota.clients.children import execute
 
 _STOPS = {Signals.SIGTSTP, Signals.SIGTTIN, Signals.SIGTTOU}
 _WATCHED = signal.valid_signals() - {Signals.SIGKILL, Signals.SIGSTOP}
@@ -81,7 +81,7 @@ class Supervisor:
                 prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(Signals.SIGKILL))
                 if os.getppid() == parent:
                     self._restore_signals()
-                    _execute(command, environ)
+                    execute(command, environ)
             except OSError as error:
                 os.write(write_end, str(error.errno).encode())
             finally:
@@ -220,16 +220,6 @@ class _Bystander:
                     mask = int(line.split()[1], 16)
                     return {number for number in _WATCHED if mask >> (number - 1) & 1}
         return set()
-
-
-def _execute(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
-    try:
-        os.execvpe(command[0], list(command), environ)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-    # A script with no #! line, which a shell would run itself. It also explains a foreign binary.
-    os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', *command], environ)
 
 
 def _raise(number: int) -> None:

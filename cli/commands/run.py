@@ -22,7 +22,8 @@ from gpuquota.clients.api import terms
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import CannotStart, Rendezvous
 from gpuquota.clients.api.reservation import Reservation, environment_for
-from gpuquota.clients.environment import is_outer_time_limit, without_job
+from gpuquota.clients.children import pressure_environment
+from gpuquota.clients.environment import is_outer_time_limit
 from gpuquota.quota import messages, tree
 from gpuquota.quota.errors import Error, InvalidValue
 from gpuquota.quota.options import FLAG, VARIABLE, Options, given_in
@@ -186,12 +187,7 @@ class _PressureHook:
     def __call__(self, event: messages.Event) -> None:
         if not self._running.acquire(blocking=False):
             return
-        environ = without_job(os.environ) | {
-            "GPUQUOTA_PRESSURE_JOB": self._job_id,
-            "GPUQUOTA_PRESSURE_PID": str(self._supervisor.pid),
-            "GPUQUOTA_PRESSURE_GPU": event.uuid or "",
-            "GPUQUOTA_PRESSURE_BYTES": str(event.size_bytes or 0),
-        }
+        environ = pressure_environment(os.environ, self._job_id, self._supervisor.pid, event)
         try:
             self._supervisor.run_aside(self._script, environ, self._ended)
         except OSError as error:

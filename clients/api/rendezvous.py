@@ -8,12 +8,12 @@ import stat
 import sys
 import time
 
-from gpuquota import annexes, sockets, ulimits
+from gpuquota import annexes, sockets
+from gpuquota.clients.children import START_SECONDS, NotStarted, start_detached
 from gpuquota.quota.errors import BrokerUnavailable, Error, NotPermitted
 from gpuquota.quota.folder import SHIM_SOCKET_NAME, SUCCESSOR_NAME, choose_folder
 from gpuquota.quota.text import printable
 
-_START_SECONDS = 60
 _MAX_STARTS = 20
 
 
@@ -55,7 +55,7 @@ class Rendezvous:
 
     def connect(self, *, start: bool, timeout: float) -> socket.socket:
         """A connection to the broker's SEQPACKET socket. With `start`, to a new broker if need be."""
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + START_SECONDS
         for _ in range(_MAX_STARTS):  # the broker that was found or started may be replaced at any moment
             try:
                 return self._connect(timeout)
@@ -152,30 +152,12 @@ class Rendezvous:
             )
 
     def _start_broker(self) -> None:
-        import subprocess
-
-        from gpuquota.clients.environment import without_job
-
-        environ = without_job(os.environ)
-        environ.pop("CUDA_VISIBLE_DEVICES", None)
-        if self.kind == "own":
-            environ.pop("GPUQUOTA_DIR", None)  # so that the broker makes and checks the folder
-        else:
-            environ["GPUQUOTA_DIR"] = self.path
         has_choice = annexes.any_in(self.path) or annexes.lacks(self.path, self.needed_cards)
         cards = [",".join(self._cards)] if has_choice and self._cards else []
+        command = [sys.executable, "-P", "-m", "gpuquota.broker", "--detach", *cards]
         try:
-            done = subprocess.run(
-                [sys.executable, "-P", "-m", "gpuquota.broker", "--detach", *cards],
-                env=environ,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                timeout=_START_SECONDS,
-                start_new_session=True,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise CannotStart(f"the broker could not be started: {ulimits.behind(error) or error}") from None
-        if done.returncode != 0:
-            cause = done.stderr.decode(errors="replace").strip().removeprefix("gpuquota: ")
-            raise CannotStart(cause or f"the broker could not be started: status {done.returncode}")
+            # With no folder named, the broker makes and checks the user's own.
+            start_detached(command, None if self.kind == "own" else self.path)
+        except NotStarted as error:
+            cause = error.said.removeprefix("gpuquota: ")
+            raise CannotStart(cause or f"the broker could not be started: {error}") from None

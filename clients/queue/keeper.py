@@ -21,7 +21,7 @@ from typing import NoReturn
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import Rendezvous, tell_user
 from gpuquota.clients.api.reservation import Reservation
-from gpuquota.clients.environment import without_job
+from gpuquota.clients.children import execute, pressure_environment
 from gpuquota.clients.queue import ending, host, launch, rows, store
 from gpuquota.clients.queue.rows import RUNNING, WAITING, Row, Setting
 from gpuquota.quota import messages
@@ -139,12 +139,7 @@ class _Keeper:
             os._exit(_FAILURE)
         _restore(self._setting)
         try:
-            try:
-                os.execvpe(words[0], words, environ)
-            except OSError as error:
-                if error.errno != errno.ENOEXEC:
-                    raise
-                os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', *words], environ)  # it has no #! line
+            execute(words, environ)
         except OSError as error:
             tell_user(f"gpuquota: cannot run {quoted(words[0])}: {error.strerror}")
             os._exit(_NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_EXECUTE)
@@ -177,12 +172,7 @@ class _Keeper:
             threading.Thread(target=self._run_hook, args=(event,), daemon=True).start()
 
     def _run_hook(self, event: messages.Event) -> None:
-        environ = without_job(self._environ) | {
-            "GPUQUOTA_PRESSURE_JOB": str(self._row.id),
-            "GPUQUOTA_PRESSURE_PID": str(self._pid),
-            "GPUQUOTA_PRESSURE_GPU": event.uuid or "",
-            "GPUQUOTA_PRESSURE_BYTES": str(event.size_bytes or 0),
-        }
+        environ = pressure_environment(self._environ, str(self._row.id), self._pid, event)
         command, setting = ["/bin/sh", "-c", str(self._options.on_pressure)], self._setting
         try:
             if status := subprocess.call(command, env=environ, cwd=setting.folder, umask=setting.umask):

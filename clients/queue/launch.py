@@ -9,13 +9,13 @@ import os
 import sys
 
 from gpuquota.clients.api.rendezvous import Rendezvous
+from gpuquota.clients.children import NotStarted, start_detached
 from gpuquota.quota.errors import Error
 from gpuquota.quota.text import printable
 
 PIPE_NAME = "runner.pipe"
 LOCK_NAME = "runner.lock"  # holds the runner's pid
 TROUBLE_NAME = "runner.trouble"  # why it can start no job, while that is so
-_START_SECONDS = 60
 
 
 def poke(folder: str, news: bytes = b"!") -> bool:
@@ -61,28 +61,8 @@ def trouble(folder: str) -> str | None:
 
 def _start(command: list[str], rendezvous: Rendezvous) -> str | None:
     """Returns why it failed."""
-    import subprocess
-
-    from gpuquota.clients.environment import without_job
-
-    environ = without_job(os.environ)
-    for name in ("CUDA_VISIBLE_DEVICES", "GPUQUOTA_DIR"):
-        environ.pop(name, None)
-    if rendezvous.is_named:
-        environ["GPUQUOTA_DIR"] = rendezvous.path
     try:
-        done = subprocess.run(
-            command,
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            timeout=_START_SECONDS,
-            start_new_session=True,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
-    if done.returncode == 0:
-        return None
-    lines = done.stderr.decode(errors="replace").strip().splitlines()
-    return printable(lines[-1]) if lines else f"status {done.returncode}"
+        start_detached(command, rendezvous.path if rendezvous.is_named else None)
+    except NotStarted as error:
+        return printable(error.said.splitlines()[-1]) if error.said else str(error)
+    return None
