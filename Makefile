@@ -6,8 +6,6 @@ export PATH := $(PATH):/usr/sbin
 PYTEST := $(BIN)/python -m compileall -q broker cli clients quota simulator src && $(BIN)/python -m pytest
 # One more than the cores, since tests spend part of their time waiting.
 WORKERS ?= $(shell echo $$(($$(nproc) + 1)))
-# Tests are handed out one at a time, so that no worker is left with a long share.
-PYTEST += --maxschedchunk 1
 # The long tests of the rules, which only test-rules runs.
 NO_LONG_RULES := --ignore tests/rules/test_faults.py --ignore tests/rules/test_records.py
 NATIVE := CMakeLists.txt quota/wire.py quota/options.py quota/tree.py \
@@ -43,9 +41,10 @@ programs: .venv/frameworks
 test-frameworks: programs
 	$(PYTEST) -n 2 -m "frameworks and not slow"
 
+# Handed out one at a time, so that no worker is left with a long share.
 test-slow: programs
 	scripts/reference-driver build/reference
-	$(PYTEST) -n 3 -m slow $(NO_LONG_RULES)
+	$(PYTEST) -n 3 --maxschedchunk 1 -m slow $(NO_LONG_RULES)
 
 # By folder, so that a module that no test imports counts too. Random histories do not count.
 test-rules: .venv/test

@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _seconds_allowed(item):
     mark = item.get_closest_marker("timeout")
-    return mark.args[0] if mark else 0
+    return mark.args[0] if mark and mark.args else 0
 
 
 @pytest.fixture

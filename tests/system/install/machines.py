@@ -10,6 +10,8 @@ from pathlib import Path
 from support import ROOT
 
 COMPILERS = ("cc", "c89*", "c99*", "*gcc*", "*clang*", "*g++*", "c++")
+# For a build that is not about the compiler's work. The wheel and the newest compilers' builds are optimised.
+UNOPTIMISED = {"SKBUILD_CMAKE_BUILD_TYPE": "None"}
 # What our own make and pytest have set.
 _INHERITED = ("GPUQUOTA_", "PYTHON", "MAKE", "MFLAGS", "WERROR")
 

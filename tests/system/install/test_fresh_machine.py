@@ -7,7 +7,15 @@ from pathlib import Path
 import pytest
 
 from system.install.installed import assert_demo_worked
-from system.install.machines import COMPILERS, copy_checkout, new_environment, path_without, pip, run
+from system.install.machines import (
+    COMPILERS,
+    UNOPTIMISED,
+    copy_checkout,
+    new_environment,
+    path_without,
+    pip,
+    run,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated, pytest.mark.timeout(900)]
 
@@ -34,7 +42,7 @@ def test_make_demo_needs_no_python3_venv_and_no_cmake_and_passes_a_warning(tmp_p
     with open(source / "clients/dlpack/dlpack.c", "a") as file:
         file.write("#warning as a later compiler may\n")
     path = path_without(tmp_path, "cmake", "ninja", "pip*")
-    assert_demo_worked(run("make", "demo", cwd=source, PATH=path, **no_ensurepip).stdout)
+    assert_demo_worked(run("make", "demo", cwd=source, PATH=path, **no_ensurepip, **UNOPTIMISED).stdout)
     assert "home = " + path in (source / ".venv/pyvenv.cfg").read_text()
 
 

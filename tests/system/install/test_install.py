@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from system.install.installed import assert_works
-from system.install.machines import commit, copy_checkout, new_environment, pip, run
+from system.install.machines import UNOPTIMISED, commit, copy_checkout, new_environment, pip, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated, pytest.mark.timeout(900)]
 
@@ -17,9 +17,8 @@ def test_wheel_built_from_the_sdist_works_and_pip_still_does(tmp_path):
     source = copy_checkout(tmp_path / "source")
     programs = new_environment(tmp_path)
     run(programs / "python", "-m", "pip", "install", "build", cwd=tmp_path)
-    run(
-        programs / "python", "-m", "build", "--outdir", tmp_path / "dist", cwd=source
-    )  # the sdist, then its wheel
+    # The sdist, then its wheel.
+    run(programs / "python", "-m", "build", "--outdir", tmp_path / "dist", cwd=source, **UNOPTIMISED)
     shutil.rmtree(source)
     (sdist,), (wheel,) = (tmp_path.glob(f"dist/*.{kind}") for kind in ("tar.gz", "whl"))
 
@@ -45,10 +44,11 @@ def test_install_from_a_git_url_works_though_a_warning_would_stop_a_developer(tm
         file.write("#warning as a later compiler may\n")
     commit(source)
     programs = new_environment(tmp_path)
-    done = pip(programs, "install", "--config-settings=cmake.define.GPUQUOTA_WERROR=ON", source, check=False)
+    strictly = "--config-settings=cmake.define.GPUQUOTA_WERROR=ON"
+    done = pip(programs, "install", strictly, source, check=False, **UNOPTIMISED)
     assert done.returncode and "as a later compiler may" in done.stdout + done.stderr
 
-    run(programs / "python", "-m", "pip", "install", f"git+{source.as_uri()}", cwd=tmp_path)
+    run(programs / "python", "-m", "pip", "install", f"git+{source.as_uri()}", cwd=tmp_path, **UNOPTIMISED)
     shutil.rmtree(source)
     assert_works(programs, tmp_path)
 

@@ -15,7 +15,15 @@ from system.install.installed import (
     assert_python_has_what_the_package_names,
     assert_works,
 )
-from system.install.machines import COMPILERS, copy_checkout, new_environment, path_without, pip, run
+from system.install.machines import (
+    COMPILERS,
+    UNOPTIMISED,
+    copy_checkout,
+    new_environment,
+    path_without,
+    pip,
+    run,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated, pytest.mark.timeout(900)]
 
@@ -54,7 +62,8 @@ def test_lowest_version_of_everything_works(box, tmp_path, conda):
 
     source = copy_checkout(tmp_path / "source")
     as_it_is = ["--no-build-isolation", "--no-deps"]
-    done = pip(programs, "install", *STRICTLY, *as_it_is, source, PATH=f"{programs}:{os.environ['PATH']}")
+    path = f"{programs}:{os.environ['PATH']}"
+    done = pip(programs, "install", *STRICTLY, *as_it_is, source, PATH=path, **UNOPTIMISED)
     assert f"using CMake {cmake.removeprefix('>=')}" in done.stdout + done.stderr
     assert_python_has_what_the_package_names(programs)
     assert_works(programs, tmp_path)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, wait_until
-from system.install.machines import new_environment, pip, run
+from system.install.machines import UNOPTIMISED, new_environment, pip, run
 
 FIRST_RELEASE = "dd5b400"
 
@@ -42,7 +42,7 @@ def release(once):
         (folder / "source").mkdir(parents=True)
         run("git", "archive", "--output", folder / "source.tar", FIRST_RELEASE, cwd=ROOT)
         run("tar", "-xf", folder / "source.tar", cwd=folder / "source")
-        pip(new_environment(folder), "install", folder / "source")
+        pip(new_environment(folder), "install", folder / "source", **UNOPTIMISED)
 
     (programs,) = once("release", build).glob("*/bin")
     return programs
