@@ -19,6 +19,9 @@ AUDIT_MODULE = "libgpuquota-audit.so"
 RAY_TASK = "GPUQUOTA_RAY_TASK"  # `SIZE:NAME`, in a worker for adapters/ray.py
 SLURM_JOB = "GPUQUOTA_JOB_SLURM"  # the Slurm job in which this job began
 JOB_TIME_LIMIT = "GPUQUOTA_JOB_TIME_LIMIT"  # GPUQUOTA_TIME_LIMIT as a reservation set it
+JOB_PARK_AFTER = "GPUQUOTA_JOB_PARK_AFTER"  # GPUQUOTA_PARK_AFTER as it was given to this job alone
+JOB_PARKS = "GPUQUOTA_JOB_PARKS"  # 1 if the broker may park this job. The shim reads it as it is loaded
+PARK_AFTER = "GPUQUOTA_PARK_AFTER"
 
 # A job's size, shape, cards and time. Its other options are tastes, which suit the jobs that it starts too.
 _TERMS = tuple(
@@ -37,8 +40,10 @@ def job_environment(
     stays as it is in `environ`.
     """
     result = dict(environ)
+    drop_consent(result)
     for key, value in settings.items():
         _put(result, _variables()[key], value)
+    _put(result, JOB_PARK_AFTER, settings.get("park_after"))
     start_job(result, token, name, os.getpid() if pid is None else pid)
     cap_children(result)
     return result
@@ -46,7 +51,14 @@ def job_environment(
 
 def without_job(environ: Mapping[str, str]) -> dict[str, str]:
     """A copy of `environ` under which nothing is capped. The choice of broker stays."""
-    dropped = {*_variables().values(), *IDENTITY.values(), SLURM_JOB, JOB_TIME_LIMIT}
+    dropped = {
+        *_variables().values(),
+        *IDENTITY.values(),
+        SLURM_JOB,
+        JOB_TIME_LIMIT,
+        JOB_PARK_AFTER,
+        JOB_PARKS,
+    }
     result = {key: value for key, value in environ.items() if key not in dropped}
     _put(result, "LD_AUDIT", ":".join(_other_audit_modules(environ)))
     return result
@@ -57,8 +69,16 @@ def is_outer_time_limit(environ: Mapping[str, str]) -> bool:
     return JOB_TIME_LIMIT in environ and environ[JOB_TIME_LIMIT] == environ.get("GPUQUOTA_TIME_LIMIT")
 
 
+def drop_consent(environ: MutableMapping[str, str]) -> None:
+    """For a new job: that the job around it may be parked says nothing of this one."""
+    environ.pop(JOB_PARKS, None)
+    if (given := environ.pop(JOB_PARK_AFTER, None)) and given == environ.get(PARK_AFTER):
+        del environ[PARK_AFTER]
+
+
 def drop_identity(environ: MutableMapping[str, str]) -> None:
     """For work that a job has handed to a scheduler, and that is no part of it."""
+    drop_consent(environ)
     if is_outer_time_limit(environ):
         del environ["GPUQUOTA_TIME_LIMIT"]
     for key in (*IDENTITY.values(), SLURM_JOB, JOB_TIME_LIMIT):

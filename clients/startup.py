@@ -47,6 +47,8 @@ def limit(size: str | int, request: str | int | None = None, **settings: object)
     options = Options.from_keywords(settings | blank | {"request": request}, VARIABLE)
     texts = blank | {"request": None, "job_request": None} | options.replace(limit=parse_limit(size)).texts()
     name = texts.pop("name", None)
+    if os.environ.get("GPUQUOTA_JOB_PID") == str(os.getpid()):  # so its consent is its own
+        texts.setdefault("park_after", os.environ.get(environment.PARK_AFTER))
     changed = environment.job_environment(
         os.environ, token=environment.new_token(), name=environment.own_name(), pid=os.getpid(), **texts
     )
@@ -57,9 +59,29 @@ def limit(size: str | int, request: str | int | None = None, **settings: object)
             "CUDA was loaded before gpuquota.limit(), so no limit can be put in force. "
             "Call it before any import that loads CUDA, or set GPUQUOTA_LIMIT"
         )
-    loading.load_shims()
+    if "park_after" in options and loading.has_shim() and not _can_be_parked():
+        raise Error(
+            "it is too late for park_after: this process has a limit already, and was not prepared for "
+            "parking. Start it with GPUQUOTA_PARK_AFTER, or with: gpuquota run --park-after TIME"
+        )
+    before = dict(os.environ)
+    environment.replace_own(changed)  # first, since the shim reads it as it is loaded
+    try:
+        loading.load_shims()
+    except Error:
+        environment.replace_own(before)
+        raise
     os.register_at_fork(after_in_child=_mark_fork)
-    environment.replace_own(changed)
+
+
+def _can_be_parked() -> bool:
+    """Whether a shim that is loaded found a reason to be ready for it."""
+    from gpuquota.quota.folder import choose_folder
+    from gpuquota.quota.wire import PARKING_NAME
+
+    folder = choose_folder(os.environ, os.geteuid(), os.path.exists)
+    is_set = any(os.environ.get(key, "").strip() for key in (environment.PARK_AFTER, environment.JOB_PARKS))
+    return is_set or os.path.exists(os.path.join(folder.path, PARKING_NAME))
 
 
 def _start() -> None:
@@ -73,6 +95,7 @@ def _start() -> None:
     place, is_default = tree.place_of(os.environ), login.is_default(os.environ)
     if place == tree.OWN:
         tree.leave_parent(os.environ)
+        environment.drop_consent(os.environ)
         token = login.TOKEN_PREFIX * is_default + environment.new_token()
         environment.start_job(os.environ, token, name or environment.own_name(), os.getpid())
     elif place == tree.PER_PROCESS:

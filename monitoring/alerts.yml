@@ -18,6 +18,10 @@ groups:
         for: 10m
         annotations:
           summary: "The broker on {{ $labels.instance }} has a fault. See gpuquota status."
+      - alert: GpuquotaParkingOff
+        expr: gpuquota_gpu_parking_off == 1
+        annotations:
+          summary: "Parking has failed on GPU {{ $labels.gpu }} of {{ $labels.instance }}, and is off. See gpuquota status."
       - alert: GpuquotaUnmanagedMemory
         expr: gpuquota_gpu_unmanaged_bytes / gpuquota_gpu_total_bytes > 0.25
         for: 15m

@@ -36,12 +36,18 @@ _GPU_FIGURES = {
     "unmanaged": "In use by processes with no limit",
     "broker": "In use by the broker's holder",
 }
+_HOST_FIGURES = {
+    "budget": "The host memory that spilled and parked jobs may take",
+    "parked": "Taken on the host by parked jobs",
+    "spilled": "Taken on the host by spilled blocks",
+}
 _JOB_FIGURES = {
     "allowance": "Contexts that the Python API made, beside the limit",
     "limit": "The job's limit",
     "request": "The guaranteed part of the limit",
     "used": "What counts against the limit",
     "spilled": "What the job has placed on a peer or the host",
+    "parked": "What the job has in host memory while it is parked",
 }
 
 
@@ -133,7 +139,9 @@ class Metrics:
                 figures = {figure: getattr(share, f"{figure}_bytes") for figure in _JOB_FIGURES}
                 sums[share.uuid][job.user, job.name].update(figures)
         for jobs in sums.values():
-            for user, name in sorted(jobs, key=lambda key: -jobs[key]["used"])[MAX_JOBS_PER_GPU:]:
+            for user, name in sorted(jobs, key=lambda key: -jobs[key]["used"] - jobs[key]["parked"])[
+                MAX_JOBS_PER_GPU:
+            ]:
                 jobs[user, OTHERS].update(jobs.pop((user, name)) if name != OTHERS else ())
         for figure, meaning in _JOB_FIGURES.items():
             family = GaugeMetricFamily(
@@ -171,6 +179,12 @@ def _of_gpus(status: Status) -> Iterator[Metric]:
     for gpu in status.gpus:
         readable.add_metric((str(gpu.index), gpu.uuid), int(gpu.problem is None))
     yield readable
+    off = GaugeMetricFamily(
+        "gpuquota_gpu_parking_off", "1 if parking failed its self-test, or in use", labels=("gpu", "UUID")
+    )
+    for gpu in status.gpus:
+        off.add_metric((str(gpu.index), gpu.uuid), int(gpu.parking == "failed"))
+    yield off
     busy = GaugeMetricFamily(
         "gpuquota_gpu_utilization_ratio",
         "The part of about the last second in which the card was working",
@@ -198,6 +212,8 @@ def _of_broker(status: Status, events: Counter[tuple[str, str]]) -> Iterator[Met
     for key, count in events.items():
         counter.add_metric(key, count)
     yield counter
+    for figure, meaning in _HOST_FIGURES.items():
+        yield GaugeMetricFamily(f"gpuquota_host_{figure}_bytes", meaning, status[f"host_{figure}_bytes"])
     longest = max((job.age_seconds for job in status.jobs if job.state == "waiting"), default=0)
     yield GaugeMetricFamily("gpuquota_longest_wait_seconds", "The age of the oldest waiting job", longest)
     yield GaugeMetricFamily("gpuquota_warnings", "Faults that status shows", len(status.broker.warnings))

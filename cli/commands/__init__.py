@@ -7,7 +7,7 @@ main(options)        does the work, and returns the exit status
 """
 
 COMMANDS = {
-    "demo": "Watch a greedy job starve its neighbour, then the same two jobs capped",
+    "demo": "Watch a greedy job starve its neighbour, then the same jobs capped, and one parked",
     "run": "Run a command under a GPU memory limit",
     "submit": "Put a command in your queue, which outlives the terminal",
     "logs": "Print a submitted job's output",
@@ -20,6 +20,8 @@ COMMANDS = {
     "resize": "Change the limit or the request of a job while it runs",
     "prioritize": "Move a job up or down the queue",
     "reclaim": "Ask a job to give back the memory that it does not need",
+    "park": "Move a job's GPU memory to the host, until it is used again",
+    "wake": "Bring a parked job back to its GPUs",
     "stop": "End a job and all its processes",
     "remove": "Remove a buffer that jobs share",
     "events": "Follow what the broker decides, as it happens",

@@ -1,4 +1,4 @@
-"""Prints a line when a job is admitted, waits, is denied, resized, asked for memory, idle, stopped or ended.
+"""Prints a line when a job is admitted, waits, is denied, resized, idle, parked, woken, ends and so on.
 
 It runs until it is interrupted, and carries on over a restart of the broker.
 """
@@ -29,6 +29,10 @@ _COLOURS = {
     "idle": "yellow",
     "uncapped": "red",
     "stopping": "red",
+    "parked": "yellow",
+    "woken": "green",
+    "not_parked": "yellow",
+    "parking_off": "red",
 }
 
 
@@ -46,7 +50,7 @@ def main(options: argparse.Namespace) -> int:
                 print_json(dict(event), indent=None)
             else:
                 when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
-                kind = style.paint(f"{plain(event.kind):<10}", _COLOURS.get(event.kind))
+                kind = style.paint(f"{plain(event.kind):<11}", _COLOURS.get(event.kind))
                 message = " ".join(event.message.removeprefix("gpuquota: ").split())
                 message = "; ".join([message, *unknown.fields(event)])
                 print(when, kind, plain(f"{event.user or '-'}  {message}"), flush=True)

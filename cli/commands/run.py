@@ -23,7 +23,7 @@ from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import CannotStart, Rendezvous
 from gpuquota.clients.api.reservation import Reservation, environment_for
 from gpuquota.clients.children import pressure_environment
-from gpuquota.clients.environment import is_outer_time_limit
+from gpuquota.clients.environment import drop_consent, is_outer_time_limit
 from gpuquota.quota import messages, tree
 from gpuquota.quota.errors import Error, InvalidValue
 from gpuquota.quota.options import FLAG, VARIABLE, Options, given_in
@@ -120,6 +120,7 @@ def options_of(arguments: argparse.Namespace) -> Options:
         environ.pop("GPUQUOTA_JOB_REQUEST", None)  # one that was typed is no parent's
     if is_outer_time_limit(environ):
         del environ["GPUQUOTA_TIME_LIMIT"]
+    drop_consent(environ)
     if "device" in flags:
         environ.pop("GPUQUOTA_GPUS", None)
     options = Options.from_variables(environ, but={*typed, *flags.texts()}) | flags

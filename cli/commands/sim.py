@@ -28,7 +28,10 @@ EXAMPLES = """\
   gpuquota sim --gpus 2x24GiB --context 414MiB -- gpuquota status
 """
 
-_DEFAULTS = ["host_functions=prompt"]  # a program may wait for one outside the driver
+_DEFAULTS = [
+    "host_functions=prompt",  # a program may wait for one outside the driver
+    "checkpoint_time_percent=100",  # parking takes as long as is reported
+]
 _CANNOT_EXECUTE = 126
 _NOT_FOUND = 127
 

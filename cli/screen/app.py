@@ -220,9 +220,12 @@ class Top(App[None]):
         if self._problem or self._status is None:
             return title + Text(plain(f"Not live, trying again: {self._problem}"), "bold red")
         text = f"{unknown.counts(self._status.jobs)}, sorted by {self._order}"
+        if parked_bytes := self._status.host_parked_bytes:
+            text += f", {format_bytes(parked_bytes)} of {format_bytes(self._status.host_budget_bytes)} parked"
         text += f', showing "{self._wanted}"' * bool(self._wanted)
         warning = "  Warnings: see gpuquota status" * bool(self._status.broker.warnings)
-        return Text.assemble(title, (plain(text), "not bold"), (warning, "yellow"))
+        off = "PARKING IS OFF  " * any(gpu.parking == "failed" for gpu in self._status.gpus)
+        return Text.assemble(title, (off, "red"), (plain(text), "not bold"), (warning, "yellow"))
 
 
 def _ended_line(job: JobRecord) -> Text:

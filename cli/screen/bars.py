@@ -56,7 +56,7 @@ def _bar(status: Status, gpu: GpuStatus, width: int) -> Text:
     parts = []
     for job in status.jobs:
         for share in job.gpus:
-            if share.uuid == gpu.uuid and job.state != "waiting":
+            if share.uuid == gpu.uuid and job.state not in ("waiting", "parked"):
                 unused_bytes = max(0, share.request_bytes - share.used_bytes)
                 used_bytes = share.used_bytes + share.allowance_bytes
                 parts += [(used_bytes, USED, colour(job)), (unused_bytes, PROMISED, colour(job))]

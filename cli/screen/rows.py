@@ -8,6 +8,7 @@ from rich.text import Text
 from gpuquota.cli.output import plain
 from gpuquota.cli.screen.bars import colour
 from gpuquota.cli.views import folding, unknown
+from gpuquota.cli.views.report import parking_notes
 from gpuquota.quota.messages import JobStatus, Report, Status
 from gpuquota.quota.sizes import format_bytes, format_duration
 from gpuquota.quota.text import printable
@@ -77,6 +78,8 @@ def _words(job: JobStatus) -> str:
 
 
 def _job_state(job: JobStatus) -> str:
+    if job.state == "parked":
+        return job.state
     return unknown.state(job) or _state(job.state, job.idle_seconds)
 
 
@@ -94,6 +97,7 @@ def _of_job(job: JobStatus, common_words: Set[str]) -> Iterator[Row]:
     """A submitted job that has not been offered to the broker may have no card and no sizes yet."""
     waits, command = job.state == "waiting", job.command or job.name
     about = f"{job.priority} priority; " * (job.priority != "normal")
+    about += "".join(f"{note}; " for note in parking_notes(job))
     bare = Row(job.id, int(waits), job.name, job.user, None, None, _job_state(job), "", job.idle_seconds or 0)
     if job.reason:
         which = f"{folding.shorten(command, common_words, _COMMAND_CHARS)}: " * job.submitted
@@ -101,6 +105,7 @@ def _of_job(job: JobStatus, common_words: Set[str]) -> Iterator[Row]:
     if waits and not job.gpus:
         yield replace(bare, detail=_detail(about, job), job=job)
     for share in job.gpus:
+        parked = f"{format_bytes(share.parked_bytes)} in host memory; " * bool(share.parked_bytes)
         age = format_duration(job.age_seconds)
         facts = f"peak {format_bytes(share.peak_bytes)}, {job.denials} denied, age {age}: "
         facts += folding.shorten(command, common_words, _COMMAND_CHARS) if common_words else command
@@ -109,7 +114,7 @@ def _of_job(job: JobStatus, common_words: Set[str]) -> Iterator[Row]:
             key=job.id if share is job.gpus[0] else f"{job.id} {share.uuid}",
             gpu=share.index,
             used_bytes=None if waits else share.used_bytes,
-            detail=_detail(about + facts * (not job.reason), job, share),
+            detail=_detail(parked + about + facts * (not job.reason), job, share),
             request_bytes=share.request_bytes,
             limit_bytes=share.limit_bytes,
             job=job,

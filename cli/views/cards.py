@@ -65,7 +65,7 @@ def _foreseen(cards: list[CardReading]) -> list[GpuStatus]:
 
 
 def _without_self_test(gpu: GpuStatus) -> dict[str, object]:
-    return dict(gpu) | {"allocator": None, "self_test": None}
+    return dict(gpu) | {"allocator": None, "self_test": None, "parking": None}
 
 
 def _gpu(card: CardReading) -> dict[str, object]:

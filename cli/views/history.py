@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence, Set
 
 from gpuquota.cli.views import folding, records, unknown
 from gpuquota.cli.views.records import Run, largest
-from gpuquota.cli.views.report import Row, denials, outcome, table
+from gpuquota.cli.views.report import Row, denials, outcome, table, times_parked
 from gpuquota.cli.views.table import Style
 from gpuquota.quota.bounds import HISTORY_DAYS
 from gpuquota.quota.sizes import format_bytes, format_duration, spell_bytes
@@ -17,7 +17,7 @@ SHOWN_ROWS = 30
 COLUMNS = (
     *("id", "name", "user", "uid", "kind", "state", "attempt", "submitted_at", "ended_at", "waited_seconds"),
     *("gib_hours", "gpus", "peak_bytes", "request_bytes", "limit_bytes", "denials", "exit_status", "signal"),
-    *("stopped_by", "command"),
+    *("stopped_by", "command", "parks", "parked_seconds"),
 )
 
 _SWEEP_GAP_SECONDS = 60
@@ -57,8 +57,9 @@ def cells(run: Run) -> Sequence[object]:
     use = (round(job.waited_seconds, 3), f"{job.gib_hours:.8f}", len(job.gpus))
     sizes = (largest(job, field) or None for field in ("peak_bytes", "request_bytes", "limit_bytes"))
     ending = (None, outcome(job).lstrip("-")) if status and status < 0 else (status, None)
+    parking = (job.parks, round(job.parked_seconds, 3))
     who = (job.id, job.name, job.user, job.uid)
-    return (*who, *kind, *times, *use, *sizes, job.denials, *ending, job.stopped_by, job.command)
+    return (*who, *kind, *times, *use, *sizes, job.denials, *ending, job.stopped_by, job.command, *parking)
 
 
 def _moment(seconds: float) -> str:
@@ -96,6 +97,8 @@ def _notes(run: Run) -> list[str]:
 def _row(group: Sequence[Run], common: Set[str]) -> Row:
     jobs, last = [run.job for run in group], group[-1].job
     notes = _notes(group[-1]) + denials(max(job.denials for job in jobs))
+    parked = format_duration(round(max(job.parked_seconds for job in jobs)))
+    notes += [f"{times}, for {parked}" for times in times_parked(max(job.parks for job in jobs))]
     advice = [records.advice_bytes(job) or 0 for job in jobs]
     if all(advice):
         notes.append(f"limit far above the peak: {spell_bytes(max(advice))} would do")

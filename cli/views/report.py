@@ -67,9 +67,7 @@ def render(status: Status, style: Style, *, every_job: bool = False) -> Iterator
         yield style.paint("On no GPU", "bold")
         yield from table(("JOB", "NAME", "USER"), "<<<", resting, style)
         yield ""
-    if status.host_spilled_bytes:
-        spilled, budget = map(format_bytes, (status.host_spilled_bytes, status.host_budget_bytes))
-        yield f"Spilled to the host: {spilled} of a budget of {budget}."
+    yield from filter(None, [host_use(status)])
     yield from _notes(unknown.fields(status, status.broker), "", "dim", style)
     if is_brief:
         yield style.paint(folding.HINT, "dim")
@@ -123,12 +121,38 @@ def card_notes(
     yield from _notes(notes, "  ", "yellow", style)
 
 
+def host_use(status: Status) -> str:
+    spilled, parked = status.host_spilled_bytes, status.host_parked_bytes
+    budget = f"of a budget of {format_bytes(status.host_budget_bytes)}"
+    if spilled and parked:
+        return f"On the host: {format_bytes(parked)} parked and {format_bytes(spilled)} spilled, {budget}."
+    what = "Parked on" if parked else "Spilled to"
+    return f"{what} the host: {format_bytes(parked or spilled)} {budget}." if parked or spilled else ""
+
+
+def parking_notes(job: JobStatus) -> list[str]:
+    if job.park_refusal:
+        return [] if job.park_refusal in (job.reason or "") else [f"cannot be parked: {job.park_refusal}"]
+    if job.park_after_seconds is None or job.state == "parked":
+        return []
+    return [f"may be parked after {format_duration(job.park_after_seconds)} idle", *times_parked(job.parks)]
+
+
+def times_parked(count: int) -> list[str]:
+    return ["parked once" if count == 1 else f"parked {count} times"] if count else []
+
+
 def denials(count: int) -> list[str]:
     return [f"{count} denial{'s' * (count > 1)}"] if count else []
 
 
 def busy(gpu: GpuStatus) -> str:
     return "" if gpu.utilization is None else f"{gpu.utilization}% busy"
+
+
+def _parking_off(gpu: GpuStatus, style: Style) -> Iterator[str]:
+    if gpu.parking == "failed":
+        yield from _notes([f"PARKING IS OFF: {gpu.parking_detail or 'no detail'}"], "  ", "red", style)
 
 
 def _room(gpu: GpuStatus, style: Style) -> tuple[str, str]:
@@ -143,6 +167,7 @@ def _brief_heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
     )
     yield f"{style.paint(f'GPU {gpu.index}', 'bold')} {bar} {', '.join(figures)}"
     yield from card_notes(gpu.problem, gpu.traits, (), style)
+    yield from _parking_off(gpu, style)
 
 
 def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
@@ -150,6 +175,7 @@ def _heading(gpu: GpuStatus, style: Style) -> Iterator[str]:
     bar, available = _room(gpu, style)
     yield f"  {bar}  {size(gpu.used_bytes)} of {size(gpu.total_bytes or None)} used, {available}"
     yield from card_notes(gpu.problem, gpu.traits, gpu.notes, style)
+    yield from _parking_off(gpu, style)
     parts = (
         (gpu.granted_bytes, "granted"),
         (gpu.spilled_bytes, "of it spilled here"),
@@ -190,7 +216,7 @@ def _likeness(job: JobStatus) -> Hashable:
     """A job that is in trouble never hides among those that are not."""
     if job.state == "waiting":
         return folding.family(job), job.priority
-    troubles = bool(job.denials), bool(job.reason), bool(_idle(job.idle_seconds))
+    troubles = bool(job.denials), bool(job.reason), bool(_idle(job.idle_seconds)), bool(job.park_refusal)
     return folding.family(job), job.priority, job.state, len(job.gpus), troubles
 
 
@@ -212,10 +238,12 @@ def _priority(job: JobStatus) -> list[str]:
 
 def _warnings(group: Sequence[JobStatus]) -> list[str]:
     job = group[0]
-    warnings = [] if job.state == "running" else [printable(job.state)]
+    is_told = job.state == "running" or (job.reason or "").startswith(f"{job.state},")
+    warnings = [] if is_told else [printable(job.state)]
     warnings += _idle(max(each.idle_seconds or 0 for each in group))
     warnings += denials(max(each.denials for each in group))
-    return [*warnings, *filter(None, [job.reason])]
+    warnings += filter(None, [job.reason])
+    return warnings + parking_notes(job) * bool(job.park_refusal)
 
 
 def _jobs(group: Sequence[JobStatus]) -> Row:
@@ -229,6 +257,7 @@ def _jobs(group: Sequence[JobStatus]) -> Row:
 
 def _job(job: JobStatus, share: ShareStatus) -> Row:
     warnings = _warnings([job])
+    is_told = f"{format_bytes(share.parked_bytes)} in host memory" in (job.reason or "")
     parts = (
         (min(share.used_bytes, share.limit_bytes) - share.request_bytes, "borrowed"),
         (share.allowance_bytes, "context beside its limit"),
@@ -237,9 +266,11 @@ def _job(job: JobStatus, share: ShareStatus) -> Row:
         (share.held_bytes, "held"),
         (share.spilled_bytes - share.host_spilled_bytes, "spilled to other GPUs"),
         (share.host_spilled_bytes, "spilled to the host"),
+        (share.parked_bytes * (not is_told), "in host memory"),
     )
     notes = _priority(job)
     notes += [f"{format_bytes(size_bytes)} {what}" for size_bytes, what in parts if size_bytes >= MIB]
+    notes += parking_notes(job) * (not job.park_refusal)
     if share.estimated:
         notes.append(f"context estimated at {format_bytes(share.overhead_bytes)}")
     notes += unknown.fields(job, share)

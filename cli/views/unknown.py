@@ -25,10 +25,10 @@ def state(job: JobStatus) -> str | None:
 
 
 def counts(jobs: Sequence[JobStatus]) -> str:
-    """`2 running, 1 waiting`, and then each unknown state."""
-    others = Counter(filter(None, map(state, jobs)))
+    """`2 running, 1 waiting`, and then those that are parked, and each unknown state."""
+    others = Counter("parked" if job.state == "parked" else state(job) for job in jobs)
     waiting = sum(job.state == "waiting" for job in jobs)
-    known = [("running", len(jobs) - waiting - others.total()), ("waiting", waiting)]
+    known = [("running", others.pop(None, 0) - waiting), ("waiting", waiting)]
     return ", ".join(f"{count} {word}" for word, count in (*known, *others.items()))
 
 

@@ -10,6 +10,7 @@ import os
 import select
 import time
 import weakref
+from collections.abc import Callable
 from typing import Self, TypeVar
 
 import zmq
@@ -17,13 +18,14 @@ import zmq
 from gpuquota import ulimits
 from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous, Silence
 from gpuquota.quota import messages
-from gpuquota.quota.errors import BrokerUnavailable
+from gpuquota.quota.errors import BrokerUnavailable, Error
 from gpuquota.quota.folder import CONTROL_SOCKET_NAME
 from gpuquota.quota.text import quoted
 
 RETRY_SECONDS = 0.1
 DEFAULT_TIMEOUT_SECONDS = 10.0
 _MAX_POLL_SECONDS = 3600  # ZeroMQ takes milliseconds in a C int
+_GONE = "gpuquota: the broker has gone away. Waiting for the next one"
 _DESCRIPTORS, _THREADS = 12, 2  # what ZeroMQ takes for one conversation
 
 Answer = TypeVar("Answer", bound=messages.ReplyBody)
@@ -151,6 +153,11 @@ class Channel:
         return reply
 
 
+def is_too_new(body: type[messages.RequestBody], error: Error) -> bool:
+    """Whether `error` is how a broker of an earlier release refuses a request that it does not know."""
+    return "malformed" in str(error) and f"'{body.__struct_config__.tag}'" in str(error)
+
+
 def _close_if_ours(undo: contextlib.ExitStack, pid: int) -> None:
     if pid == os.getpid():  # ZeroMQ's threads are not in a forked child, which would wait for them for ever
         undo.close()
@@ -198,3 +205,36 @@ class Control:
                 if not self.has_met_broker or time.monotonic() >= deadline:
                     raise
             time.sleep(RETRY_SECONDS)
+
+    def see_through(
+        self, body: messages.RequestBody, answer: type[Answer], on_wait: Callable[[str], object]
+    ) -> Answer:
+        """As `call`, for a request that takes any time and may be sent twice. `on_wait` gets each `Waiting`.
+
+        Once a broker has had the request, it waits for the next one for ever.
+        """
+        told = None
+        has_asked = False
+        while True:
+            try:
+                if not has_asked:  # fails as any call does, if there is no broker
+                    self.call(messages.GetStatus(), messages.StatusReply)
+                with self.open() as channel:
+                    request_id, has_asked = channel.send(body), True
+                    while not isinstance(reply := self._next(channel, request_id), answer):
+                        if isinstance(reply, messages.Waiting) and reply.message != told:
+                            on_wait(told := reply.message)
+                    return reply
+            except BrokerLost:
+                if not has_asked:
+                    raise
+                if told != _GONE:
+                    on_wait(told := _GONE)
+            time.sleep(RETRY_SECONDS)
+
+    def _next(self, channel: Channel, request_id: int) -> messages.ReplyBody | messages.Unknown:
+        while True:
+            try:
+                return channel.receive(request_id, self.timeout)
+            except Silence:
+                self.call(messages.GetStatus(), messages.StatusReply)  # a hung broker fails this too

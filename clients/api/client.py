@@ -193,6 +193,21 @@ class Client:
         reply = self._open().call(messages.Reclaim(_key(job)), messages.Reclaimed, self._control.timeout)
         return max(0, reply.before_bytes - reply.after_bytes)
 
+    def park(self, job: Job | str, *, on_wait: Callable[[str], object] = tell_user) -> Usage:
+        """Moves the job's GPU memory to the host until its next CUDA call. Returns when the card has it back.
+
+        Raises Error with the reason if it cannot be parked. The job then runs on.
+        """
+        from gpuquota.clients.queue import managing
+
+        return Usage.of(managing.move(self._open(), messages.Park(_key(job)), on_wait))
+
+    def wake(self, job: Job | str, *, on_wait: Callable[[str], object] = tell_user) -> Usage:
+        """Returns when a parked job runs again. While it waits for room, `on_wait` gets the reason."""
+        from gpuquota.clients.queue import managing
+
+        return Usage.of(managing.move(self._open(), messages.Wake(_key(job)), on_wait))
+
     def stop(
         self,
         job: Job | str | None = None,

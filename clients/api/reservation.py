@@ -12,7 +12,7 @@ import msgspec
 from gpuquota.clients.api import numbering
 from gpuquota.clients.api.channel import RETRY_SECONDS, Alarm, Channel, Control, Interrupted
 from gpuquota.clients.api.rendezvous import BrokerLost, tell_user, warn
-from gpuquota.clients.environment import JOB_TIME_LIMIT, job_environment
+from gpuquota.clients.environment import JOB_PARKS, JOB_TIME_LIMIT, job_environment
 from gpuquota.quota import messages, reserve
 from gpuquota.quota.errors import Error
 from gpuquota.quota.options import VARIABLE, given_in
@@ -20,7 +20,7 @@ from gpuquota.quota.options import VARIABLE, given_in
 _RELEASE_SECONDS = 2.0  # a hung broker must not hold up the end of a job
 _HOLD_SECONDS = 60.0  # to start a holder and take the memory from the card
 _MAX_RETRY_SECONDS = 0.5
-_TOLD_EVENTS = ("uncapped", "idle", "stopping")
+_TOLD_EVENTS = ("uncapped", "idle", "stopping", "parked")
 
 
 def environment_for(request: messages.Reserve, environ: Mapping[str, str], pid: int) -> dict[str, str]:
@@ -77,6 +77,8 @@ class Reservation:
         """A copy of `environ` under which any program is part of the job, and sees only its GPUs."""
         asked = msgspec.structs.replace(self._request, limit=self.limit, wait_seconds=self.wait_seconds)
         result = environment_for(asked, environ, self._pid) | self._cards
+        if self.job.park_after_seconds is not None:  # also by the config's idle policy
+            result[JOB_PARKS] = "1"
         if self._control.rendezvous.is_named:
             result["GPUQUOTA_DIR"] = self._control.rendezvous.path  # absolute: the job may change folder
         return result

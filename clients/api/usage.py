@@ -25,6 +25,7 @@ class Usage(msgspec.Struct, frozen=True):
     spilled_bytes: int = 0
     denials: int = 0
     gpus: tuple[messages.ShareStatus, ...] = ()
+    parked_bytes: int = 0
 
     @property
     def free_bytes(self) -> int:

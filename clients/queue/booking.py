@@ -1,6 +1,6 @@
 """Asks the broker for ids, and whether a job could ever be served."""
 
-from gpuquota.clients.api.channel import DEFAULT_TIMEOUT_SECONDS, Channel, Control
+from gpuquota.clients.api.channel import DEFAULT_TIMEOUT_SECONDS, Channel, Control, is_too_new
 from gpuquota.clients.environment import new_token
 from gpuquota.quota import messages
 from gpuquota.quota.errors import BrokerUnavailable, Error, InvalidValue
@@ -25,7 +25,7 @@ def introduce(channel: Channel, highest_id: int) -> None:
 
 
 def _explained(error: Error) -> Error:
-    if "malformed" in str(error) and "'book'" in str(error):
+    if is_too_new(messages.Book, error):
         return BrokerUnavailable(
             "the broker is of an older release, which takes no submitted jobs. Restart it from this one: "
             "running jobs carry on. Until then, use gpuquota run"

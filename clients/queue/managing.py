@@ -1,4 +1,4 @@
-"""`stop`, `why`, `resize` and `prioritize` for any job: one that the broker has, a row, or one that is both.
+"""The commands that take a job, for any job: one that the broker has, a row, or one that is both.
 
 The row is changed too when the broker has the job, since a later offer or a retry begins from the row.
 """
@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 
 from gpuquota.clients.api import stopping
-from gpuquota.clients.api.channel import Control
+from gpuquota.clients.api.channel import Control, is_too_new
 from gpuquota.clients.api.rendezvous import BrokerLost, warn
 from gpuquota.clients.environment import new_token
 from gpuquota.clients.queue import booking, following, host, launch, logout, place, reports, rows, store
 from gpuquota.clients.queue.rows import ENDED, RUNNING, WAITING, Row
 from gpuquota.quota import messages
-from gpuquota.quota.errors import BrokerUnavailable, Error, NoSuchJob
+from gpuquota.quota.errors import BrokerUnavailable, Error, InvalidValue, NoSuchJob
 from gpuquota.quota.options import Options
 from gpuquota.quota.sizes import format_duration, parse_size
 from gpuquota.quota.values import parse_priority
@@ -146,6 +146,29 @@ def resize(control: Control, request: messages.Resize) -> messages.JobReply:
 def prioritize(control: Control, job: str, level: str) -> messages.JobReply:
     request = messages.Prioritize(job, parse_priority(level))
     return _change(control, request, lambda old: old.replace(priority=request.level))
+
+
+def move(
+    control: Control, request: messages.Park | messages.Wake, on_wait: Callable[[str], object]
+) -> messages.JobStatus:
+    """Parks or wakes a job, however long that takes."""
+    row = _one(control, request.job)
+    if row and row.state == WAITING:
+        raise Error(f"{row.named} has not started, so it has nothing on a GPU. See: gpuquota why {row.id}")
+    if row:
+        _refuse_namesake(control, row)
+        request.job = str(row.id)
+    try:
+        return control.see_through(request, messages.JobReply, on_wait).job
+    except NoSuchJob as error:
+        raise _ended(control, request.job, error) from None
+    except InvalidValue as error:
+        if not is_too_new(type(request), error):
+            raise
+        raise BrokerUnavailable(
+            "the broker is of an older release, which parks no jobs. Restart it from this one: "
+            "running jobs carry on"
+        ) from None
 
 
 def _change(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpuquota.clients.api import terms
 from gpuquota.clients.api.channel import Control
 from gpuquota.clients.api.rendezvous import tell_user, warn
-from gpuquota.clients.environment import is_outer_time_limit, without_job
+from gpuquota.clients.environment import drop_consent, is_outer_time_limit, without_job
 from gpuquota.clients.queue import booking, host, launch, logout, place, rows, store, sweep
 from gpuquota.clients.queue.rows import ENDED, Row, Setting
 from gpuquota.quota import tree
@@ -45,6 +45,7 @@ def with_variables(given: Options, environ: Mapping[str, str]) -> Options:
         passed_over |= {"request", "job_request"}
     if is_outer_time_limit(environ):
         passed_over.add("time_limit")
+    drop_consent(environ := dict(environ))
     return Options.from_variables(environ, but=passed_over) | given
 
 

@@ -3,32 +3,18 @@
 import json
 import re
 import socket
-import urllib.request
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import gpuquota
 from support import ROOT, GiB, MiB, greedy, wait_for_value
+from support.metrics import samples, serve
 from support.puppet import PROGRAM
 
 pytestmark = pytest.mark.simulated
 MONITORING = ROOT / "monitoring"
 NAME = 'a"b\\c} 1'
-
-
-def serve(box):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    broker = box.serve("--metrics", port)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    return broker, port, lambda: opener.open(f"http://127.0.0.1:{port}/metrics", timeout=60).read().decode()
-
-
-def samples(text, name):
-    families = text_string_to_metric_families(text)
-    return [(s.labels, s.value) for family in families for s in family.samples if s.name == name]
 
 
 def listening(broker):

@@ -14,6 +14,7 @@ def test_bash_completes_commands_options_and_choices(box):
         return box.run("bash", "-c", f'. ./script; {words}; {call}; echo "${{COMPREPLY[@]}}"').stdout.split()
 
     assert sorted(completed("gpuquota re")) == ["reclaim", "remove", "resize"]
+    assert completed("gpuquota pa") == ["park"] and completed("gpuquota submit --pa") == ["--park-after"]
     assert completed("gpuquota run --li") == ["--limit"]
     assert completed("gpuquota integrate sl") == ["slurm"]
 

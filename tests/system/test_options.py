@@ -145,3 +145,21 @@ def test_request_that_was_typed_is_refused_above_the_limit_even_if_a_parent_had_
     child = ("env", "GPUQUOTA_LIMIT=1GiB", "gpuquota", "run", "--", *typed)
     done = box.gpuquota("run", "--limit", "50%", "--request", "25%", "--", *child, check=False)
     assert done.returncode == 125 and "above the limit" in done.stderr
+
+
+CONSENT = "import os; print([os.environ.get(f'GPUQUOTA_{key}') for key in ('PARK_AFTER', 'JOB_PARKS')])"
+
+
+def test_job_apart_from_its_parent_does_not_inherit_consent_to_be_parked(box):
+    show = f'{sys.executable} -c "{CONSENT}"'
+    limited = f'{sys.executable} -c "import gpuquota; gpuquota.limit(2**30); {CONSENT}"'
+    children = [show, f"GPUQUOTA_LIMIT=1GiB {show}", f"gpuquota run --limit 1GiB -- {show}", limited]
+    children += [f"GPUQUOTA_PARK_AFTER=5s gpuquota run --limit 1GiB -- {show}"]
+    done = box.gpuquota("run", "--limit", "2GiB", "--park-after", "1s", "--", "sh", "-ec", ";".join(children))
+    assert done.stdout.splitlines() == ["['1000ms', '1']", *["[None, None]"] * 3, "['5000ms', '1']"]
+
+
+def test_limit_says_when_it_is_too_late_to_agree_to_parking(box):
+    source = f"import gpuquota; gpuquota.limit('2GiB', park_after=1); gpuquota.limit('1GiB'); {CONSENT}"
+    assert box.python(source).stdout == "['1000ms', None]\n"
+    assert "too late for park_after" in box.python(source, limit="1GiB", check=False).stderr
