@@ -394,7 +394,7 @@ def boundaries(box):
     answers = {
         "mps": not_run("it needs an MPS daemon, which changes how the card is shared"),
         "mig": not_run("it needs the card to be partitioned"),
-        "checkpoint": not_run("a checkpoint with imported memory is reported to hang the driver"),
+        "checkpoint": not_run("a checkpoint with imported memory is reported to lose the process"),
     }
     if os.geteuid() != 0:
         return answers | dict.fromkeys(("uids", "namespaces"), not_run("it needs root"))

@@ -106,6 +106,10 @@ def case(name, expected, **switches):
 def test_probe_finds_what_the_simulated_driver_is_set_to_do(box, name, expected):
     answer = PROBES[name](box)
     record("probes.json", name, answer)
+    assert_found(answer, expected)
+
+
+def assert_found(answer, expected):
     for path, right in expected.items():
         found = answer
         for key in path.split("."):

@@ -177,11 +177,12 @@ def collected(*arguments):
 
 @pytest.mark.slow
 def test_stages_choose_what_their_names_say_and_nothing_that_needs_no_card():
-    direct, probes, speed, pool, behaviour, rest = (collected(*stage.arguments) for stage in STAGES)
+    direct, probes, speed, pool, behaviour, rest, parking = (collected(*stage.arguments) for stage in STAGES)
     assert [test.split("[")[1] for test in direct[:2]] == ["torch-uncapped]", "torch-direct]"]
     assert not any("pool" in test or "auto" in test for test in direct)
     assert "kept_descriptor" in probes[1] and "self_test" in probes[-1]
     assert len(speed) == 2 and all("training_step" in test for test in speed)
     assert [test.split("[")[1] for test in pool[:2]] == ["torch-auto]", "torch-pool]"]
     assert {*direct, *probes, *speed, *pool, *behaviour} < set(rest)
+    assert not any("parking" in test for test in rest) and "private_pool" in parking[-1]
     assert not any(test.startswith(("tests/rules", "tests/real/test_runner")) for test in rest)

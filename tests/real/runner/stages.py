@@ -13,6 +13,8 @@ class Stage(NamedTuple):
 
 _FRAMEWORKS = "tests/real/test_frameworks_on_a_card.py"
 _SPEED = "tests/real/test_speed.py"
+_PARKING = "tests/real/test_parking.py"
+_NO_PARKING = f"--ignore={_PARKING}"
 
 STAGES = (
     Stage("direct", (_FRAMEWORKS, "-k", "uncapped or direct"), 120),
@@ -21,6 +23,10 @@ STAGES = (
     Stage(
         "pool", (_FRAMEWORKS, _SPEED, "tests/system/frameworks/test_processes.py", "-k", "pool or auto"), 120
     ),
-    Stage("behaviour", ("tests/system/acceptance", "tests/shim", "tests/system/frameworks", "tests/real")),
-    Stage("rest", ("tests",)),
+    Stage(
+        "behaviour",
+        ("tests/system/acceptance", "tests/shim", "tests/system/frameworks", "tests/real", _NO_PARKING),
+    ),
+    Stage("rest", ("tests", _NO_PARKING)),
+    Stage("parking", (_PARKING,)),  # last, since a checkpoint may leave the driver unusable
 )
