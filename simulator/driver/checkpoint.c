@@ -150,7 +150,8 @@ static CUresult judge_card(int card) {
 static CUresult take_stock(void) {
     memset(&taken, 0, sizeof taken);
     EACH_CARD(card) {
-        taken.total_bytes += taken.bytes[card] = ledger_private(driver.machine, card, index_of(driver.process));
+        taken.total_bytes += taken.bytes[card] =
+            ledger_private(driver.machine, card, index_of(driver.process));
         taken.contexts[card] = own_account(card)->contexts;
         if (taken.bytes[card] || taken.contexts[card])
             TRY(judge_card(card));
@@ -159,7 +160,8 @@ static CUresult take_stock(void) {
         TRY(judge_memory(memory));
     if (contexts_reach_peers() || regions_reach_peers())
         TRY(meet_fate(SWITCH(CHECKPOINT_MAPPINGS), "a peer or host mapping"));
-    return SWITCH(LOADER) == LOADER_NONE ? CUDA_SUCCESS : meet_fate(SWITCH(CHECKPOINT_LAYERS), "a thin loader");
+    return SWITCH(LOADER) == LOADER_NONE ? CUDA_SUCCESS
+                                         : meet_fate(SWITCH(CHECKPOINT_LAYERS), "a thin loader");
 }
 
 /* Waits until that part of a transfer would be over. */
@@ -186,8 +188,9 @@ static CUresult checkpoint(int64_t start_us) {
     bool is_full = SWITCH(CHECKPOINT_IMAGE) == CHECKPOINT_IMAGE_FULL;
     CUresult result = take_stock() ?: image_save(is_full ? taken.total_bytes : 0);
     if (result)
-        return SWITCH(REFUSED_CHECKPOINT) == REFUSED_CHECKPOINT_FAILED ? become(CU_PROCESS_STATE_FAILED, result)
-                                                                       : result;
+        return SWITCH(REFUSED_CHECKPOINT) == REFUSED_CHECKPOINT_FAILED
+                   ? become(CU_PROCESS_STATE_FAILED, result)
+                   : result;
     pace(start_us, SAVING, 0.5);
     if ((result = midway("cuCheckpointProcessCheckpoint")))
         return become(CU_PROCESS_STATE_FAILED, result);

@@ -19,7 +19,7 @@
 #define API_UNLOCKED(symbol) CUresult sim_##symbol /* after cuInit */
 #define API_ANYTIME(symbol) CUresult sim_##symbol
 #define API_CHECKPOINT(symbol) CUresult sim_##symbol /* after cuInit, also while the process is locked */
-#define API_ALIAS(symbol, same_as) /* another version with the same arguments and meaning */
+#define API_ALIAS(symbol, same_as)                   /* another version with the same arguments and meaning */
 
 #define TRY(call)                                                                                            \
     do {                                                                                                     \
