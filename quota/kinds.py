@@ -101,6 +101,13 @@ def why_no_pools(traits: Iterable[str]) -> str | None:
     return next((trait.no_pools for trait in described(traits) if trait.no_pools), None)
 
 
+def why_no_parking(traits: Iterable[str]) -> str | None:
+    """A wake needs a plain card, whose free memory NVML can show."""
+    return next(
+        (f"only plain cards park jobs, and here {trait.meaning}" for trait in described(traits)), None
+    )
+
+
 def problem_phrase(traits: Iterable[str]) -> str:
     """What goes between a card and its problem."""
     return "cannot be used" if refusal(traits) else "cannot be read"

@@ -115,7 +115,8 @@ class Kind(enum.IntEnum):
     before the first `OPEN` on a connection, by a process whose calls can be stopped. Only after `Flag.PARKS`,
     or in a `Stage` other than RUNNING. `count` is the `Stage`, and `slab` the number of the last `PARK` that
     it has acted on, or 0 on a new connection. With `Flag.QUIET`, `size` is how many milliseconds ago its last
-    call was. The text, which has no "gpuquota: " or full stop, says what keeps it from being parked."""
+    call was. `row` is for how many GPUs a `Step.NOTE` holds. The text, which has no "gpuquota: " or full
+    stop, says what keeps it from being parked."""
     PLACE = 48
     """Before cuInit, alone on a connection of its own: asks which GPUs the process is to see. It is as a
     `HELLO`, with the entries of `greeting.Sight` too. It may wait for room, and hanging up leaves the queue.
@@ -139,7 +140,7 @@ class Kind(enum.IntEnum):
     """Others wait for `size` bytes that the job holds on `gpu`: trim, and ask the program."""
     PARK = 70
     """`count` is a `Step`, and `slab` the order's number. The process changes its `Stage` before it reads on,
-    and answers with `PARKING` when the step is over. A step that its stage does not allow is only answered."""
+    and answers with `PARKING` when the step is over. One that its stage does not allow is only answered."""
 
 
 class Step(enum.IntEnum):

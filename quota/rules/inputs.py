@@ -429,6 +429,7 @@ class Parking:
     is_wanted: bool = False
     has_failed: bool = False
     text: str = ""
+    gpu_count: int = 0  # the frame's `row`
 
 
 class Weight(NamedTuple):

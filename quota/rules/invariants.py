@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from gpuquota.quota.rules import replay
 from gpuquota.quota.rules.inputs import HOST, Input, Open, Restore, Tick, WantSpill
-from gpuquota.quota.rules.instructions import Instruction, MakeBuffer, Store
+from gpuquota.quota.rules.instructions import Instruction, MakeBuffer, Park, Store
 from gpuquota.quota.rules.machine import Rules
-from gpuquota.quota.rules.memory import credit, patience, pauses
+from gpuquota.quota.rules.memory import credit, pauses
 from gpuquota.quota.rules.records import saving
-from gpuquota.quota.rules.state import room
+from gpuquota.quota.rules.state import parked, priority, room
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Share
 from gpuquota.quota.rules.state.phases import Phase
@@ -30,7 +30,7 @@ class CheckedRules(Rules):
 
     def handle(self, event: Input, now: float) -> list[Instruction]:
         before = {share: share.claim_bytes for share in self.ledger.shares()}
-        host_bytes = self.ledger.host_bytes
+        host_bytes = self.ledger.host_bytes + self.ledger.parked_bytes
         instructions = super().handle(event, now)
         self.history = self.history or deque(maxlen=HISTORY_EVENTS)
         self.history.append((now, event, instructions))
@@ -43,8 +43,7 @@ class CheckedRules(Rules):
                     spare_bytes = room.on_card(share.job, share.card) + share.card.evictable_bytes
                     self.require(min(spare_bytes, room.in_quotas(share.job)) >= 0, "a new promise is covered")
         if isinstance(event, WantSpill) and not event.held:
-            within = self.ledger.host_bytes <= max(host_bytes, self.ledger.host_budget_bytes)
-            self.require(within, "the host's budget holds")
+            self._check_host(host_bytes)
             for share in self.ledger.shares():
                 if share.is_guest and share.claim_bytes > before.get(share, 0):
                     spare_bytes = min(share.card.available_bytes, room.in_quotas(share.job))
@@ -56,7 +55,21 @@ class CheckedRules(Rules):
                 buffer = self.ledger.buffers[step.buffer]
                 spare_bytes = min([buffer.card.available_bytes, *(b.available_bytes for b in buffer.quotas)])
                 self.require(spare_bytes >= 0, "a new buffer takes nothing that is promised")
+            elif isinstance(step, Park) and step.step == "checkpoint":
+                self._check_host(host_bytes)
+            elif isinstance(step, Park) and step.step == "restore":
+                shares = [
+                    each.share for each in self.ledger.members[step.member].accounts.values() if each.image
+                ]
+                has_room = all(each.admitted and room.on_card(each.job, each.card) >= 0 for each in shares)
+                self.require(has_room, "a job is restored only into room that is its own")
         return instructions
+
+    def _check_host(self, before_bytes: int) -> None:
+        used_bytes = self.ledger.host_bytes + self.ledger.parked_bytes
+        self.require(
+            used_bytes <= max(before_bytes, self.ledger.host_budget_bytes), "the host's budget holds"
+        )
 
     def _check_store(self, event: Input, instructions: list[Instruction]) -> None:
         store = self.store = dict(event.records) if isinstance(event, Restore) else self.store or {}
@@ -127,7 +140,7 @@ def _pause_facts(ledger: Ledger) -> Facts:
         yield not is_said or job.options.on_limit == "wait", "only a job that asked to waits at its limit"
     for card in ledger.cards.values():
         yield card.contested == bool(card.guard), "a contested card has its guard"
-        yield not (card.guard and patience.is_low(card.guard.job)), "nobody gives back for a low job"
+        yield not (card.guard and priority.is_low(card.guard.job)), "nobody gives back for a low job"
 
 
 def _buffer_facts(ledger: Ledger) -> Facts:
@@ -167,11 +180,32 @@ def _job_facts(ledger: Ledger, job: Job) -> Facts:
     yield from _spill_facts(job)
     may_lapse = not job.reserved and len(job.reserved_gpus) == 1  # see `idle._judge_promise`
     has_all = set(job.reserved_gpus) <= set(admitted)
-    yield not job.kept or has_all or may_lapse, "a reserved job has all its GPUs"
-    yield not (admitted and job.waiters) or ledger.deadline is not None, "a job with a GPU waits for no other"
+    yield not job.kept or has_all or may_lapse or job.is_parked, "a reserved job has all its GPUs"
+    waits = any(not waiter.wakes for waiter in job.waiters)
+    yield not (admitted and waits) or ledger.deadline is not None, "a job with a GPU waits for no other"
+    yield from _parking_facts(ledger, job)
     yield all(member.process in ledger.watched for member in job.members), "every member is watched"
     alive = job.members or job.owner or job.root or job.claimed_bytes
     yield bool(alive), "a job with nothing left has ended"
+
+
+def _parking_facts(ledger: Ledger, job: Job) -> Facts:
+    yield (job in ledger.parkable) == bool(job.parking), "the jobs that may be parked are on one list"
+    is_stopped = any(member.stage not in ("running", "lost") for member in job.members)
+    yield job in ledger.tended or not (is_stopped or job.is_parked), "no job is left stopped and forgotten"
+    accounts = [account for member in job.members for account in member.accounts.values()]
+    yield (
+        all(each.member.is_away for each in accounts if each.image),
+        "only a process that is away has an image",
+    )
+    is_waking = bool(job.parking and job.parking.waking)
+    yield (
+        is_waking or not any(each.waking_bytes for each in accounts),
+        "room is kept only for a job that wakes",
+    )
+    is_wanted = any(member.standing and member.standing.is_wanted for member in job.members)
+    if is_wanted and parked.to_wake(job) and not (ledger.resting or parked.is_in_a_step(job)):
+        yield is_waking or bool(job.waiters), "a parked job that is wanted is on its way"
 
 
 def _phase_facts(job: Job) -> Facts:
@@ -197,7 +231,7 @@ def _spill_facts(job: Job) -> Facts:
 
 
 def _share_facts(share: Share) -> Facts:
-    live_bytes = sum(account.counted_bytes + account.fixed_bytes for account in share.accounts)
+    live_bytes = sum(each.counted_bytes + each.fixed_bytes + each.waking_bytes for each in share.accounts)
     dead_bytes = sum(remains.size_bytes for remains in share.remains)
     yield share.charged_bytes == live_bytes + dead_bytes, "a share's charges add up"
     yield share.claim_bytes == max(share.promised_bytes, share.charged_bytes), "a claim covers its promise"
@@ -206,11 +240,13 @@ def _share_facts(share: Share) -> Facts:
     yield share.admitted or not has_credit, "only an admitted job has credit"
     yield not share.accounts or share.shown is None or _is_shown(share), "the page shows the job's standing"
     waiting = any(share.card in waiter.cards for waiter in share.job.waiters)
+    waiting |= share in parked.to_wake(share.job)
     yield share.admitted or waiting or not share.demands, "a demand has a place in the queue"
     excess_bytes = share.charged_bytes - room.ceiling_bytes(share)
     for account in share.accounts:
         yield 0 <= account.granted_bytes <= account.counted_bytes, "all credit is counted"
-        yield account in share.active or not account.charge_bytes, "a process that has left is not charged"
+        has_left = account.charge_bytes == account.waking_bytes
+        yield account in share.active or has_left, "a process that has left is not charged"
         if account.has_row:
             yield account.written == account.row_figures, "a row has its grant"
             frozen = account.granted_bytes <= max(0, account.counted_bytes - excess_bytes)

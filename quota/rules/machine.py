@@ -17,9 +17,10 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import samples, settling
 from gpuquota.quota.rules.jobs import joining, members, needs, placing, unmanaged
 from gpuquota.quota.rules.memory import buffers, credit, hold, pressure, spill
+from gpuquota.quota.rules.parking import gate, reports, tending
 from gpuquota.quota.rules.records import restoring, saving
 from gpuquota.quota.rules.requests import dispatch, report
-from gpuquota.quota.rules.state import entries, room, undo
+from gpuquota.quota.rules.state import entries, parked, room, undo
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Reservation
 from gpuquota.quota.rules.state.tuning import FEW_BORROWERS, KEPT_TURNS
@@ -74,6 +75,8 @@ class Rules:
         card = self.ledger.cards.get(gpu)
         if card is None or (card.contested and not is_for_waiters) or card.problem:
             return 0
+        if parked.waking_on(self.ledger, card):  # a restore's margin may be in the headroom
+            return 0
         return max(0, card.available_bytes + max(0, card.headroom_bytes - card.broker_bytes))
 
     def parks_on(self, gpu: str) -> bool:
@@ -83,7 +86,7 @@ class Rules:
     def is_away(self, member: str) -> bool:
         """Whether its memory is off the cards or on its way, so that NVML's figures say nothing of it."""
         known = self.ledger.members.get(member)
-        return bool(known and known.stage in ("leaving", "parked", "returning", "lost"))
+        return bool(known and known.is_away)
 
     def spilled_bytes(self, member: str, gpu: str) -> int:
         """What the member has on this card as a guest, beside what its row there says."""
@@ -166,6 +169,7 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
             placing.withdraw(ledger, event)
         case on.Open():
             members.open_row(ledger, event)
+            reports.opened(ledger, event)
         case on.Trimmed():
             members.trimmed(ledger, event)
         case on.Relieving():
@@ -173,13 +177,14 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
         case on.Disconnected():
             members.disconnected(ledger, event)
         case on.Died():
+            gate.died(ledger, event)
             members.died(ledger, event)
         case on.Control():
             dispatch.request(ledger, event)
         case on.WantBuffer() | on.HaveBuffer() | on.LeaveBuffer() | on.BufferMade() | on.BufferDropped():
             buffers.handle(ledger, event)
         case on.Parking() | on.Weighed() | on.RoomProved() | on.ParkingTested():
-            pass
+            tending.handle(ledger, event)
         case on.WantRoom():
             hold.want_room(ledger, event)
         case on.Held():

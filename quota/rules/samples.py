@@ -3,6 +3,7 @@
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules.jobs import idle, lifecycle, members, outsiders, unmanaged
 from gpuquota.quota.rules.memory import allowance, buffers, credit
+from gpuquota.quota.rules.state import parked
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Card, Job, Remains
 from gpuquota.quota.rules.state.tuning import (
@@ -77,7 +78,8 @@ def failed(ledger: Ledger, card: Card, event: on.SampleFailed) -> None:
 
 def lingering(card: Card, now: float) -> list[on.Lingering]:
     old = (remains for remains in card.remains if now >= remains.since + LINGER_SECONDS)
-    return [on.Lingering(r.process, r.since, r.share.job.user.uid, r.share.job.token) for r in old]
+    dead = (remains for remains in old if remains not in parked.draining(remains.share.job))
+    return [on.Lingering(r.process, r.since, r.share.job.user.uid, r.share.job.token) for r in dead]
 
 
 def poll(ledger: Ledger) -> None:
@@ -110,7 +112,9 @@ def _unexplained_bytes(ledger: Ledger, card: Card, event: on.Sampled, listed: di
         for account in (account for account in share.active if account.member.role != "uncapped"):
             resident_bytes = account.reading.used + account.overhead_bytes
             seen = listed.get(account.member.process.pid)
-            if not account.has_row and seen and seen.used_bytes:
+            if account.image:  # on its way, so only NVML can say how much of it is here
+                resident_bytes, quiet = min(resident_bytes, (seen.used_bytes if seen else None) or 0), False
+            elif not account.has_row and seen and seen.used_bytes:
                 resident_bytes = min(resident_bytes, seen.used_bytes)
             likely_bytes += resident_bytes
             doubtful_bytes += _not_yet_listed_bytes(account, resident_bytes, seen)

@@ -9,7 +9,8 @@ from gpuquota.quota.rules import samples
 from gpuquota.quota.rules.inputs import Faulted
 from gpuquota.quota.rules.jobs import admission, lifecycle, time_limits
 from gpuquota.quota.rules.memory import buffers, demands, hold, pauses, pressure, spill
-from gpuquota.quota.rules.requests import dispatch, reserving
+from gpuquota.quota.rules.parking import tending
+from gpuquota.quota.rules.requests import dispatch, moving, reserving
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job
 from gpuquota.quota.rules.state.tuning import REST_SECONDS
@@ -18,6 +19,7 @@ from gpuquota.quota.text import message
 
 def _steps() -> dict[str, Callable[[Ledger], None]]:
     return {
+        "parking": tending.run,
         "pauses": pauses.serve_all,
         "queue": admission.run,
         "borrowers": pressure.squeeze,
@@ -28,6 +30,7 @@ def _steps() -> dict[str, Callable[[Ledger], None]]:
         "owners": reserving.confirm,
         "time limits": time_limits.enforce,
         "commands": dispatch.finish_commands,
+        "park and wake": moving.answer_all,
         "polls": samples.poll,
     }
 
@@ -53,6 +56,7 @@ def waiting(ledger: Ledger) -> dict[str, list[Hashable]]:
         "buffers": [demand.member.job.key for demand in ledger.buffer_demands],
         "owners": [job.key for job in ledger.reserving],
         "commands": [command.ticket for command in ledger.commands],
+        "park and wake": [job.key for job in ledger.tended],
     }
 
 
@@ -77,6 +81,7 @@ def _end_waits(ledger: Ledger, job: Job, error: Error) -> None:
         for demand in list(share.demands):
             demands.remove(ledger, demand, do.Refuse(demand.ticket, message(str(error))))
     buffers.turn_away(ledger, job, error)
+    moving.turn_away(ledger, job, error)
     if job in ledger.reserving:
         del ledger.reserving[job]
         lifecycle.turn_away(ledger, job, error)

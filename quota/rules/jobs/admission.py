@@ -6,6 +6,8 @@ A later job may fill a gap there if the two would fit side by side, so that it c
 A few that it does not outrank may do so anyway (MAX_PASSES). A job that too many have overtaken is *overdue*
 (MAX_OVERTAKES): it goes first, and guards even what another guards already. Both counts only grow, so nobody
 starves but a `low` job. That takes nothing that another waits for, and guards only against its like.
+
+Ahead of all these come a job for which others are being parked, and then parked jobs that want to wake.
 """
 
 import functools
@@ -17,17 +19,19 @@ from gpuquota.quota import errors
 from gpuquota.quota.messages import Waiting
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.jobs import lifecycle, placement
-from gpuquota.quota.rules.memory import credit, demands, hold, patience, pressure, returning
-from gpuquota.quota.rules.state import entries, priority, room, wording
+from gpuquota.quota.rules.memory import credit, demands, hold, patience, pressure, returning, victims
+from gpuquota.quota.rules.state import entries, parked, priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Quota, User, Waiter
 from gpuquota.quota.rules.state.tuning import (
     ANNOUNCE_AGAIN_SECONDS,
     BACKFILL_DEPTH,
     FRESH_SAMPLE_SECONDS,
+    GIVE_BACK_SECONDS,
     MAX_OVERTAKES,
     MAX_PASSES,
     QUIET_WAIT_SECONDS,
+    QUIET_WAKE_SECONDS,
 )
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
@@ -45,7 +49,7 @@ def run(ledger: Ledger) -> None:
     wanted = functools.cache(lambda: _wanted_by_others(ledger))  # `low` jobs come after all who change it
     for waiter in in_order(ledger):
         ledger.turn.serving = waiter.job.key
-        ahead = blocked.setdefault(waiter.job.user, [])
+        ahead, waiter.cleared = blocked.setdefault(waiter.job.user, []), ()
         if len(ahead) >= BACKFILL_DEPTH and waiter.announced_at is not None:
             _waits(ledger, waiter, room_is_coming=False)  # or one user's long line would slow every event
             continue
@@ -72,10 +76,13 @@ def _contests(guard: Waiter, resource: Card | Quota) -> bool:
 def in_order(ledger: Ledger) -> Iterator[Waiter]:
     """Each user's turn is decided when it comes, so it counts what they were admitted to just before."""
     lines: dict[User, list[Waiter]] = {}
-    urgent = []
-    for waiter in sorted(ledger.queue, key=lambda waiter: waiter.since):
-        if _is_overdue(waiter) or _is_within_reservation(waiter):
+    urgent, first_of_low = [], []
+    for waiter in sorted(ledger.queue, key=lambda waiter: (not waiter.cleared, waiter.since)):
+        is_early = waiter.wakes or waiter.cleared
+        if _is_overdue(waiter) or _is_within_reservation(waiter) or (is_early and not _is_low(waiter)):
             urgent.append(waiter)
+        elif is_early:
+            first_of_low.append(waiter)
         else:
             lines.setdefault(waiter.job.user, []).append(waiter)
     yield from urgent
@@ -91,9 +98,12 @@ def in_order(ledger: Ledger) -> Iterator[Waiter]:
     while turns:
         *_, uid, place = heapq.heappop(turns)
         user = ledger.users[uid]
+        while first_of_low and _is_low(lines[user][place]):
+            yield first_of_low.pop(0)
         yield lines[user][place]
         if place + 1 < len(lines[user]):
             heapq.heappush(turns, turn(user, place + 1))
+    yield from first_of_low
 
 
 def _is_overdue(waiter: Waiter) -> bool:
@@ -101,7 +111,7 @@ def _is_overdue(waiter: Waiter) -> bool:
 
 
 def _is_low(waiter: Waiter) -> bool:
-    return priority.level(waiter.job) == priority.LOW
+    return priority.is_low(waiter.job)
 
 
 def _wanted_by_others(ledger: Ledger) -> Counter[Card | Quota]:
@@ -147,7 +157,7 @@ def refuse(ledger: Ledger, waiter: Waiter, error: errors.Error, *advice: str) ->
     lifecycle.dequeue(ledger, waiter)
     if waiter.reserves:
         lifecycle.turn_away(ledger, job, error)
-    else:
+    elif not waiter.wakes:  # which will queue again
         share = job.shares[waiter.cards[0].uuid]
         lines = (f"{error}.", *advice)
         demands.note_denial(ledger, share, lines, share.request_bytes)
@@ -175,13 +185,21 @@ def _make_up(ledger: Ledger) -> None:
 def _consider(ledger: Ledger, waiter: Waiter, guards: Guards, wanted: Mapping[Card | Quota, int]) -> None:
     job = waiter.job
     try:
-        cards = placement.possible(job, job.options, waiter.cards, waiter.count)
+        cards = (
+            waiter.cards if waiter.wakes else placement.possible(job, job.options, waiter.cards, waiter.count)
+        )
     except errors.Error as error:  # the config has changed, or the job was resized
         refuse(ledger, waiter, error)
         return
     unread = any(card.sampled_at < waiter.since for card in cards)
     if unread and ledger.before(waiter.since + FRESH_SAMPLE_SECONDS):
         return
+    if waiter.wakes:
+        if parked.draining(job):
+            _waits(ledger, waiter, room_is_coming=True)
+            return
+        for card in cards:  # a process that stayed on the card may have all the credit
+            credit.collect(ledger, job.shares[card.uuid])
 
     cards = [card for card in cards if not card.problem]
     fitting = [card for card in cards if _lack_bytes(job, card) <= 0]
@@ -201,6 +219,8 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards, wanted: Mapping[Ca
     else:
         chosen = sorted(cards, key=lambda card: (card in guards, _lack_bytes(job, card)))[: waiter.count]
     need_bytes = sum(_need_bytes(job, card) for card in chosen)
+    if ledger.parkable and not any(quota in kept or quota in wanted for quota in job.quotas):
+        _clear(ledger, waiter, [card for card in cards if card not in wanted and card not in kept], guards)
 
     for quota in job.quotas:
         guard = guards[quota][0] if quota in guards else None
@@ -214,11 +234,38 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards, wanted: Mapping[Ca
                 # Never its cards: they would stand idle for as long as its own user's jobs run.
                 for each in job.quotas if _is_overdue(waiter) else [quota]:
                     _guard(guards, each, waiter)
-            return
+            return _guard_cleared(guards, waiter)
     if enough:
         _admit(ledger, waiter, [card for card in waiter.cards if card in chosen], guards)
     else:
         _wait_for_cards(ledger, waiter, cards, chosen, guards)
+        _guard_cleared(guards, waiter)
+
+
+def _clear(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) -> None:
+    """Has jobs parked for it, if that lets it in and delays nobody ahead of it."""
+    job = waiter.job
+
+    def ahead(resource: Card | Quota) -> list[Waiter]:
+        return [guard for guard in guards.get(resource, ()) if not _ignores(waiter, guard)]
+
+    cards = [card for card in cards if not any(_may_delay(waiter, card, guard) for guard in ahead(card))]
+    if len(cards) < waiter.count or any(map(ahead, job.quotas)):
+        return
+    # To ask a borrower costs less than to park anyone, but a job that wakes has a caller waiting.
+    backs = ((returning.to_card(ledger, card), _lack_bytes(job, card)) for card in cards)
+    may_ask = not (waiter.wakes or _is_low(waiter)) and waiter.count <= sum(
+        bool(back.borrowers) and 0 < lack_bytes <= back.total_bytes for back, lack_bytes in backs
+    )
+    if not (may_ask and ledger.before(waiter.since + GIVE_BACK_SECONDS)):
+        waiter.cleared = victims.clear(ledger, waiter, {card: _need_bytes(job, card) for card in cards})
+
+
+def _guard_cleared(guards: Guards, waiter: Waiter) -> None:
+    resources: list[Card | Quota] = [*waiter.cleared, *waiter.job.quotas]
+    for resource in resources if waiter.cleared else ():
+        if waiter not in guards.setdefault(resource, []):
+            guards[resource].append(waiter)
 
 
 def _wait_for_cards(
@@ -240,6 +287,7 @@ def _wait_for_cards(
     if len(hopeful) < waiter.count:
         return
     hopeful.sort(key=lambda card: (card in guards, card not in soon, _lack_bytes(job, card)))
+    hopeful.sort(key=lambda card: card not in waiter.cleared)
     for card in hopeful if _is_overdue(waiter) else hopeful[: waiter.count]:
         if card not in guards and 0 < _lack_bytes(job, card) <= card.evictable_bytes:
             pressure.evict(ledger, card)
@@ -261,7 +309,8 @@ def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
     # Two jobs that each held one GPU and waited for the other's would wait for ever.
     holds = [share.card for share in job.shares.values() if share.admitted]
     wait_seconds = 0.0 if holds or _waits_for_itself(waiter) else waiter.wait_seconds
-    if wait_seconds is not None:
+    room_is_coming |= bool(waiter.cleared)
+    if wait_seconds is not None and not (waiter.wakes or waiter.cleared):
         patience_seconds = wait_seconds
         if room_is_coming:
             coming_seconds = pressure.patience_seconds(ledger, [*waiter.cards, *job.quotas], waiter.since)
@@ -273,7 +322,8 @@ def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
     if waiter.announced_at is None:
         for share in ledger.borrowers:
             pressure.renew(share, waiter.since)
-        if room_is_coming and ledger.before(waiter.since + QUIET_WAIT_SECONDS):
+        quiet_seconds = QUIET_WAKE_SECONDS if waiter.wakes and waiter.cleared else QUIET_WAIT_SECONDS
+        if room_is_coming and ledger.before(waiter.since + quiet_seconds):
             return True
         ledger.publish("waiting", job, f"{wording.named(job)} is {wording.waiting(waiter)}")
     if waiter.announced_at is None or not ledger.before(waiter.announced_at + ANNOUNCE_AGAIN_SECONDS):
@@ -295,7 +345,9 @@ def announce(ledger: Ledger, waiter: Waiter) -> None:
     waiter.announced_at = ledger.now
     cause, advice = f"{wording.named(job)} is {wording.waiting(waiter)}.", placement.advice(ledger, waiter)
     text = message(cause, *advice, f"For more: gpuquota why {job.id}")
-    if not waiter.reserves:
+    if waiter.wakes:
+        ledger.answers += parked.to_those_who_wait(job, text)
+    elif not waiter.reserves:
         askers = {demand.account.member.key: None for demand in job.shares[waiter.cards[0].uuid].demands}
         ledger.answers += [do.Notice(key, text) for key in list(askers)[:1]]
     else:
@@ -348,6 +400,9 @@ def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) ->
         lifecycle.admit(ledger, share, share.request_bytes)
         for demand in share.demands:
             demand.since = ledger.now
+        if waiter.wakes:
+            lifecycle.admit_images(ledger, share)
+            continue
         if job.options.hold and waiter.reserves:
             hold.begin(ledger, share)
         text = (
@@ -381,7 +436,7 @@ def _count_overtakes(ledger: Ledger, admitted: Waiter, cards: list[Card]) -> Non
 def _need_bytes(job: Job, card: Card) -> int:
     """By how much its claim would grow. It may have one already, for its dead."""
     share = job.shares.get(card.uuid)
-    return max(0, room.least_request_bytes(job.options, card) - (share.claim_bytes if share else 0))
+    return max(0, room.least_bytes(job, card) - (share.claim_bytes if share else 0))
 
 
 def _lack_bytes(job: Job, card: Card) -> int:
@@ -398,16 +453,24 @@ def _may_pass(ledger: Ledger, waiter: Waiter, card: Card, guards: list[Waiter]) 
     return not any(_bars(ledger, guard, waiter) and _may_delay(waiter, card, guard) for guard in guards)
 
 
+def _ignores(waiter: Waiter, guard: Waiter) -> bool:
+    if _is_low(guard) != _is_low(waiter):
+        return _is_low(guard)  # it came first only by its reservation
+    return waiter.wakes and not (guard.wakes or guard.cleared)
+
+
 def _bars(ledger: Ledger, guard: Waiter, waiter: Waiter) -> bool:
-    if _is_low(guard) and not _is_low(waiter):  # it came first only by its reservation
+    if _ignores(waiter, guard):
         return False
+    if guard.cleared or (guard.wakes and not waiter.wakes):
+        return True
     is_outranked = priority.outranks(ledger, guard.job, waiter.job) and not _is_overdue(waiter)
     return is_outranked or guard.passes >= MAX_PASSES
 
 
 def _may_delay(waiter: Waiter, card: Card, guard: Waiter) -> bool:
     """Whether it could still be in the guard's way when the jobs from before the guard have ended."""
-    if card.is_exclusive:
+    if card.is_exclusive or card in guard.cleared:
         return True
     need_bytes = _need_bytes(waiter.job, card)
     reservation = room.reservation_of(waiter.job, card)

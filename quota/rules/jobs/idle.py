@@ -71,6 +71,8 @@ def _judge_job(ledger: Ledger, job: Job, policy: Idle) -> None:
     if not (job.reserved or job.holds_memory):
         return _judge_promise(ledger, job, policy, may_act, seconds)
     stop, fate = _verdict(policy, may_act)
+    if policy.park and may_act and (job.parking or policy.dry_run):
+        fate = ", and may be parked" if job.parking else ", and could be parked (dry run)"
     event = ledger.publish("idle", job, _held(job, seconds) + fate, size_bytes=job.claimed_bytes)
     if may_act:
         ledger.tell_job(job, event)

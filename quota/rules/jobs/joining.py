@@ -13,7 +13,7 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Hello, Peer, Process
 from gpuquota.quota.rules.jobs import lifecycle
 from gpuquota.quota.rules.jobs.greeting import Greeting, parse_greeting
-from gpuquota.quota.rules.state import entries
+from gpuquota.quota.rules.state import entries, parked
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job, Member, Role
 from gpuquota.quota.rules.state.tuning import SMALLEST_MAX_REQUEST_BYTES
@@ -45,8 +45,11 @@ def hello(ledger: Ledger, event: Hello) -> None:
     member = member_of(ledger, job, peer.process, role)
     member.connected, member.wait_seconds, member.gpu_count = True, options.wait, greeting.gpu_count
     member.allocator = "direct" if options.allocator == "auto" and not greeting.alone else options.allocator
+    member.standing, quiet_seconds = None, None
+    if job.parking and role == "cuda":  # to park an importer would free no slab
+        member.allocator, quiet_seconds = "direct", parked.quiet_seconds(job)
     ledger.answers.append(
-        do.Welcome(event.ticket, member.key, job.key, job.key, member.wait_seconds, member.allocator)
+        do.Welcome(event.ticket, member.key, job.key, job.key, options.wait, member.allocator, quiet_seconds)
     )
     if unlimited and role == "cuda":
         ledger.answers.append(do.Notice(member.key, NO_LIMIT))

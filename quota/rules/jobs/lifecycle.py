@@ -1,16 +1,17 @@
 """How jobs begin, change hands and end. All changes of phase are here: `state/phases.py` has the table."""
 
 from gpuquota.quota.bounds import MAX_JOBS_PER_USER
-from gpuquota.quota.errors import DeviceFull, Error, NotPermitted, QuotaExceeded
+from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted, QuotaExceeded
 from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
 from gpuquota.quota.rules.jobs import needs
 from gpuquota.quota.rules.memory import hold
-from gpuquota.quota.rules.state import entries, phases, wording
+from gpuquota.quota.rules.state import entries, parked, phases, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Asking, Card, Job, Member, Owner, Share, Waiter
+from gpuquota.quota.rules.state.parking import Waking
 from gpuquota.quota.rules.state.phases import Change
 from gpuquota.quota.rules.state.tuning import NOTICE_SECONDS, OFFER_SECONDS, PROBE_BYTE_SECONDS
 from gpuquota.quota.sizes import GIB
@@ -31,6 +32,7 @@ def draft(ledger: Ledger, peer: Peer, token: str, options: Options, command: str
     job.quotas = entries.quotas_of(ledger, job)
     job.options = needs.sized(ledger, job)
     job.has_leave = options.priority == "high" and ledger.config.is_admin(peer.uid, peer.user)
+    job.parking = parked.consent(ledger, job)
     return job
 
 
@@ -46,6 +48,8 @@ def enter(ledger: Ledger, job: Job, root: Process | None = None) -> None:
     ledger.last_id, ledger.entered = max(ledger.last_id, int(job.id)), ledger.entered + 1
     if job.options.time_limit:
         ledger.timed[job] = None
+    if job.parking:
+        ledger.parkable[job] = None
     ledger.jobs[job.key] = ledger.by_token[job.user.uid, job.token, job.branch] = job
     job.user.jobs[job] = ledger.unsaved[ledger] = None
     job.user.names[job.name] = job.user.names.get(job.name, 0) + 1
@@ -86,6 +90,17 @@ def admit(ledger: Ledger, share: Share, promised_bytes: int) -> None:
         share.job.started_at = ledger.now
     ledger.recount(share)
     ledger.unsaved[share.job] = None
+
+
+def admit_images(ledger: Ledger, share: Share) -> None:
+    """For a parked job that has its promise again: keeps the room that its restore will take."""
+    off = [account for account in share.accounts if account.is_off]
+    margin_bytes = room.margin_bytes(share.card, len(off))
+    for account in off:
+        assert account.image
+        account.waking_bytes, margin_bytes = account.image.size_bytes + margin_bytes, 0
+        ledger.update(account)
+    parked.of(share.job).waking = Waking(ledger.now)
 
 
 def end_promise(ledger: Ledger, share: Share) -> None:
@@ -160,13 +175,14 @@ def bereave(ledger: Ledger, job: Job, dead: Process) -> None:
 def tidy(ledger: Ledger, job: Job) -> None:
     """Gives up the places and GPUs that nothing of the job needs, and ends it if nothing is left."""
     for waiter in list(job.waiters):
-        if not ((job.owner or job.is_asking) if waiter.reserves else job.shares[waiter.cards[0].uuid].active):
+        if not _is_needed(waiter):
             dequeue(ledger, waiter)
     if job.reserved_gpus and not (job.reserved or job.kept):  # its next process is placed anew
         keep(job, [])
         ledger.unsaved[job] = None
     for uuid, share in job.shares.items():
-        if share.admitted and not share.active and not (job.kept and uuid in job.reserved_gpus):
+        is_unused = share.admitted and not share.active and not (job.kept and uuid in job.reserved_gpus)
+        if is_unused and not any(account.waking_bytes for account in share.accounts):
             end_promise(ledger, share)
     if not (job.members or job.owner or job.root):
         _change(job, Change.EMPTY)
@@ -176,12 +192,20 @@ def tidy(ledger: Ledger, job: Job) -> None:
         _end(ledger, job)
 
 
+def _is_needed(waiter: Waiter) -> bool:
+    job = waiter.job
+    if waiter.wakes:
+        return bool(job.members or job.kept)
+    return bool((job.owner or job.is_asking) if waiter.reserves else job.shares[waiter.cards[0].uuid].active)
+
+
 def stop(ledger: Ledger, job: Job, by: str, grace_seconds: float, caller: Process | None) -> do.Terminate:
     """Returns the order that ends its processes, for whoever is to carry it out."""
     is_told = False
     if not job.stopped_by:
         event = ledger.publish("stopping", job, f"{wording.named(job)} is being stopped by {by}")
-        is_told = not (job.owner and job.waiters) and ledger.tell_job(job, event)  # or its refusal says so
+        is_refused = job.owner and job.waiters and not job.is_parked  # and that says so
+        is_told = not is_refused and ledger.tell_job(job, event)
     job.stopped_by = by
     ledger.unsaved[job] = None
     processes = dict.fromkeys([job.root, *(member.process for member in job.members)])
@@ -225,6 +249,8 @@ def record(ledger: Ledger, job: Job) -> JobRecord:
         ],
         stopped_by=job.stopped_by,
         command=job.command,
+        parks=job.parking.count if job.parking else 0,
+        parked_seconds=job.parking.seconds_until(ledger.now) if job.parking else 0.0,
     )
 
 
@@ -260,6 +286,11 @@ def _end(ledger: Ledger, job: Job) -> None:
     _set_root_and_owner(ledger, job, None, None)
     del ledger.jobs[job.key], job.user.jobs[job]
     ledger.timed.pop(job, None)
+    if job.parking:
+        del ledger.parkable[job]
+        ledger.tended.pop(job, None)
+        ended = Failure.of(NoSuchJob(f"{wording.named(job)} has ended"))
+        ledger.answers += [do.Respond(ticket, ended) for ticket in job.parking.callers]
     ledger.by_token.pop((job.user.uid, job.token, job.branch), None)
     job.user.names[job.name] -= 1
     if not job.user.names[job.name]:
@@ -270,7 +301,7 @@ def _end(ledger: Ledger, job: Job) -> None:
     ledger.actions.append(do.ClosePage(job.key))
     ledger.unsettled = True
     # A program that only asked about the GPUs leaves no history.
-    has_past = job.reserved or job.byte_seconds or job.denials or job.waited_seconds
+    has_past = job.reserved or job.byte_seconds or job.denials or job.waited_seconds or job.is_parked
     if has_past and not _was_only_offered(ledger, job):
         peak_bytes = max((share.peak_bytes for share in job.shares.values()), default=0)
         how = f"was stopped by {job.stopped_by}" if job.stopped_by else "has ended"

@@ -6,7 +6,7 @@ from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.jobs import lifecycle, placement
 from gpuquota.quota.rules.memory import allowance, buffers, credit, demands, spill, unstored
-from gpuquota.quota.rules.state import entries, room, wording
+from gpuquota.quota.rules.state import entries, parked, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Account, Card, Demand, Job, Member, Role, Share, Waiter
 from gpuquota.quota.rules.state.tuning import CONTEXT_GUESS_BYTES, MAX_CONTEXT_BYTES
@@ -35,7 +35,9 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
     account.has_row, account.written, account.touched_at = True, None, ledger.now
     account.share.shown = None
     ledger.update(account)
-    if event.resumed:
+    if event.resumed and member.stage in ("parked", "lost"):
+        account.contexts = event.contexts
+    elif event.resumed:
         _resume(ledger, account, event)
     pool = member.role == "buffers" or (member.allocator != "direct" and not failed)
     tiers = job.options.spill
@@ -82,7 +84,7 @@ def adopt(ledger: Ledger, account: Account) -> None:
     share.active[account] = None
     _take_over(ledger, account)
     if not share.admitted:
-        for waiter in [waiter for waiter in share.job.waiters if not waiter.reserves]:
+        for waiter in [waiter for waiter in share.job.waiters if not (waiter.reserves or waiter.wakes)]:
             if waiter.cards == [share.card]:
                 lifecycle.dequeue(ledger, waiter)
         lifecycle.admit(ledger, share, 0)
@@ -123,6 +125,8 @@ def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
     account = _account(ledger, event.member, event.gpu)
     if account is None or account.member.role == "observer":
         raise NoSuchJob("this process has not opened that GPU")
+    if account.member.is_away:
+        raise NotPermitted("this process is parked")
     if account.demand_count + len(account.expected) >= MAX_DEMANDS_PER_MEMBER:
         raise NotPermitted(f"this process has {MAX_DEMANDS_PER_MEMBER} requests waiting, the most allowed")
     share, job = account.share, account.member.job
@@ -147,10 +151,16 @@ def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
         allowance.fit(ledger, share)
     if share.admitted:
         demands.arrive(ledger, demand)
-    elif not any(waiter.cards == [share.card] and not waiter.reserves for waiter in job.waiters):
-        lifecycle.enqueue(
-            ledger, Waiter(job, [share.card], 1, ledger.now, account.member.wait_seconds, False)
-        )
+    elif share in parked.to_wake(job):
+        ledger.tend(job)
+    else:
+        queue_for(ledger, account)
+
+
+def queue_for(ledger: Ledger, account: Account) -> None:
+    job, cards = account.member.job, [account.share.card]
+    if not any(waiter.cards == cards and not (waiter.reserves or waiter.wakes) for waiter in job.waiters):
+        lifecycle.enqueue(ledger, Waiter(job, cards, 1, ledger.now, account.member.wait_seconds, False))
 
 
 def measured(ledger: Ledger, event: on.Measured) -> None:
@@ -158,6 +168,9 @@ def measured(ledger: Ledger, event: on.Measured) -> None:
     if account is None:
         raise NoSuchJob("this process has not opened that GPU")
     share, card = account.share, account.share.card
+    if account.member.is_away:
+        ledger.answers += [do.Allow(event.ticket)] * (event.ticket is not None)
+        return
     if event.ticket is None and (account.expected or account not in share.active):
         return  # the figure may include a context whose own measurement is about to come
     ledger.note_peak(account)
@@ -232,7 +245,7 @@ def _refuse_context(ledger: Ledger, account: Account, ticket: on.Ticket, cost_by
 def leave_if_empty(ledger: Ledger, account: Account) -> None:
     """For an account with no context."""
     share = account.share
-    if account not in share.active or account.demand_count or account.expected:
+    if account not in share.active or account.demand_count or account.expected or account.image:
         return
     credit.take_back(ledger, account)
     if not account.counted_bytes:
@@ -252,7 +265,8 @@ def disconnected(ledger: Ledger, event: on.Disconnected) -> None:
     member = ledger.members.get(event.member)
     if member is None:
         return
-    member.connected = False
+    member.connected, member.standing = False, None
+    ledger.unsettled |= member.job in ledger.tended
     buffers.withdraw(ledger, member)
     for account in member.accounts.values():
         demands.drop(ledger, account)
@@ -301,6 +315,7 @@ def _remove(ledger: Ledger, member: Member) -> None:
         ledger.recount(share)
     buffers.forget(ledger, member)
     del ledger.members[member.key], job.members[member]
+    ledger.unsettled |= job in ledger.tended
     job.user.member_count -= 1
     ledger.unwatch(member.process, member)
     ledger.unsaved[member] = ledger.unsaved[job] = None

@@ -39,6 +39,9 @@ def find(ledger: Ledger, card: Card, listed: dict[int, Seen], unexplained_bytes:
             with_buffers.add(account.member.process.pid)
             accounts[account.member.process.pid].append(account)
 
+    # NVML may list a process for a while after it has been parked.
+    ours |= {member.process.pid for job in ledger.tended for member in job.members if member.is_away}
+
     found = []
     for seen in (seen for pid, seen in listed.items() if pid not in ours):
         job = _job_of(ledger, card, seen)

@@ -135,7 +135,9 @@ def advice(ledger: Ledger, waiter: Waiter) -> list[str]:
     job, card = waiter.job, waiter.obstacle
     if isinstance(card, Quota):
         return []
-    lines = [] if waiter.reserves else _elsewhere(ledger, job, waiter.cards[0], needs_room=True)
+    lines = (
+        [] if waiter.reserves or waiter.wakes else _elsewhere(ledger, job, waiter.cards[0], needs_room=True)
+    )
     if card and (hosts_bytes := room.hosts_bytes(card)):
         left_bytes = room.ever_on_card(job, card) - hosts_bytes
         if room.least_request_bytes(job.options, card) > left_bytes:

@@ -65,7 +65,8 @@ def collect(ledger: Ledger, share: Share) -> None:
             account.granted_bytes = granted_bytes
             ledger.update(account)
 
-    was_over, share.over_limit = share.over_limit, share.admitted and share.charged_bytes > share.limit_bytes
+    is_over = share.admitted and share.charged_bytes > share.limit_bytes and not share.job.is_parked
+    was_over, share.over_limit = share.over_limit, is_over
     if share.over_limit and not was_over:
         text = f"{wording.named(share.job)} is {wording.over_limit(share, ledger.used_bytes(share))}"
         ledger.publish("over_limit", share.job, text, share.card, share.charged_bytes - share.limit_bytes)

@@ -1,15 +1,17 @@
 """Which calls wait instead of failing, and who gives way to them. Nothing here changes a job.
 
 A *patient* job waits for whatever it cannot borrow. Any other waits only for what it has had before and has
-since lost to a neighbour. A call that waits is *paused*. When it is served its job *goes first* for a moment:
-it may borrow though others queue, and the rest of what it had is kept for it.
+since lost to a neighbour, or for jobs to be parked. A call that waits is *paused*. When it is served its job
+*goes first* for a moment: it may borrow though others queue, and the rest of what it had is kept for it.
 """
 
 from collections.abc import Collection, Iterable
 
-from gpuquota.quota.rules.state import priority, room, wording
+from gpuquota.quota.rules.memory import victims
+from gpuquota.quota.rules.state import room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Demand, Job, Member, Quota, Share, SharedBuffer, Waiter
+from gpuquota.quota.rules.state.priority import is_low
 from gpuquota.quota.rules.state.tuning import (
     FEW_SUBMITTED,
     GROWING_SECONDS,
@@ -21,10 +23,6 @@ from gpuquota.quota.sizes import format_bytes as fmt
 
 def is_patient(job: Job) -> bool:
     return job.is_submitted or job.options.on_limit == "wait"
-
-
-def is_low(job: Job) -> bool:
-    return priority.level(job) == priority.LOW
 
 
 def may_wait(ledger: Ledger, demand: Demand, lack_bytes: int) -> bool:
@@ -39,8 +37,17 @@ def may_wait(ledger: Ledger, demand: Demand, lack_bytes: int) -> bool:
         had_bytes = share.peak_bytes + share.allowance_bytes
         has_lost = max(share.charged_bytes, demand.wanted_bytes - lack_bytes) < had_bytes
         is_owed = has_lost and demand.wanted_bytes <= had_bytes + had_bytes // REGROWTH_PARTS
-        is_entitled = is_owed or is_patient(job)
+        is_entitled = is_owed or is_patient(job) or plan_for(ledger, demand) is not None
     return is_entitled and not blocked_on(ledger, demand, [job])
+
+
+def plan_for(ledger: Ledger, demand: Demand) -> victims.Plan | None:
+    """Whom to park so that the call can borrow."""
+    share = demand.account.share
+    if not ledger.parkable or is_outranked(ledger, share):
+        return None
+    lacks = {each: demand.growth_bytes - room.spare_in(each, share.job) for each in share.resources}
+    return victims.plan(ledger, share.job, lacks)
 
 
 def lack_bytes(ledger: Ledger, demand: Demand, goes_first: bool = False) -> int:

@@ -5,8 +5,8 @@ room for some calls are themselves waiting, the youngest job is refused, so that
 """
 
 from gpuquota.quota.rules import instructions as do
-from gpuquota.quota.rules.memory import credit, demands, hold, patience, pressure
-from gpuquota.quota.rules.state import room, wording
+from gpuquota.quota.rules.memory import credit, demands, hold, patience, pressure, victims
+from gpuquota.quota.rules.state import priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Demand, Share
 from gpuquota.quota.rules.state.tuning import (
@@ -29,7 +29,7 @@ def serve_all(ledger: Ledger) -> None:
     if not ledger.paused:
         return
     credit.collect_borrowed(ledger)
-    for demand in sorted(ledger.paused, key=lambda demand: patience.is_low(demand.account.share.job)):
+    for demand in sorted(ledger.paused, key=lambda demand: priority.is_low(demand.account.share.job)):
         ledger.turn.serving = demand.account.share.job.key
         _serve(ledger, demand)
     if victim := deadlocked(ledger):
@@ -56,6 +56,9 @@ def _serve(ledger: Ledger, demand: Demand) -> None:
     is_coming = False
     if demand.over_bytes <= 0:
         is_coming = pressure.ask_for_call(ledger, demand)
+        if not is_coming and (plan := patience.plan_for(ledger, demand)) is not None:
+            victims.begin(ledger, plan, share.job)
+            is_coming = True
         if share.idle_since is not None:  # it would work if it could
             share.idle_since = ledger.now
     wait_seconds = account.member.wait_seconds
@@ -143,4 +146,4 @@ def deadlocked(ledger: Ledger) -> Demand | None:
 
 def _youth(demand: Demand) -> tuple[bool, float, int]:
     job = demand.account.share.job
-    return patience.is_low(job), job.started_at or 0.0, int(job.id)
+    return priority.is_low(job), job.started_at or 0.0, int(job.id)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Relieving
 from gpuquota.quota.rules.memory import credit, patience, returning
-from gpuquota.quota.rules.state import room, wording
+from gpuquota.quota.rules.state import priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import NEVER, Card, Demand, Quota, Share
 from gpuquota.quota.rules.state.tuning import (
@@ -101,7 +101,7 @@ def _best(shares: list[Share], lack_bytes: int) -> Share:
     def order(share: Share) -> tuple[bool, bool, bool, int]:
         spare_bytes = share.borrowed_bytes - lack_bytes
         is_unsure = spare_bytes >= 0 and not _has_command(share)
-        return not patience.is_low(share.job), spare_bytes < 0, is_unsure, abs(spare_bytes)
+        return not priority.is_low(share.job), spare_bytes < 0, is_unsure, abs(spare_bytes)
 
     return min(shares, key=order)
 
@@ -122,7 +122,7 @@ def _can_give(share: Share) -> bool:
 
 def _only_takes_turns(share: Share) -> bool:
     """A batch job would drop its cache in the middle of a step, and then wait too, with the rest in hand."""
-    return patience.is_patient(share.job) and not (_has_command(share) or patience.is_low(share.job))
+    return patience.is_patient(share.job) and not (_has_command(share) or priority.is_low(share.job))
 
 
 def _sources(ledger: Ledger, demand: Demand) -> list[tuple[Card | Quota, list[Share], int]] | None:
@@ -132,8 +132,8 @@ def _sources(ledger: Ledger, demand: Demand) -> list[tuple[Card | Quota, list[Sh
         if (lack_bytes := demand.growth_bytes - room.spare_in(resource, share.job)) > 0:
             back = returning.to(ledger, resource, share)
             able = [each for each in back.borrowers if _can_give(each)]
-            if patience.is_low(share.job):
-                able = [each for each in able if patience.is_low(each.job) and not demand.is_paused]
+            if priority.is_low(share.job):
+                able = [each for each in able if priority.is_low(each.job) and not demand.is_paused]
             elif demand.is_paused:
                 able = [each for each in able if not _only_takes_turns(each)]
             if lack_bytes > back._replace(borrowers=able).total_bytes:

@@ -125,7 +125,9 @@ def _room(ledger: Ledger, home: Share, place: str, more_bytes: int) -> tuple[int
     if place == HOST:
         budget_bytes = ledger.host_budget_bytes
         text = f"jobs have spilled {fmt(ledger.host_bytes)} of this machine's {fmt(budget_bytes)} host budget"
-        return min(capped, (budget_bytes - ledger.host_bytes, text))
+        parked_bytes = ledger.parked_bytes
+        text += f", and {fmt(parked_bytes)} is parked there" if parked_bytes else ""
+        return min(capped, (budget_bytes - ledger.host_bytes - parked_bytes, text))
     share = guest_share(job, ledger.cards[place])
     if _lendable_bytes(share) < min(more_bytes, capped[0]):
         credit.collect_borrowed(ledger)

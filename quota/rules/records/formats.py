@@ -7,8 +7,9 @@ from typing import Annotated
 
 import msgspec
 
-from gpuquota.quota.rules.inputs import Process
+from gpuquota.quota.rules.inputs import Process, Stage
 from gpuquota.quota.rules.state.model import Role
+from gpuquota.quota.rules.state.parking import Image
 
 VERSION = 1
 LAST_ID_KEY = "last_id"
@@ -61,6 +62,13 @@ class Waiter(msgspec.Struct, kw_only=True):
     overtakes: int
 
 
+class Parking(msgspec.Struct, kw_only=True):
+    after_seconds: float
+    count: Count
+    parked_seconds: float
+    parked_at: float | None
+
+
 class Job(Record, kw_only=True):
     key: str
     id: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}\Z")]
@@ -98,6 +106,7 @@ class Job(Record, kw_only=True):
     is_submitted: bool = False
     has_leave: bool = False
     started_at: float | None = None
+    parking: Parking | None = None
 
 
 class Account(msgspec.Struct, kw_only=True):
@@ -106,6 +115,7 @@ class Account(msgspec.Struct, kw_only=True):
     overhead_bytes: Count
     contexts: Count
     estimated: bool
+    image: Image | None = None
 
 
 class Member(Record, kw_only=True):
@@ -115,6 +125,7 @@ class Member(Record, kw_only=True):
     accounts: dict[str, Account]
     spilled: list[tuple[str, str, Count]] = []  # from which GPU, to which place
     is_asking: bool = False
+    stage: Stage = "running"
 
 
 class Buffer(Record, kw_only=True):

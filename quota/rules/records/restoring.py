@@ -23,6 +23,7 @@ from gpuquota.quota.rules.state.model import (
     SharedBuffer,
     Waiter,
 )
+from gpuquota.quota.rules.state.parking import Parking
 from gpuquota.quota.text import printable
 
 T = TypeVar("T")
@@ -114,6 +115,9 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
         waited_seconds=record.waited_seconds,
     )
     job.quotas = entries.quotas_of(ledger, job)
+    if record.parking:
+        job.parking = Parking(**msgspec.structs.asdict(record.parking))
+        ledger.tend(job)
     owner = Owner(record.owner, record.runs_command) if record.owner or record.detached else None
     lifecycle.reenter(ledger, job, record.root, owner, record.orphaned)
     for uuid, stored in record.shares.items():
@@ -171,15 +175,16 @@ def _load_member(ledger: Ledger, data: bytes) -> None:
     if job is None:
         raise Error("its job is not stored")
     member = joining.member_of(ledger, job, record.process, record.role)
-    member.is_asking = record.is_asking
+    member.is_asking, member.stage = record.is_asking, record.stage
     integral = job.byte_seconds, job.integrated_at
     for uuid, stored in record.accounts.items():
         if uuid in job.shares:
             account = members.account_of(member, job.shares[uuid])
             account.granted_bytes, account.counted_bytes = stored.granted_bytes, stored.counted_bytes
             account.overhead_bytes, account.contexts = stored.overhead_bytes, stored.contexts
-            account.estimated = stored.estimated
-            account.share.active[account] = None
+            account.estimated, account.image = stored.estimated, stored.image
+            if not stored.image or stored.counted_bytes or stored.overhead_bytes:
+                account.share.active[account] = None
             ledger.update(account)
     for gpu, place, size_bytes in record.spilled:
         if place == HOST or place in ledger.cards:

@@ -6,6 +6,7 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.records import formats
 from gpuquota.quota.rules.state.ledger import Ledger, Stored
 from gpuquota.quota.rules.state.model import Account, Card, Job, Member, Share, SharedBuffer, User, Waiter
+from gpuquota.quota.rules.state.parking import Parking
 from gpuquota.quota.rules.state.phases import Phase
 
 
@@ -67,7 +68,7 @@ def _job(job: Job) -> formats.Job:
         },
         shares={uuid: _share(share) for uuid, share in job.shares.items()},
         guests={uuid: _remains(share) for uuid, share in job.guests.items() if share.remains},
-        waiters=[_waiter(waiter) for waiter in job.waiters],
+        waiters=[_waiter(waiter) for waiter in job.waiters if not waiter.wakes],  # its process will ask again
         groups=job.groups,
         token=job.token,
         command=job.command,
@@ -91,6 +92,16 @@ def _job(job: Job) -> formats.Job:
         waited_seconds=job.waited_seconds,
         byte_seconds=job.byte_seconds,
         integrated_at=job.integrated_at,
+        parking=_parking(job.parking) if job.parking else None,
+    )
+
+
+def _parking(parking: Parking) -> formats.Parking:
+    return formats.Parking(
+        after_seconds=parking.after_seconds,
+        count=parking.count,
+        parked_seconds=parking.parked_seconds,
+        parked_at=parking.parked_at,
     )
 
 
@@ -129,10 +140,13 @@ def _member(member: Member) -> formats.Member:
         process=member.process,
         role=member.role,
         accounts={
-            uuid: _account(each) for uuid, each in member.accounts.items() if each in each.share.active
+            uuid: _account(each)
+            for uuid, each in member.accounts.items()
+            if each in each.share.active or each.image
         },
         spilled=[(gpu, place, size_bytes) for (gpu, place), size_bytes in member.spilled.items()],
         is_asking=member.is_asking,
+        stage=member.stage,
     )
 
 
@@ -143,6 +157,7 @@ def _account(account: Account) -> formats.Account:
         overhead_bytes=account.fixed_bytes,
         contexts=account.contexts,
         estimated=account.estimated,
+        image=account.image,
     )
 
 

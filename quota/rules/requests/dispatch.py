@@ -9,7 +9,7 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Control, Peer
 from gpuquota.quota.rules.jobs import lifecycle
 from gpuquota.quota.rules.memory import buffers, credit, pressure
-from gpuquota.quota.rules.requests import accounts, report, reserving, resizing
+from gpuquota.quota.rules.requests import accounts, moving, report, reserving, resizing
 from gpuquota.quota.rules.state import priority
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job, Member, PendingCommand
@@ -58,6 +58,10 @@ def request(ledger: Ledger, event: Control) -> None:
             reply = say.History(accounts.running(ledger, peer.uid, _is_admin(ledger, peer)))
         case say.Reclaim():
             _reclaim(ledger, event, _permitted(ledger, peer, _find_one(ledger, peer, body.job)))
+        case say.Park():
+            moving.park(ledger, event, _permitted(ledger, peer, _find_one(ledger, peer, body.job)))
+        case say.Wake():
+            moving.wake(ledger, event, _permitted(ledger, peer, _find_one(ledger, peer, body.job)))
         case say.Stop():
             _stop(ledger, event, _to_stop(ledger, peer, body), body.grace_seconds)
         case say.StopWaiting():

@@ -6,9 +6,10 @@ from gpuquota.quota import kinds
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules.inputs import HOST
 from gpuquota.quota.rules.jobs import admission, idle, placement
-from gpuquota.quota.rules.state import phases, priority, room, wording
+from gpuquota.quota.rules.state import parked, phases, priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Demand, Job, Reservation, Share, SharedBuffer, Unmanaged
+from gpuquota.quota.rules.state.tuning import NAMED_JOBS
 from gpuquota.quota.sizes import format_bytes as fmt
 from gpuquota.quota.sizes import format_duration
 from gpuquota.quota.text import MAX_NAME_CHARS, printable
@@ -29,13 +30,15 @@ def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
         buffers=[buffer_status(buffer) for buffer in ledger.buffers.values()],
         host_spilled_bytes=ledger.host_bytes,
         host_budget_bytes=ledger.host_budget_bytes,
+        host_parked_bytes=ledger.parked_bytes,
     )
 
 
 def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobStatus:
     # A framework asks every GPU for its size. Those that it then leaves alone are not the job's.
     order = [*job.reserved_gpus, *(uuid for uuid in job.shares if uuid not in job.reserved_gpus)]
-    order = [uuid for uuid in order if job.shares[uuid].claim_bytes or job.shares[uuid].active] or order
+    used = {*parked.to_wake(job), *(each for each in job.shares.values() if each.claim_bytes or each.active)}
+    order = [uuid for uuid in order if job.shares[uuid] in used] or order
     gpus = [_share(ledger, job.shares[uuid]) for uuid in order]
     for waiter in job.waiters:
         for card in wording.likeliest(waiter):
@@ -47,12 +50,18 @@ def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobSt
     over = [share for share in job.shares.values() if share.over_limit]
     reasons += [wording.over_limit(share, _used_bytes(ledger, share)) for share in over]
     processes = [job.root, *(member.process for member in job.members)]
-    idle_seconds = idle.job_seconds(ledger, job)
+    idle_seconds, parking = idle.job_seconds(ledger, job), job.parking
+    if job.is_parked and (called_at := parked.called_at(job)) is not None:
+        idle_seconds = ledger.now - called_at
+    reasons += filter(None, [parked.whereabouts(ledger, job)])
+    refusal = parked.shown_refusal(ledger, job)
+    if parking and refusal and parking.was_needed:
+        reasons.append(f"not parked: {refusal}")
     return say.JobStatus(
         id=job.id,
         name=job.name,
         user=job.user.name,
-        state=phases.STATES[job.phase],
+        state="parked" if job.is_parked else phases.STATES[job.phase],
         reason=reasons[0] if reasons else None,
         pids=sorted({process.pid for process in processes if process}),
         denials=job.denials,
@@ -62,6 +71,9 @@ def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobSt
         age_seconds=int(ledger.now - job.submitted_at),
         priority=job.options.priority,
         submitted=job.is_submitted,
+        park_after_seconds=parking.after_seconds if parking else None,
+        park_refusal=refusal,
+        parks=parking.count if parking else 0,
     )
 
 
@@ -97,12 +109,14 @@ def why(ledger: Ledger, job: Job) -> list[str]:
         ]
         lines += [f"{wording.card_use(card, job)}." for card in waiter.cards if card is not waiter.obstacle]
         lines += placement.advice(ledger, waiter) + priority.caveat(ledger, job)
-        if priority.level(job) == priority.LOW:
+        lines += _not_parked(ledger, job, waiter.cards)
+        if priority.is_low(job):
             lines.append("Its priority is low, so it takes nothing that another job waits for.")
     for demand in _paused(job):
         waited = format_duration(ledger.now - demand.since)
         lines += [f"{wording.named(job)} is {wording.paused(demand)}.", f"It has waited {waited}."]
         lines += [wording.cure(demand)] * (demand.over_bytes > 0)
+        lines += _not_parked(ledger, job, [demand.account.share.card] * (demand.over_bytes <= 0))
     for share in job.shares.values():
         if share.over_limit:
             lines.append(f"{wording.named(job)} is {wording.over_limit(share, _used_bytes(ledger, share))}.")
@@ -113,14 +127,38 @@ def why(ledger: Ledger, job: Job) -> list[str]:
                 f"on GPU {share.card.index}{f' ({detail})' if detail else ''}; "
                 f"{fmt(max(0, share.promised_bytes - share.allowance_bytes))} is guaranteed."
             )
+    lines += _parking(ledger, job)
     if job.options.time_limit and job.started_at is not None:
         left_seconds = max(0.0, job.started_at + job.options.time_limit - ledger.now)
         lines.append(f"{format_duration(left_seconds)} of its time limit is left.")
     if job.last_denial:
         lines += [f"Denials: {job.denials}. The latest:", *job.last_denial.split("\n")]
-    elif not (job.waiters or _paused(job)):
+    elif not (job.waiters or _paused(job) or job.is_parked):
         lines.append(f"{wording.named(job)} is not waiting, and has been refused nothing.")
     return lines
+
+
+def _parking(ledger: Ledger, job: Job) -> list[str]:
+    if not job.parking or job.waiters:
+        return []
+    if where := parked.whereabouts(ledger, job):
+        return [f"{wording.named(job)} is {where}."]
+    if refusal := parked.shown_refusal(ledger, job):
+        return [f"{wording.named(job)} cannot be parked: {refusal}."]
+    return [f"It may be parked after {format_duration(job.parking.after_seconds)} with no GPU call."]
+
+
+def _not_parked(ledger: Ledger, needy: Job, cards: list[Card]) -> list[str]:
+    """About the first few jobs that are in its way though they have agreed to be parked."""
+    lines = []
+    for job in ledger.parkable:
+        if job is not needy and any(share.admitted and share.card in cards for share in job.shares.values()):
+            after = format_duration(parked.of(job).after_seconds)
+            refusal = parked.shown_refusal(ledger, job)
+            fate = f"cannot be parked: {refusal}" if refusal else f"may be parked once idle for {after}"
+            where = parked.whereabouts(ledger, job)
+            lines.append(f"{wording.named_with_user(job)} {f'is {where}' if where else fate}.")
+    return lines[:NAMED_JOBS]
 
 
 def _paused(job: Job) -> list[Demand]:
@@ -172,6 +210,8 @@ def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
         traits=sorted(card.traits),
         notes=kinds.notes(card.traits),
         utilization=card.utilization,
+        parking=card.park_test,
+        parking_detail=card.park_test_detail or kinds.why_no_parking(card.traits),
     )
 
 
@@ -190,6 +230,7 @@ def _share(ledger: Ledger, share: Share) -> say.ShareStatus:
         index=share.card.index,
         overhead_bytes=sum(account.stated_overhead_bytes for account in share.active),
         allowance_bytes=share.allowed_bytes,
+        parked_bytes=parked.bytes_of(share),
         stranded_bytes=sum(reading.stranded for reading in readings),
         held_bytes=share.ballast.size_bytes if share.ballast else 0,
         estimated=any(

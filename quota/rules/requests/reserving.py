@@ -10,8 +10,9 @@ from gpuquota.quota.reserve import options_of
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
 from gpuquota.quota.rules.jobs import admission, lifecycle, needs, placement, placing
 from gpuquota.quota.rules.memory import hold, spill
+from gpuquota.quota.rules.parking import gate
 from gpuquota.quota.rules.requests import report
-from gpuquota.quota.rules.state import priority, room, wording
+from gpuquota.quota.rules.state import parked, priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Owner, Waiter
 from gpuquota.quota.sizes import MAX_SECONDS
@@ -105,7 +106,7 @@ def _begin(ledger: Ledger, running: Job | None, peer: Peer, body: say.Reserve) -
     lifecycle.own(
         ledger, job, Owner(None if body.detached else peer.process, body.runs_command), peer.process
     )
-    lifecycle.keep(job, [share.card for share in job.shares.values() if share.admitted])
+    lifecycle.keep(job, [each.card for each in job.shares.values() if each.admitted or parked.bytes_of(each)])
     if not (job.reserved_gpus or job.is_asking):
         lifecycle.enqueue(ledger, Waiter(job, cards, count, ledger.now, options.wait, reserves=True))
     for uuid in job.reserved_gpus:
@@ -168,6 +169,7 @@ def release(ledger: Ledger, peer: Peer, body: say.Release) -> say.Released:
     if job is None:
         return say.Released(None)
     job.exit_status = body.exit_status if abs(body.exit_status or 0) < 256 else None
+    gate.exited(ledger, job)
     ledger.read_job(job)
     lifecycle.release(ledger, job, peer.process)
     return say.Released(lifecycle.record(ledger, job))

@@ -5,7 +5,7 @@ from gpuquota.quota.messages import Resize
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.jobs import placement
 from gpuquota.quota.rules.memory import credit, pressure
-from gpuquota.quota.rules.state import entries, room, wording
+from gpuquota.quota.rules.state import entries, parked, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job, Share
 from gpuquota.quota.sizes import format_bytes as fmt
@@ -17,6 +17,8 @@ def resize(ledger: Ledger, job: Job, body: Resize) -> None:
     admitted = [share for share in job.shares.values() if share.admitted]
     for waiter in job.waiters:
         placement.possible(job, options, waiter.cards, waiter.count)
+    if cards := [share.card for share in parked.to_wake(job)]:
+        placement.possible(job, options, cards, len(cards))
     for share in admitted:
         if error := room.misfit(job, options, share.card):
             raise error

@@ -66,6 +66,7 @@ class Ledger(Undoable):
         self.reserving: dict[Job, None] = {}  # admitted, and owed their `Reserved`
         self.timed: dict[Job, None] = {}  # with a time limit
         self.parkable: dict[Job, None] = {}
+        self.tended: dict[Job, None] = {}  # of those: parked, on their way, or owing an answer about it
         self.resting: dict[str, float] = {}  # until when a step that met a fault is left out
 
         # Of the current event.
@@ -97,6 +98,17 @@ class Ledger(Undoable):
         if set_bytes is None and any(kinds.INTEGRATED in card.traits for card in self.cards.values()):
             return 0  # the host's memory is the card's, and has been promised as that
         return self.host_total_bytes // 2 if set_bytes is None else set_bytes
+
+    @property
+    def parked_bytes(self) -> int:
+        """In host memory, or on their way there or back."""
+        accounts = (each for job in self.tended for share in job.shares.values() for each in share.accounts)
+        return sum(account.image.size_bytes for account in accounts if account.image)
+
+    def tend(self, job: Job) -> None:
+        if job not in self.tended:
+            self.tended[job] = None
+        self.unsettled = True
 
     def wake(self, at: float) -> None:
         """Asks for a `Tick`. That forgets all such calls, so whoever still waits then asks again."""
@@ -160,7 +172,7 @@ class Ledger(Undoable):
     def update(self, account: Account) -> None:
         """Carries a change in an account's figures into the sums, the page and the store."""
         share = account.share
-        charge_bytes = account.counted_bytes + account.fixed_bytes
+        charge_bytes = account.counted_bytes + account.fixed_bytes + account.waking_bytes
         in_row_bytes = account.granted_bytes if account.has_row else 0
         if (charge_bytes, in_row_bytes) != (account.charge_bytes, account.in_row_bytes):
             share.charged_bytes += charge_bytes - account.charge_bytes

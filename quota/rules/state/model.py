@@ -20,6 +20,7 @@ from typing import Literal, NamedTuple
 from gpuquota.quota import kinds
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.inputs import Process, Reading, Seen, Stage, Ticket, WantBuffer
+from gpuquota.quota.rules.state.parking import Image, Parking, Standing
 from gpuquota.quota.rules.state.phases import Phase
 from gpuquota.quota.rules.state.tuning import (
     CONTEXT_GUESS_BYTES,
@@ -43,6 +44,9 @@ class Card(Undoable):
     context_bytes: int | None = None  # the least that a context was measured to cost
     self_test: Literal["untested", "running", "passed", "failed"] = "untested"
     self_test_detail: str | None = None
+    park_test: Literal["untested", "running", "passed", "failed"] = "untested"
+    park_test_detail: str | None = None
+    park_test_asked_at: float = NEVER
     unreachable: frozenset[str] = frozenset()
     traits: kinds.Traits = frozenset()
 
@@ -188,6 +192,7 @@ class Job(Undoable):
     submitted_at: float
     branch: str = ""  # set if it split off from the job that has the token
     is_submitted: bool = False
+    parking: Parking | None = None  # if it has agreed to be parked
 
     # Where it is in its life. Only `jobs/lifecycle.py` writes these.
     phase: Phase = Phase.NEW
@@ -240,6 +245,11 @@ class Job(Undoable):
     def holds_memory(self) -> bool:
         """Or is about to. A promise is not memory."""
         return any(share.active or share.remains for share in self.all_shares)
+
+    @property
+    def is_parked(self) -> bool:
+        """From when its memory has left the cards until it runs again."""
+        return bool(self.parking and self.parking.parked_at is not None)
 
     @property
     def askings(self) -> list[Asking]:
@@ -384,7 +394,12 @@ class Member(Undoable):
     accounts: dict[str, Account] = field(default_factory=dict)
     spilled: dict[tuple[str, str], int] = field(default_factory=dict)  # by GPU and the place it went to
     guests: dict[str, Account] = field(default_factory=dict)  # its accounts in `Job.guests`
-    stage: Stage = "running"
+    stage: Stage = "running"  # as it last said, or as the order that it has yet to answer will make it
+    standing: Standing | None = None  # once it has said on this connection that it can be stopped
+
+    @property
+    def is_away(self) -> bool:
+        return self.stage in ("leaving", "parked", "returning", "lost")
 
 
 class Denied(NamedTuple):
@@ -417,6 +432,13 @@ class Account(Undoable):
     spill_obstacles: dict[str, str] = field(default_factory=dict)  # by place, for the denial that follows
     denied: Denied | None = None  # the latest time
     relieving_until: float = NEVER  # its program is giving back, and is waited for
+    image: Image | None = None  # from the order to checkpoint until it is restored
+    waking_bytes: int = 0  # kept for its restore, beyond what it is charged otherwise
+
+    @property
+    def is_off(self) -> bool:
+        """Its memory is on the host."""
+        return self.image is not None and self not in self.share.active
 
     @property
     def is_silent(self) -> bool:
@@ -511,6 +533,8 @@ class Waiter(Undoable):
     obstacle: Card | Quota | None = None
     behind: Waiter | None = None
     kept_out: str = ""  # why, if it fits: see `patience.keeps_out`
+    wakes: bool = False  # for a parked job, which never gives up
+    cleared: tuple[Card, ...] = ()  # where jobs are being parked for it
     announced_at: float | None = None
 
 

@@ -11,6 +11,10 @@ def level(job: Job) -> int:
     return PRIORITIES.index(job.options.priority)
 
 
+def is_low(job: Job) -> bool:
+    return level(job) == LOW
+
+
 def has_leave(ledger: Ledger, job: Job) -> bool:
     leave = ledger.config.leaves.get(job.user.name)
     return job.has_leave or (leave is not None and leave.holds_at(ledger.epoch + ledger.now))

@@ -5,7 +5,11 @@ from collections.abc import Iterable
 from gpuquota.quota import errors, kinds
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.state.model import Card, Job, Quota, Reservation, Share, Waiter
-from gpuquota.quota.rules.state.tuning import HOST_OWN_USE_PARTS, SMALLEST_MAX_REQUEST_BYTES
+from gpuquota.quota.rules.state.tuning import (
+    HOST_OWN_USE_PARTS,
+    RESTORE_MARGIN_BYTES,
+    SMALLEST_MAX_REQUEST_BYTES,
+)
 from gpuquota.quota.sizes import MAX_BYTES
 from gpuquota.quota.sizes import format_bytes as fmt
 
@@ -23,6 +27,22 @@ def least_request_bytes(options: Options, card: Card) -> int:
     if takes_available(options):
         return min(limit_bytes(options, card), SMALLEST_MAX_REQUEST_BYTES)
     return (options.request or options.limit).of(card.capacity_bytes)
+
+
+def least_bytes(job: Job, card: Card) -> int:
+    """The claim with which it could be admitted: its request, or all that it has to bring back."""
+    request_bytes = least_request_bytes(job.options, card)
+    if not (job.parking and (share := job.shares.get(card.uuid))):
+        return request_bytes
+    sizes = [account.image.size_bytes for account in share.accounts if account.image and account.is_off]
+    if not sizes:
+        return request_bytes
+    return max(request_bytes, share.charged_bytes + sum(sizes) + margin_bytes(card, len(sizes)))
+
+
+def margin_bytes(card: Card, process_count: int) -> int:
+    """The part of a restore's margin that the headroom does not cover."""
+    return max(0, process_count * RESTORE_MARGIN_BYTES - max(0, card.headroom_bytes - card.broker_bytes))
 
 
 def request_is_above_limit(options: Options, cards: Iterable[Card]) -> bool:
@@ -102,7 +122,7 @@ def spare_in(resource: Card | Quota, job: Job) -> int:
 
 def asked_of(resource: Card | Quota, waiter: Waiter) -> int:
     if isinstance(resource, Card):
-        return least_request_bytes(waiter.job.options, resource)
+        return least_bytes(waiter.job, resource)
     return sum(sorted(asked_of(card, waiter) for card in waiter.cards if not unserved(card))[: waiter.count])
 
 

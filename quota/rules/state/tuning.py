@@ -52,6 +52,22 @@ STARTING_SECONDS = 120.0  # but one that grows for longer than this keeps nobody
 STOPPED_SECONDS = 1.0  # after SIGTERM. A program that handles it can do so only once the call has returned
 FEW_SUBMITTED = 2  # so many submitted borrowers are admitted by their requests alone
 
+# Parking.
+RESTORE_MARGIN_BYTES = 128 * MIB  # for each process and card. What a restore needs beyond its size is unknown
+TURN_TRANSFERS = 3  # a job stays on the card so many times as long as its last park and wake took
+SHORTEST_TURN_SECONDS = 1.0  # of a busy job
+UNUSED_PROMISE_SECONDS = 10.0  # a job with nothing on the card yet may only be starting
+QUIET_SECONDS = (0.01, 0.5)  # the least and the most time with no call before a process reports that
+STEP_SECONDS = 30.0  # for a step of a park or a wake, and for the next line's bytes on top
+SLOWEST_BYTES_PER_SECOND = 512 * MIB
+LAG_SECONDS = 10.0  # what NVML shows of a parked process for longer counts as unmanaged
+QUIET_WAKE_SECONDS = 10.0  # a wait for another job to be parked is not announced to a waking one before this
+SETBACK_SECONDS = (2.0, 60.0)  # before a job that could not be parked is tried again. It doubles
+PROVE_AGAIN_SECONDS = (0.05, 2.0)  # so does this
+UNLOCK_AGAIN_SECONDS = 5.0
+NAMED_JOBS = 5  # that `why` tells a waiting job about
+TELL_AGAIN_SECONDS = 60.0  # between two lines about parking on one job's stderr
+
 # Looking at the cards.
 FRESH_SAMPLE_SECONDS = 1.0  # how long a hung NVML can delay an admission or a status
 POLL_SECONDS = 3.0  # how long to look often, once memory is expected back

@@ -159,7 +159,7 @@ def card_use(card: Card, job: Job) -> str:
 
 def wanted(waiter: Waiter) -> str:
     card = likeliest(waiter)[0]
-    size = fmt(room.least_request_bytes(waiter.job.options, card))
+    size = fmt(room.least_bytes(waiter.job, card))
     cards = [card for card in waiter.cards if not room.unserved(card)] or waiter.cards
     if waiter.count >= len(cards):
         return f"{size} on {'each of ' if waiter.count > 1 else ''}{gpus(cards)}"
@@ -177,11 +177,12 @@ def obstacle(waiter: Waiter) -> str:
     else:
         cause = card_use(waiter.obstacle or likeliest(waiter)[0], waiter.job)
     cause += f"; {waiter.kept_out}" if waiter.kept_out else ""
+    cause += "; jobs are being parked for it" if waiter.cleared else ""
     return cause + (f"; it is behind {named_with_user(waiter.behind.job)}" if waiter.behind else "")
 
 
 def waiting(waiter: Waiter) -> str:
-    return f"waiting for {wanted(waiter)}: {obstacle(waiter)}"
+    return f"{'parked, and ' * waiter.wakes}waiting for {wanted(waiter)}: {obstacle(waiter)}"
 
 
 def over_limit(share: Share, used_bytes: int) -> str:

@@ -59,6 +59,7 @@ class Book:
         self.world, self.gpu, self.require = world, gpu, world.rules.require
         (self.card,) = (card for card in status.gpus if card.uuid == gpu)
         self.shares = {job.id: share for job in status.jobs for share in job.gpus if share.uuid == gpu}
+        self.parked = {job.id for job in status.jobs if job.state == "parked"}
         self.held, self.slack = Counter(), Counter()  # by job
         self.guest_bytes = self.unmanaged_bytes = self.stray_contexts = 0
         living = [process for process in world.processes if process.alive]
@@ -76,6 +77,8 @@ class Book:
 
     def _enter(self, process):
         world, gpu = self.world, self.gpu
+        if process.gate.stage in ("parked", "lost"):  # what the card still has of it is loose
+            return
         if not process.job and process.peer.ancestors:
             self.stray_contexts += process.contexts[gpu]
             return
@@ -114,7 +117,7 @@ class Book:
         present = {
             p.job_id: p
             for p in world.processes
-            if p.alive and p.job and not p.calls and gpu in p.rows and (p.contexts[gpu] or p.blocks[gpu])
+            if p.can_call and p.job and gpu in p.rows and (p.contexts[gpu] or p.blocks[gpu])
         }
         # A job that an uncapped process put on the card was never admitted, and has what room there is.
         short = {share.job.id for share in world.rules.ledger.short if share.card.uuid == gpu}
@@ -135,7 +138,7 @@ class Book:
             glutton.kill()
         taken += [self._fill(process) for process in present.values()]
         for process, size in taken:
-            if size and process.alive:
+            if size and process.alive and process.gate.stage == "running":
                 process.free(size, world.index(gpu))
         for command in filter(None, started.values()):
             command.kill()
@@ -145,7 +148,7 @@ class Book:
         """A job that has been admitted and has not used the card yet is owed its request too."""
         world = self.world
         cost_bytes = world.context_bytes if world.figures or world.guess_bytes else UNMEASURED_CONTEXT_BYTES
-        if job not in self.shares or self._unused_bytes(job) < UNMEASURED_CONTEXT_BYTES:
+        if job in self.parked or job not in self.shares or self._unused_bytes(job) < UNMEASURED_CONTEXT_BYTES:
             return None
         command = Process(world, runner.peer.user, runner, **runner.environment())
         if command.context(world.index(self.gpu)) is WAITING:
@@ -161,7 +164,9 @@ class Book:
 
     def _load_module(self, process):
         job, before_bytes = process.job_id, process.overhead[self.gpu]
-        can_load = self.world.figures and process.role == "cuda" and process.contexts[self.gpu]
+        can_load = (
+            self.world.figures and process.role == "cuda" and process.contexts[self.gpu] and process.can_call
+        )
         if can_load and self._unused_bytes(job) >= MODULE_BYTES:
             process.load_module(MODULE_BYTES, self.world.index(self.gpu))
             self.held[job] += MODULE_BYTES
@@ -171,7 +176,7 @@ class Book:
     def _fill(self, process):
         job, index = process.job_id, self.world.index(self.gpu)
         size = self._unused_bytes(job)
-        if size <= 0 or not process.alive or process.calls:
+        if size <= 0 or not process.can_call:
             return process, 0
         process.denial = None
         if process.alloc(size, index) is WAITING:

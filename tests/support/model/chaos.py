@@ -5,6 +5,7 @@ PYTHONPATH=tests python -m support.model.chaos --seed 17            one, again
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 import random
@@ -18,6 +19,7 @@ from support.model.census import Census
 from support.model.fairness import TIME_LIMIT_SECONDS, Fairness, run_dry
 from support.model.nvml import Nvml
 from support.model.overtaking import Overtaking
+from support.model.parks import Parks
 from support.model.process import Runner
 from support.model.server import Heap, Neighbour, Server
 from support.model.sharer import Sharer
@@ -44,6 +46,8 @@ OPTIONS = {
     "placement": [None, None, "pack"],
     "time_limit": [None] * 7 + [f"{TIME_LIMIT_SECONDS}s"],
 }
+PARKING_CONFIGS = ['[idle]\nafter = "2s"\naction = "park"', 'headroom = "1GiB"\n[spill]\nhost = "60GiB"']
+PARK_AFTER = [None, "0", "0", "2s", "1h"]
 CHARGES = ["owner", "importer", "both", "nobody"]
 FIGURES = [("exact", "caller")] * 4 + [("exact", "foreign")]
 FIGURES += [("unavailable", "caller"), ("zero", "caller"), ("unlisted", "caller"), ("unavailable", "foreign")]
@@ -56,26 +60,35 @@ ACTS_PER_AUDIT = 250
 class Chaos:
     """One random act at a time. `choose` picks from a list, so that Hypothesis can do the choosing."""
 
-    def __init__(self, choose, prompt):
+    def __init__(self, choose, prompt, parks=False):
         self.choose = choose
         cards = choose([[16 * GiB], [16 * GiB] * 2, [16 * GiB, 8 * GiB, 24 * GiB]])
         nvml, context_bytes = Nvml(choose(CHARGES), *choose(FIGURES)), choose([256 * MiB, 414 * MiB])
         traits = {1: choose(KINDS)}
-        self.world = World(cards, choose(CONFIGS), context_bytes, prompt=prompt, nvml=nvml, traits=traits)
+        self.world = World(
+            cards,
+            choose(CONFIGS + PARKING_CONFIGS * parks),
+            context_bytes,
+            prompt=prompt,
+            nvml=nvml,
+            traits=traits,
+        )
         self.world.witnesses += [Overtaking(self.world), Census(self.world), Fairness(self.world)]
         self.world.guess_bytes = choose([context_bytes] * 3 + [None])
         self.wild = choose([False, True])  # with things that no guarantee can bind
         self.forgetful = self.wild and choose([False, True])
         self.batch_jobs = []
+        self.parks = parks
+        if parks:
+            self.world.lags = choose([False, True])
+            self.world.witnesses.append(Parks(self.world))
 
     def _some(self, fits):
         found = [process for process in self.world.processes if fits(process)]
         return self.choose(found) if found else None
 
     def _ready(self):
-        return self._some(
-            lambda p: p.alive and p.role == "cuda" and p.variables and not (p.calls or p.stopped)
-        )
+        return self._some(lambda p: p.can_call and p.role == "cuda" and p.variables and not p.stopped)
 
     def _index(self, process):
         used = [self.world.index(gpu) for gpu, count in process.contexts.items() if count]
@@ -90,7 +103,8 @@ class Chaos:
         return len({p.identity for p in world.processes if p not in self.batch_jobs}) >= MAX_PROCESSES
 
     def _options(self):
-        return {name: text for name, texts in OPTIONS.items() if (text := self.choose(texts))}
+        options = OPTIONS | ({"park_after": PARK_AFTER} if self.parks else {})
+        return {name: text for name, texts in options.items() if (text := self.choose(texts))}
 
     def _submit(self, limit, user, **fields):
         """As a user's runner does. The answer to `Book` takes no time."""
@@ -221,7 +235,7 @@ class Chaos:
         if not (program.contexts[gpu] or heap.contexts[gpu]):
             if isinstance(program, Neighbour):
                 heap.context(index)
-            elif not program.calls:
+            elif program.can_call:
                 program.context(index)
         elif heap.contexts[gpu] and not program.held(gpu) and self.choose([False] * 9 + [True]):
             heap.end_context(index)
@@ -269,6 +283,22 @@ class Chaos:
             job.release()
             job.kill()
         self.deliver()
+
+    def doze(self):
+        """Jobs that may be parked fall quiet, and are used again."""
+        choose = self.choose
+        process = self._some(lambda p: p.alive and p.gate.is_open and not (p.calls or p.stopped))
+        if process is None or choose([False] * 9 + [True]):
+            if not self._is_crowded():
+                options = self._options() | {"park_after": choose(PARK_AFTER[1:4])}
+                self.world.process(choose(["6GiB", "12GiB"]), choose(USERS), **options).context()
+        elif choose([False] * 7 + [True]):
+            self.world.send(choose([say.Park, say.Park, say.Wake])(process.job_id), "root")
+        elif choose([False] * 39 + [True]):
+            process.gate.obstacle = choose(["", "it has managed memory"])
+            process.gate.fails_in = choose([None, *["locking", "leaving", "returning"] * self.wild])
+        else:
+            choose([process.gate.rest, process.gate.rest, process.gate.launch])()
 
     def kill(self):
         if process := self._some(lambda p: p.alive or p.pinned):
@@ -336,10 +366,14 @@ MIXES = [{}, {"batch": 150, "kill": 1, "reconnect": 20}, {"serve": 60, "neighbou
 MIXES += [{"borrow": 60, "start": 4, "serve": 4, "spill": 2}, {"borrow": 30, "batch": 30}]
 
 
-def play(seed, acts=1500, audits=True):
+PARKING_MIX = {"doze": 60, "wait": 12, "spill": 2, "serve": 4, "share": 3, "deliver": 120}
+
+
+def play(seed, acts=1500, audits=True, parks=False):
     """Plays one history to its end, and returns its world."""
     chance, weights = random.Random(seed), WEIGHTS | MIXES[seed % len(MIXES)]
-    chaos = Chaos(chance.choice, prompt=seed % 4 == 0)
+    chaos = Chaos(chance.choice, seed % 4 == 0, parks)
+    weights |= PARKING_MIX if parks else {}
     try:
         for count, name in enumerate(chance.choices(list(weights), list(weights.values()), k=acts), 1):
             getattr(chaos, name)()
@@ -350,13 +384,13 @@ def play(seed, acts=1500, audits=True):
             run_dry(chaos.world)
         chaos.world.end()
     except Exception as error:
-        error.add_note(f"{chaos.world.nvml}. Replay with: {COMMAND} --seed {seed}")
+        error.add_note(f"{chaos.world.nvml}. Replay with: {COMMAND} --seed {seed}{' --parks' * parks}")
         raise
     return chaos.world
 
 
-def _count_events(seed):
-    return play(seed).event_count
+def _count_events(seed, parks):
+    return play(seed, parks=parks).event_count
 
 
 def main():
@@ -366,10 +400,12 @@ def main():
     parser.add_argument(
         "--processes", type=int, default=len(os.sched_getaffinity(0)), help="so many at a time"
     )
+    parser.add_argument("--parks", action="store_true", help="with jobs that may be parked")
     arguments = parser.parse_args()
     seeds, events = range(arguments.seed, arguments.seed + arguments.events), 0
     with multiprocessing.Pool(min(len(seeds), arguments.processes)) as pool:
-        for seed, count in zip(seeds, pool.imap(_count_events, seeds), strict=False):
+        counts = pool.imap(functools.partial(_count_events, parks=arguments.parks), seeds)
+        for seed, count in zip(seeds, counts, strict=False):
             events += count
             if events >= arguments.events:
                 return print(f"{events} events in seeds {arguments.seed} to {seed}: nothing found")

@@ -135,7 +135,9 @@ def _grow(world, processes, grown):
 def _free_to_end(living, status):
     """A process with two jobs may wait in the queue for what it holds itself, and is then left out."""
     paused = {job.id for job in status.jobs if borrows(job)}
+    parked = {job.id for job in status.jobs if job.state == "parked"}
     queued = {job.id for job in status.jobs if job.state == "waiting"}
+    paused |= {p.job_id for p in living if p.gate.is_wanted or (p.calls and p.job_id in parked)}
     stuck = {p.identity for p in living if _job_id(p) in paused}
     for process in living:
         is_alone = sum(other.identity == process.identity for other in living) == 1

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
+from support.model.gate import Gate
 
 WAITING = "waiting"
 FIRST_ROOM_BYTES = 16 << 20
@@ -59,6 +60,7 @@ class Process:
         self.on_pressure = None
         self.can_wait = True  # the first releases' shims cannot
         self.denial = None
+        self.gate = Gate(self)
         world.processes.append(self)
 
     @property
@@ -69,7 +71,13 @@ class Process:
     def asked_gpus(self):
         return self.variables.get("asked_gpus")
 
+    @property
+    def can_call(self):
+        return self.alive and not self.calls and self.gate.stage == "running"
+
     def held(self, gpu):
+        if self.gate.is_off:
+            return 0
         guest_bytes = sum(size for (_, place), size in self.spilled.items() if place == gpu)
         return sum(self.blocks[gpu]) + self.overhead[gpu] + guest_bytes
 
@@ -157,6 +165,7 @@ class Process:
         self.connected = False
         self.outbox.clear()
         self.inbox.clear()
+        self.gate.cut_off()
         if self._is_placing:
             self.calls[-1][1] = replace(self.calls[-1][1], ticket=None)
             return
@@ -173,7 +182,8 @@ class Process:
             self._step(None)
 
     def _call(self, generator):
-        assert not self.calls
+        assert not self.calls and self.gate.stage == "running"
+        self.gate.note_call()
         self.result = WAITING
         self.calls.append([generator, None])
         self._step(None)
@@ -203,10 +213,12 @@ class Process:
         match message:
             case do.Notice() | do.Placing():
                 self.heard.append(message.text)
+            case do.Park():
+                self.gate.receive(message)
             case do.Pressure() | do.Trim():
                 if isinstance(message, do.Pressure):
                     self.pressures.append(message.size_bytes)
-                if self.on_pressure:
+                if self.on_pressure and self.gate.stage == "running":
                     self.on_pressure()
                 if isinstance(message, do.Trim):
                     self.outbox.append(on.Trimmed(self.member, message.gpu))
@@ -232,13 +244,16 @@ class Process:
         answer = yield on.Hello(None, self.peer, text, self.role == "observer", self.role == "buffers")
         if isinstance(answer, do.Welcome):
             self.member, self.job, self.connected = answer.member, answer.job, True
+            self.gate.is_open = answer.quiet_seconds is not None and self.can_wait
+            self.gate.report()
         return self.connected
 
     def _resume(self):
         if not (yield from self._hello()):
             return
         for gpu in list(self.rows):
-            yield on.Open(None, self.member, gpu, True, sum(self.blocks[gpu]), self.contexts[gpu])
+            held = sum(self.blocks[gpu]), self.contexts[gpu], self.gate.notes.get(gpu, 0)
+            yield on.Open(None, self.member, gpu, True, *held)
         for route in list(self.spilled):
             yield from self._report_spill(route)
 

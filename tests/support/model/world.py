@@ -41,6 +41,8 @@ class World:
         self.witnesses = []  # each is called with every event, its sender and its instructions
         self.seen = Counter()  # what has happened, to show that histories reach it
         self.nvml_hangs = self.holder_hangs = self.ignores_signals = False
+        self.lags = False  # the card keeps a parked process's memory until time passes
+        self.park_test, self.host_problem = ("passed", None), None
         self.tame = True  # nothing has happened that a guarantee cannot bind
         self.amnesia = False  # the store was lost
         self.now, self.changes, self.event_count, self.round_trips = 100.0, 0, 0, 0
@@ -152,6 +154,10 @@ class World:
             self.feed(on.Tick())
             self.flush()
         self.now = max(self.now, end)
+        for gate in (
+            process.gate for process in self.processes if process.gate.lingers and self.lags is True
+        ):
+            gate.lingers, self.changes = False, self.changes + 1
         self.wanted_samples |= dict.fromkeys(self.sizes)
         self.flush()
 
@@ -260,6 +266,8 @@ class World:
         if not self.nvml_hangs:
             moves += [(self._begin_sample, gpu) for gpu in self.wanted_samples]
         for process in self.processes:
+            if process.gate.can_move:
+                moves.append((process.gate.move, None))
             if process.outbox:
                 moves.append((self._hear, process))
             if process.inbox and process.alive and not process.stopped:
@@ -280,10 +288,26 @@ class World:
 
     def _do_chore(self, _):
         chore = self.chores.popleft()
+        if isinstance(chore, do.Weigh | do.ProveRoom):
+            return self._look_for(chore)
         if isinstance(chore, tuple):
             chore, changes = chore
             chore.quiet = changes == self.changes
         self.feed(chore)
+
+    def _look_for(self, step):
+        gpus = {each.gpu for each in step.weights} if isinstance(step, do.Weigh) else dict(step.sizes)
+        for gpu in sorted(gpus):
+            self.feed(self.look(gpu)[0])
+        if isinstance(step, do.ProveRoom):
+            is_short = any(size > self.card_free_bytes(gpu) for gpu, size in step.sizes)
+            self.feed(
+                on.RoomProved(step.job, step.number, "the card has too little free" if is_short else None)
+            )
+            return
+        known = [each for each in step.weights if self.figures and each.member in self.members]
+        weights = [each._replace(size_bytes=self.members[each.member].held(each.gpu)) for each in known]
+        self.feed(on.Weighed(step.job, step.number, weights, self.host_problem))
 
     def _tell(self, process):
         process.receive(process.inbox.popleft())
@@ -332,9 +356,18 @@ class World:
                 self.members.pop(step.member, None)
             case do.ClosePage():
                 self.shown = {key: share for key, share in self.shown.items() if key[0] != step.job}
-            case do.Notice() | do.Trim() | do.Pressure():
+            case do.Notice() | do.Trim() | do.Pressure() | do.Park():
                 if step.member in self.members:
                     self.members[step.member].inbox.append(step)
+            case do.Weigh() | do.ProveRoom():
+                self.chores += [step] * (not self.nvml_hangs)
+            case do.TestParking():
+                self.chores += [
+                    on.ParkingTested(step.gpu, "running"),
+                    on.ParkingTested(step.gpu, *self.park_test),
+                ]
+            case do.EndParking():
+                self.park_test = "failed", step.cause
             case do.Watch():
                 self.watched.add(step.process)
                 if not any(p.alive and p.identity == step.process for p in self.processes):
@@ -427,7 +460,11 @@ class World:
                 self._check_beyond_request(process, request.gpu, request.block_bytes * request.awaits)
 
     def _kin(self, process, gpu):
-        return [p for p in self.processes if p.alive and p.job == process.job and gpu in p.rows]
+        return [
+            p
+            for p in self.processes
+            if p.alive and p.job == process.job and gpu in p.rows and not p.gate.is_off
+        ]
 
     def check_alone(self, process, rivals):
         self.seen["context refused by an exclusive card"] += 1
@@ -450,6 +487,7 @@ class World:
         share = job and job.shares[gpu]
         if share and share.admitted and all(account.has_row for account in share.active):
             wanted_bytes = sum(self.rows[a.member.key, gpu].used + a.fixed_bytes for a in share.active)
+            wanted_bytes += sum(account.waking_bytes for account in share.accounts)
             wanted_bytes += awaited_bytes + sum(remains.size_bytes for remains in share.remains)
             self.rules.require(wanted_bytes > share.promised_bytes, "a job can always reach its request")
 
@@ -466,6 +504,7 @@ class World:
             self.advance(20)
         ledger = self.rules.ledger
         left = [ledger.jobs, ledger.members, ledger.watched, ledger.queue, ledger.by_token, self.rows]
+        left += [ledger.parkable, ledger.tended]
         left += [
             [key for key in self.store if key.startswith(("job", "member", "buffer"))],
             any(self.ballast.values()),

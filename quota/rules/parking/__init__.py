@@ -1,0 +1,1 @@
+"""Moves jobs to host memory and back. `memory/victims.py` chooses them."""

@@ -1,0 +1,33 @@
+"""Takes each job that is parked, or on its way, as far as it can go now."""
+
+from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.rules.parking import gate, images, leaving, reports, waking
+from gpuquota.quota.rules.state import parked
+from gpuquota.quota.rules.state.ledger import Ledger
+
+
+def handle(ledger: Ledger, event: on.ParkingInput) -> None:
+    match event:
+        case on.Parking():
+            reports.reported(ledger, event)
+        case on.Weighed():
+            leaving.weighed(ledger, event)
+        case on.RoomProved():
+            waking.proved(ledger, event)
+        case _:
+            gate.tested(ledger, event)
+
+
+def run(ledger: Ledger) -> None:
+    if ledger.parkable:
+        gate.ask_for_tests(ledger)
+    for job in list(ledger.tended):
+        ledger.turn.serving, parking = job.key, parked.of(job)
+        images.end_lag(ledger, job)
+        if parking.attempt:
+            leaving.advance(ledger, job, parking.attempt)
+        if not parking.attempt:
+            waking.advance(ledger, job)
+        is_stopped = any(member.stage not in ("running", "lost") for member in job.members)
+        if not (is_stopped or job.is_parked or parking.attempt or parking.callers or job.waiters):
+            del ledger.tended[job]
