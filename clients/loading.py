@@ -54,6 +54,11 @@ def has_shim() -> bool:
     return _driver is not None or ((driver := _if_loaded(_DRIVER)) is not None and _is_front(driver))
 
 
+def has_gates() -> bool:
+    """Whether the shim can stop this process's calls, as parking needs. That is settled as it is attached."""
+    return bool(_own_library("libgpuquota-cuda.so").gpuquota_has_gates())
+
+
 def refuse(cause: str) -> None:
     """Lets the program run with no GPU, and gives `cause` when it asks for one."""
     global _refusal_cause

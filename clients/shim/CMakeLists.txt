@@ -22,7 +22,7 @@ target_include_directories(shim_link PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}" "${CMA
 target_link_libraries(shim_link PUBLIC pthread)
 
 # Keepers register in the order of linking, which one glob would leave to the folders' names.
-foreach(folder core loader memory hooks spill)
+foreach(folder core loader memory hooks spill park)
   file(GLOB folder_sources CONFIGURE_DEPENDS ${folder}/*.c)
   list(APPEND shim_sources ${folder_sources})
 endforeach()
@@ -33,6 +33,7 @@ target_link_libraries(shim PRIVATE shim_link ${CMAKE_DL_LIBS})
 if(CMAKE_C_COMPILER_ID STREQUAL "GNU" AND NOT CMAKE_C_FLAGS MATCHES "-fsanitize")
   target_compile_options(shim PRIVATE -O3 -flto)
   target_link_options(shim PRIVATE -O3 -flto -flto-partition=none)
+  set_source_files_properties(park/stubs.c PROPERTIES COMPILE_OPTIONS -fno-lto)  # which cannot read assembly
 endif()
 # Its threads and its exit and fork handlers must outlast a dlclose.
 target_link_options(shim PRIVATE "LINKER:-z,nodelete")

@@ -45,7 +45,7 @@ static int is_pytorch(struct dl_phdr_info *library, size_t size, void *unused) {
 }
 
 /* Other programs look once in a tick of the clock, which is far less than PyTorch takes to load. */
-static bool pytorch_is_loaded(void) {
+bool pytorch_is_loaded(void) {
     static _Atomic bool loaded;
     static _Thread_local struct timespec looked_at;
     struct timespec now;

@@ -8,3 +8,5 @@ bool caller_is_pytorchs_cache(void);
 
 /* Also where it asks through someone else's code, such as the allocator of a torch.cuda.MemPool. */
 bool caller_is_under_pytorchs_cache(void);
+
+bool pytorch_is_loaded(void);

@@ -5,6 +5,7 @@
 
 #include "link/clock.h"
 #include "link/thread.h"
+#include "park/gate.h"
 
 enum { EXIT_PATIENCE_MS = 2000 };
 
@@ -15,10 +16,20 @@ static _Atomic unsigned steps_underway;
 static _Atomic bool stopped;
 
 static bool take_step(struct chore *chore) {
+    while (!gate_enter_own()) {
+        enum gate_state state = gate_state();
+        if (state != GATE_OPEN && state != GATE_CLOSING && chore->excuse) {
+            chore->excuse();
+            return false;
+        }
+        if (state != GATE_OPEN)
+            gate_await_change(state, UINT64_MAX);
+    }
     unsigned weight = !chore->may_hang;
     steps_underway += weight;
     bool again = !stopped && chore->step();
     steps_underway -= weight;
+    gate_leave_own();
     return again;
 }
 

@@ -5,6 +5,7 @@
 
 struct chore {
     bool (*step)(void); /* true asks for another step */
+    void (*excuse)(void); /* takes the step's place while the process is parked. With none, the step waits */
     unsigned delay_ms;  /* before each step */
     bool may_hang;      /* the process's exit does not wait for a step to end */
     _Atomic unsigned state;

@@ -42,7 +42,15 @@ static bool trim(void) {
     return postponed;
 }
 
-static struct chore trimming = {.step = trim};
+static void trim_nothing(void) {
+    uint64_t answering = atomic_exchange(&to_answer, 0);
+    to_trim = 0;
+    for (CUdevice device = 0; device < gpus_count(); device++)
+        if (answering >> device & 1)
+            tell(device, KIND_TRIMMED, 0);
+}
+
+static struct chore trimming = {.step = trim, .excuse = trim_nothing};
 
 static void trim_soon(uint64_t devices) {
     to_trim |= devices;
@@ -74,10 +82,10 @@ static bool relieve(void) {
     tell_of_relief(devices, true);
     bool entered = context_enter(context);
     CUstreamCaptureMode mode = capture_relax();
-    bool done = python_drop_cache();
+    bool done = python_drop_cache(true);
     trim_soon(devices);
     if (done && python_run_callbacks()) {
-        while (!python_drop_cache() && !chores_stopped())
+        while (!python_drop_cache(true) && !chores_stopped())
             clock_sleep(CAPTURE_RETRY_MS);
         trim_soon(devices);
     }
@@ -91,9 +99,13 @@ static bool relieve(void) {
     return !done;
 }
 
+static void relieve_nothing(void) {
+    pressed = 0;
+}
+
 void demand_arrived(const struct wire_frame *frame) {
     /* Apart from trimming, since the program's code may take any time. */
-    static struct chore relieving = {.step = relieve, .may_hang = true};
+    static struct chore relieving = {.step = relieve, .excuse = relieve_nothing, .may_hang = true};
     struct gpu *gpu = gpu_of_uuid(frame->gpu);
     if (!gpu)
         return;

@@ -54,14 +54,12 @@ static bool has_attribute(CUdevice device, CUdevice_attribute attribute) {
     return REAL(cuDeviceGetAttribute)(&value, attribute, device) == CUDA_SUCCESS && value;
 }
 
-/* A holder's context would not fit beside ours on an exclusive card, and a holder that is killed can harm
- * MPS's other clients. A driver before CUDA 12.3 does not say whether it is under MPS, but the pipe does. */
-static bool suits_a_holder(CUdevice device) {
+/* A driver before CUDA 12.3 does not say, but the pipe does. */
+static bool is_under_mps(CUdevice device) {
     const char *pipes = getenv("CUDA_MPS_PIPE_DIRECTORY");
     char control[PATH_MAX];
     snprintf(control, sizeof control, "%s/control", pipes && *pipes ? pipes : "/tmp/nvidia-mps");
-    return !has_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) &&
-           !has_attribute(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED) && access(control, F_OK) != 0;
+    return has_attribute(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED) || access(control, F_OK) == 0;
 }
 
 /* `flags` are those of the answer to OPEN. */
@@ -80,7 +78,10 @@ static CUresult ask_for_row(struct gpu *gpu, CUdevice device, uint32_t flags) {
         return result;
     gpu->device = device;
     memcpy(gpu->uuid, uuid.bytes, sizeof gpu->uuid);
-    gpu->suits_a_holder = suits_a_holder(device);
+    gpu->is_under_mps = is_under_mps(device);
+    /* A holder's context would not fit beside ours on an exclusive card, and a holder that is killed can harm
+     * MPS's other clients. */
+    gpu->suits_a_holder = !has_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) && !gpu->is_under_mps;
     pthread_mutex_init(&gpu->asking, NULL);
     while (!gpu->open) {
         struct wire_page *page = link_page();
@@ -192,6 +193,7 @@ static bool resume(struct gpu *gpu, struct session *session) {
     struct message reply;
     memcpy(request.gpu, gpu->uuid, sizeof request.gpu);
     request.size = account_freeze(gpu);
+    request.slab = gpu->parked_bytes;
     bool answered = session_ask(session, &request, &reply);
     bool accepted = answered && reply.frame.kind == KIND_OK && reply.frame.row < WIRE_MAX_ROWS;
     account_move(gpu, accepted ? session->page : NULL, accepted ? reply.frame.row : 0);

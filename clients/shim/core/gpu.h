@@ -15,7 +15,7 @@ enum staleness { FRESH, TRIED, DUE };
 struct gpu {
     CUdevice device; /* the ordinal, below WIRE_MAX_GPUS */
     uint8_t uuid[16];
-    bool suits_a_holder;
+    bool is_under_mps, suits_a_holder;
     _Atomic bool open;
     _Atomic bool pools;        /* the broker may be asked for slabs */
     _Atomic bool only_pytorch; /* other callers get the driver's own memory */
@@ -26,6 +26,7 @@ struct gpu {
     _Atomic bool overtaken; /* a charge has gone ahead of the measurement that was due */
     _Atomic uint64_t level; /* the card's free bytes and ours, when a measurement fell due; else 0 */
     _Atomic unsigned contexts;
+    _Atomic uint64_t noted_bytes, parked_bytes; /* what STEP_NOTE gave, and the same while it is away */
 
     pthread_mutex_t asking; /* one thread at a time asks for credit */
 

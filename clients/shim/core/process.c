@@ -14,6 +14,7 @@
 #include "link/settings.h"
 #include "loader/driver.h"
 #include "loader/proof.h"
+#include "park/park.h"
 
 DRIVER_FUNCTION(cuDeviceGetCount);
 DRIVER_FUNCTION_AS(cuDeviceGetUuid, CUuuid *, CUdevice);
@@ -42,6 +43,7 @@ static void forget_parent(void) {
     pthread_mutex_init(&joining, NULL);
     joined = false;
     link_forget();
+    park_forget();
     chores_forget();
     keepers_forked();
     contexts_forget();
@@ -67,7 +69,11 @@ static void list_gpus(int count, char uuids[CARD_LIST_BYTES]) {
 }
 
 static CUresult join(int count) {
-    static const struct link_handlers handlers = {.resume = gpus_resume, .demand = demand_arrived};
+    static const struct link_handlers handlers = {.greeted = park_greeted,
+                                                  .resume = gpus_resume,
+                                                  .demand = demand_arrived,
+                                                  .order = park_order,
+                                                  .connected = park_connected};
     static bool has_handlers;
     const char *token = settings_find(settings_environment(), "JOB");
     fork_mark = token && *token ? mark_of(token) : 0;
@@ -79,6 +85,7 @@ static CUresult join(int count) {
     }
     char uuids[CARD_LIST_BYTES];
     list_gpus(count, uuids);
+    park_survey();
     if (!link_join(&handlers, count, uuids))
         return CUDA_ERROR_NOT_PERMITTED;
     gpus_start(count);

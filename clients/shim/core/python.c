@@ -33,7 +33,7 @@ static bool uses_several_gpus(void) {
 
 /* PyTorch holds its allocator's lock while each free waits for the GPU. Communication that has been posted
  * there may be waiting for work that the program can launch only after it has allocated. */
-static bool may_drop_cache(const struct python *api) {
+static bool may_drop_cache(const struct python *api, bool explains) {
     int lock = api->PyGILState_Ensure(); /* which also keeps Python from changing the environment */
     void *module = python_loaded_module(api, "torch") ? carried_module(api) : NULL;
     bool has_cache = call(api, module, "has_cache");
@@ -41,7 +41,7 @@ static bool may_drop_cache(const struct python *api) {
                  (uses_several_gpus() || settings_ranked(environ) || call(api, module, "is_rank")) &&
                  !call(api, module, "has_asked");
     api->PyGILState_Release(lock);
-    if (keeps)
+    if (keeps && explains)
         log_once("this job is asked to give memory back, but keeps PyTorch's cache: in a rank or on several "
                  "GPUs,\n"
                  "          dropping it from another thread can deadlock NCCL. Call torch.cuda.empty_cache() "
@@ -50,11 +50,11 @@ static bool may_drop_cache(const struct python *api) {
     return has_cache && !keeps;
 }
 
-bool python_drop_cache(void) {
+bool python_drop_cache(bool explains) {
     struct python api;
     if (!python_find(&api))
         return true;
-    if (!may_drop_cache(&api))
+    if (!may_drop_cache(&api, explains))
         return !capture_underway();
     /* With no lock in hand, so that the program goes on meanwhile, and the frees find little to wait for. */
     if (!work_wait_elsewhere(NULL))

@@ -132,7 +132,7 @@ static void trim_graphs(struct gpu *gpu) {
 
 __attribute__((constructor)) static void reset(void) {
     for (CUdevice device = 0; device < MAX_DEVICES; device++)
-        reserve_init(&reserves[device], read_reserved);
+        reserve_init(&reserves[device], read_reserved, OBSTACLE_GRAPH);
 }
 
 KEEPER(.trim = trim_graphs, .refresh = refresh_graphs, .forked = reset)

@@ -63,7 +63,7 @@ struct own_pool *own_pool_find(CUmemoryPool handle) {
 static struct own_pool *vacant_record(void) {
     struct own_pool *pool = record_of(NULL);
     if (!pool && (pool = calloc(1, sizeof *pool))) {
-        reserve_init(&pool->reserve, read_reserved);
+        reserve_init(&pool->reserve, read_reserved, OBSTACLE_POOL);
         pool->next = pools;
         pools = pool;
     }

@@ -16,8 +16,10 @@ static CUresult add_at(CUmemoryPool handle, const CUmemLocation *location, CUmem
     CUdevice device = device_of_location(location);
     if (type == CU_MEM_ALLOCATION_TYPE_MANAGED)
         return own_pool_add(handle, device, RESERVE_MANAGED, created);
-    if (device == NO_DEVICE)
+    if (device == NO_DEVICE) {
+        obstacle_count(OBSTACLE_HOST_MAPPING, 1);
         return CUDA_SUCCESS;
+    }
     return own_pool_add(handle, device, shareable ? RESERVE_FIXED : RESERVE_CACHE, created);
 }
 

@@ -3,15 +3,20 @@
 #include "core/charge.h"
 #include "hooks/common.h"
 
-void reserve_init(struct reserve *reserve, CUresult (*read)(struct reserve *, uint64_t *)) {
-    *reserve =
-        (struct reserve){.read = read, .turn = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
+void reserve_init(struct reserve *reserve, CUresult (*read)(struct reserve *, uint64_t *),
+                  enum obstacle obstacle) {
+    *reserve = (struct reserve){.read = read,
+                                .obstacle = obstacle,
+                                .turn = PTHREAD_MUTEX_INITIALIZER,
+                                .lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
 /* Sets `charged_bytes`, and the figures that tell the broker what kind of memory it is. */
 static void describe(struct reserve *reserve, uint64_t bytes) {
     uint64_t delta = bytes - reserve->charged_bytes;
     reserve->charged_bytes = bytes;
+    if (delta)
+        obstacle_count(reserve->obstacle, (int64_t)delta);
     if (delta == 0 || reserve->kind == RESERVE_FIXED)
         return;
     if (reserve->kind == RESERVE_IMPORTED)

@@ -9,6 +9,7 @@
  * All of these read the driver, so they need relaxed capture mode. */
 #pragma once
 #include "core/gpu.h"
+#include "park/obstacles.h"
 
 enum reserve_kind {
     RESERVE_CACHE,    /* a trim may shrink it */
@@ -19,6 +20,7 @@ enum reserve_kind {
 
 struct reserve {
     CUresult (*read)(struct reserve *reserve, uint64_t *bytes);
+    enum obstacle obstacle; /* that its bytes are to parking */
     pthread_mutex_t turn; /* from begin to end. Keepers never take it, so it may be held while charging */
     uint64_t advance_bytes;
     bool misjudged; /* it grew past the advance, which a measurement may have taken for overhead */
@@ -30,7 +32,8 @@ struct reserve {
     bool growing;
 };
 
-void reserve_init(struct reserve *reserve, CUresult (*read)(struct reserve *, uint64_t *));
+void reserve_init(struct reserve *reserve, CUresult (*read)(struct reserve *, uint64_t *),
+                  enum obstacle obstacle);
 
 /* With `lock` held: brings the account to the driver's reading, or to a size known otherwise. */
 void reserve_follow(struct reserve *reserve);

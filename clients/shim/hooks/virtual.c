@@ -15,6 +15,7 @@
 #include "hooks/descriptors.h"
 #include "hooks/ranges.h"
 #include "loader/driver.h"
+#include "park/obstacles.h"
 #include "spill/pieces.h"
 #include "spill/pytorch.h"
 
@@ -43,7 +44,15 @@ static struct ranges memories, mappings;
 static struct memory *lingering; /* kept by descriptors alone */
 static _Atomic bool any_bound, any_spilled;
 
+static void count_obstacles(const struct memory *memory, int delta) {
+    if (memory->imported)
+        obstacle_count(OBSTACLE_IMPORTED, delta);
+    if (memory->exported)
+        obstacle_count(OBSTACLE_EXPORTED, delta);
+}
+
 static void retire(struct memory *memory) {
+    count_obstacles(memory, -1);
     if (memory->imported)
         account_note(memory->gpu, imported, -memory->bytes);
     else if (memory->spilled_to)
@@ -92,6 +101,7 @@ static bool record(CUmemGenericAllocationHandle handle, struct memory details) {
     *memory = details;
     pthread_mutex_lock(&lock);
     bool recorded = hand_out(memory, handle);
+    count_obstacles(memory, 1);
     pthread_mutex_unlock(&lock);
     if (!recorded)
         free(memory);
@@ -129,11 +139,14 @@ static CUresult create_or_spill(struct gpu *gpu, CUmemGenericAllocationHandle *h
 HOOK(cuMemCreate, CUmemGenericAllocationHandle *handle, size_t bytes, const CUmemAllocationProp *props,
      unsigned long long flags) {
     CUdevice device = props ? device_of_location(&props->location) : NO_DEVICE;
-    if (device == NO_DEVICE || !handle || bytes == 0)
-        return REAL(cuMemCreate)(handle, bytes, props, flags);
     struct gpu *gpu;
-    CUresult result = gpu_of_device(device, &gpu);
-    if (result != CUDA_SUCCESS)
+    CUresult result;
+    if (device == NO_DEVICE || !handle || bytes == 0) {
+        result = REAL(cuMemCreate)(handle, bytes, props, flags);
+        obstacle_count(OBSTACLE_HOST_MAPPING, result == CUDA_SUCCESS);
+        return result;
+    }
+    if ((result = gpu_of_device(device, &gpu)) != CUDA_SUCCESS)
         return result;
     /* Memory for a sparse array or for decompression works only on its own GPU. */
     if (gpu->spills && !flags && !props->allocFlags.usage)
@@ -260,6 +273,17 @@ struct gpu *virtual_spilled_from(CUdeviceptr address) {
     return gpu;
 }
 
+bool virtual_is_elsewhere(CUdeviceptr address, uint64_t bytes, CUdevice device) {
+    pthread_mutex_lock(&lock);
+    struct mapping *mapping = ranges_first(&mappings, address, address + bytes);
+    while (mapping && mapping->memory->gpu->device == device && !mapping->memory->spilled_to) {
+        uint64_t next = mapping->addresses.start + mapping->addresses.length;
+        mapping = next < address + bytes ? ranges_first(&mappings, next, address + bytes) : NULL;
+    }
+    pthread_mutex_unlock(&lock);
+    return mapping != NULL;
+}
+
 /* Sharing */
 
 HOOK(cuMemExportToShareableHandle, void *shared, CUmemGenericAllocationHandle handle,
@@ -269,6 +293,7 @@ HOOK(cuMemExportToShareableHandle, void *shared, CUmemGenericAllocationHandle ha
         return result;
     pthread_mutex_lock(&lock);
     struct memory *memory = ranges_at(&memories, handle);
+    obstacle_count(OBSTACLE_EXPORTED, !memory || !memory->exported);
     if (memory) {
         memory->exported = true;
         if (type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
@@ -293,7 +318,8 @@ HOOK(cuMemImportFromShareableHandle, CUmemGenericAllocationHandle *handle, void 
     struct gpu *gpu;
     if (!known && REAL(cuMemGetAllocationPropertiesFromHandle)(&props, *handle) == CUDA_SUCCESS &&
         gpu_of_device(device_of_location(&props.location), &gpu) == CUDA_SUCCESS)
-        record(*handle, (struct memory){.gpu = gpu, .imported = true});
+        known = record(*handle, (struct memory){.gpu = gpu, .imported = true});
+    obstacle_count(OBSTACLE_IMPORTED, !known);
     return result;
 }
 

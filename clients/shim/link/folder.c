@@ -31,7 +31,8 @@ static bool suits_a_broker(const char *entry) {
     return true;
 }
 
-static void choose_path(struct folder *folder, const char *named) {
+void folder_choose_path(struct folder *folder, char *const *settings) {
+    const char *named = settings_find(settings, "DIR");
     if (named && *named) {
         if (named[0] == '/' || !getcwd(folder->path, sizeof folder->path))
             folder->path[0] = '\0';
@@ -50,7 +51,7 @@ static void choose_path(struct folder *folder, const char *named) {
 }
 
 void folder_choose(struct folder *folder, char *const *settings) {
-    choose_path(folder, settings_find(settings, "DIR"));
+    folder_choose_path(folder, settings);
     strcpy(folder->main, folder->path);
     const char *python = settings_find(settings, "PYTHON");
     free(folder->python);
@@ -73,10 +74,14 @@ bool folder_is_own(const struct folder *folder) {
     return stat(folder->path, &found) == 0 && S_ISDIR(found.st_mode) && found.st_uid == geteuid();
 }
 
-bool folder_has_served(const struct folder *folder) {
-    char path[sizeof folder->path + sizeof LOCK_NAME];
-    snprintf(path, sizeof path, "%s/" LOCK_NAME, folder->path);
+bool folder_has(const struct folder *folder, const char *name) {
+    char path[sizeof folder->path + NAME_MAX];
+    snprintf(path, sizeof path, "%s/%s", folder->path, name);
     return access(path, F_OK) == 0;
+}
+
+bool folder_has_served(const struct folder *folder) {
+    return folder_has(folder, LOCK_NAME);
 }
 
 bool folder_is_left_to_us(const struct folder *folder) {

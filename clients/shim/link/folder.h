@@ -29,6 +29,11 @@ enum reach {
 /* `folder` must be zeroed, or have been chosen before. */
 void folder_choose(struct folder *folder, char *const *settings);
 
+/* Only its kind and path, for a caller that starts no broker. */
+void folder_choose_path(struct folder *folder, char *const *settings);
+
+bool folder_has(const struct folder *folder, const char *name);
+
 /* Gives a connected socket, or else a message for the user in `problem`. */
 enum reach folder_connect(const struct folder *folder, int *socket, char problem[PROBLEM_BYTES]);
 

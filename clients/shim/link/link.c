@@ -51,6 +51,7 @@ static struct {
     enum reach last_reach; /* of the latest try */
     char problem[PROBLEM_BYTES];
     bool silent;
+    bool is_needed, need_is_explained; /* see link_need */
     _Atomic uint32_t news; /* a futex, moved on each change that a thread may be waiting for */
 } state = {.lock = PTHREAD_MUTEX_INITIALIZER, .session.fd = -1};
 
@@ -76,7 +77,7 @@ static void begin_session(const struct session *session) {
     state.session = *session;
     state.session_number = ++state.sessions;
     state.last_reach = REACHED;
-    state.silent = false;
+    state.silent = state.need_is_explained = false;
     announce();
 }
 
@@ -94,13 +95,17 @@ static void break_session(void) {
     }
 }
 
-static bool send_frame(const struct wire_frame *frame) {
+static bool send_text(const struct wire_frame *frame, const char *text) {
     if (!state.session_number)
         return false;
-    if (session_is_intact(&state.session) && frame_send(state.session.fd, frame, NULL, 0))
+    if (session_is_intact(&state.session) && frame_send(state.session.fd, frame, text, strlen(text)))
         return true;
     break_session();
     return false;
+}
+
+static bool send_frame(const struct wire_frame *frame) {
+    return send_text(frame, "");
 }
 
 static void deliver(struct message *reply) {
@@ -133,15 +138,24 @@ static bool answers_quiet_request(const struct wire_frame *reply) {
     return is_quiet;
 }
 
+static void tell_handlers(const struct session *session) {
+    pthread_mutex_unlock(&state.lock);
+    handlers->connected(session);
+    pthread_mutex_lock(&state.lock);
+}
+
 static void read_session(uintptr_t reader) {
     struct session session = state.session;
     struct message message;
+    tell_handlers(&session);
     for (;;) {
         pthread_mutex_unlock(&state.lock);
         enum arrival arrival = session_is_intact(&session) ? frame_receive(session.fd, &message, 0) : HUNG_UP;
         uint16_t kind = arrival == ARRIVED ? message.frame.kind : 0;
         if (kind == KIND_TRIM || kind == KIND_PRESSURE)
             handlers->demand(&message.frame);
+        else if (kind == KIND_PARK)
+            handlers->order(&message.frame);
         else if (kind && message.text[0] && !answers_quiet_request(&message.frame))
             log_unless_repeated(message.text);
         pthread_mutex_lock(&state.lock);
@@ -167,21 +181,32 @@ static bool broker_is_needed(void) {
     for (struct request *request = state.requests; request; request = request->next)
         if (request->need != NEED_NOT)
             return true;
-    return false;
+    return state.is_needed;
+}
+
+static bool resume(struct session *session) {
+    session->order = handlers->order;
+    handlers->greeted(session);
+    return handlers->resume(session);
 }
 
 static enum reach try_to_resume(bool may_start) {
     struct session session;
     char problem[PROBLEM_BYTES];
+    bool explains = state.is_needed && !state.need_is_explained;
+    state.need_is_explained = state.is_needed;
     pthread_mutex_unlock(&state.lock);
+    handlers->connected(NULL);
     enum reach reach = session_open(&session, &membership, may_start, problem);
-    if (reach == REACHED && !handlers->resume(&session)) {
+    if (reach == REACHED && !resume(&session)) {
         session_close(&session);
         strcpy(problem, "the new broker went away again.");
         reach = NO_BROKER;
     }
     if (reach == TURNED_AWAY)
         log_unless_repeated(problem);
+    else if (reach == NO_BROKER && explains)
+        log_say("%s\n          The job is parked, and waits for a broker to wake it.", problem);
     pthread_mutex_lock(&state.lock);
     state.last_reach = reach;
     if (reach == REACHED)
@@ -330,9 +355,25 @@ bool link_ask(struct wire_frame *frame, int *fd, enum need need) {
     return frame->kind == KIND_OK;
 }
 
-void link_tell(const struct wire_frame *frame) {
+bool link_tell_text(const struct wire_frame *frame, const char *text) {
     pthread_mutex_lock(&state.lock);
-    send_frame(frame);
+    bool sent = send_text(frame, text);
+    pthread_mutex_unlock(&state.lock);
+    return sent;
+}
+
+void link_tell(const struct wire_frame *frame) {
+    link_tell_text(frame, "");
+}
+
+void link_need(bool is_needed) {
+    pthread_mutex_lock(&state.lock);
+    if (is_needed && !state.is_needed) {
+        if (state.session_number && !session_is_intact(&state.session))
+            break_session();
+        announce();
+    }
+    state.is_needed = is_needed;
     pthread_mutex_unlock(&state.lock);
 }
 
@@ -378,6 +419,7 @@ bool link_join(const struct link_handlers *given, int gpu_count, const char *uui
     struct session session;
     if (!open_first_session(&session))
         return false;
+    handlers->greeted(&session);
 
     pthread_mutex_lock(&state.lock);
     bool started = thread_start(serve, (void *)state.reader);

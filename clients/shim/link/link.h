@@ -5,12 +5,18 @@
 #pragma once
 #include "link/session.h"
 
-/* Both run on the service thread. */
+/* They run on the service thread, except that `greeted` runs on the joining one for the first session. */
 struct link_handlers {
+    /* Before anything else is sent on a session. */
+    void (*greeted)(struct session *session);
     /* Tells a new session what the process holds, with session_ask. False if the session broke. */
     bool (*resume)(struct session *session);
     /* A TRIM or a PRESSURE. Must not block. */
     void (*demand)(const struct wire_frame *frame);
+    /* A PARK. Must not block. */
+    void (*order)(const struct wire_frame *frame);
+    /* From now on link_tell reaches this session, or with NULL none. */
+    void (*connected)(const struct session *session);
 };
 
 /* Joins the job, or tells the user why not. One thread at a time, until it has succeeded.
@@ -35,6 +41,10 @@ bool link_ask(struct wire_frame *frame, int *fd, enum need need);
 
 /* Sends what gets no reply, if a broker is there. */
 void link_tell(const struct wire_frame *frame);
+bool link_tell_text(const struct wire_frame *frame, const char *text);
+
+/* While a call waits for its parked job: starts the user's own broker if none is there, or says why not. */
+void link_need(bool is_needed);
 
 /* False while the broker is known to be gone or silent. */
 bool link_is_answering(void);

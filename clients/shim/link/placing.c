@@ -45,12 +45,6 @@ static bool asks_by_variable(void) {
     return count && count[strspn(count, " \t\r\n")];
 }
 
-static bool folder_has(const char *name) {
-    char path[sizeof membership.folder.path + 32];
-    snprintf(path, sizeof path, "%s/%s", membership.folder.path, name);
-    return access(path, F_OK) == 0;
-}
-
 /* Only a broker reads the config. If it cannot start, joining the job will say why. */
 static bool config_may_place(void) {
     static bool has_failed; /* with no GPU it always will, and programs call cuInit again and again */
@@ -62,7 +56,7 @@ static bool config_may_place(void) {
         if (!has_failed)
             session_close(&session);
     }
-    return folder_has(WIRE_PLACING_NAME);
+    return folder_has(folder, WIRE_PLACING_NAME);
 }
 
 static bool has_a_question(void) {

@@ -50,9 +50,13 @@ static enum arrival await_reply(struct session *session, struct message *reply) 
             return HUNG_UP;
         if (arrival == NOT_YET)
             continue;
-        if (reply->frame.kind >= KIND_OK && reply->frame.kind <= KIND_REFUSED)
+        if (reply->frame.kind == KIND_REFUSED && reply->frame.id == SESSION_PROBE_ID)
+            session->has_refused_probe = true;
+        else if (reply->frame.kind >= KIND_OK && reply->frame.kind <= KIND_REFUSED)
             return ARRIVED;
-        if (reply->frame.kind == KIND_NOTICE)
+        else if (reply->frame.kind == KIND_PARK && session->order)
+            session->order(&reply->frame);
+        else if (reply->frame.kind == KIND_NOTICE)
             log_unless_repeated(reply->text);
         else if (reply->frame.kind == KIND_TRIM) /* nothing can be given back just now */
             frame_answer_trim(session->fd, reply->frame.gpu);
@@ -98,6 +102,8 @@ static enum reach greet(struct session *session, struct membership *membership, 
         return TURNED_AWAY;
     }
     session->wait_ms = reply.frame.size;
+    session->quiet_ms =
+        reply.frame.flags & FLAG_PARKS && reply.frame.count <= INT64_MAX ? reply.frame.count : UINT64_MAX;
     if (!membership->settings_length)
         membership->settings_length = hello->length;
     hello->length = membership->settings_length;

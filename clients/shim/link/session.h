@@ -21,7 +21,13 @@ struct session {
     ino_t inode;
     struct wire_page *page; /* never unmapped, as other threads may be reading it */
     uint64_t wait_ms;
+    uint64_t quiet_ms;                             /* UINT64_MAX unless the job may be parked */
+    void (*order)(const struct wire_frame *frame); /* takes a PARK that comes during session_ask */
+    bool has_refused_probe;
 };
+
+/* The id for a message that gets no reply from a broker that knows it. session_ask notes a refusal. */
+#define SESSION_PROBE_ID UINT32_MAX
 
 /* Reads the environment. The caller may add to `hello` before the first session. */
 void membership_start(struct membership *membership, uint32_t flags);

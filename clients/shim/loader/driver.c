@@ -17,6 +17,7 @@ extern const struct driver_entry *const __stop_driver_entries[] __attribute__((v
 
 static struct loaded_file outer;
 static const char *_Atomic inner_path;
+void (*driver_attached)(const void *inside);
 
 static driver_result absent(void) {
     return DRIVER_ABSENT;
@@ -66,6 +67,21 @@ void driver_adopt(const char *name, void *function) {
 
 bool driver_holds(const void *address) {
     return (uintptr_t)address - outer.start < outer.end - outer.start;
+}
+
+bool driver_runs_at(const void *address) {
+    return (uintptr_t)address - outer.code_start < outer.code_end - outer.code_start;
+}
+
+static int is_twin(struct dl_phdr_info *file, size_t size, void *unused) {
+    (void)size, (void)unused;
+    const char *path = file->dlpi_name;
+    return strstr(path, "/" DRIVER_STEM) && strcmp(path, outer.path) != 0 &&
+           !strstr(path, "/front/" DRIVER_STEM) && !strstr(path, "/refusal/" DRIVER_STEM);
+}
+
+bool driver_has_twin(void) {
+    return dl_iterate_phdr(is_twin, NULL);
 }
 
 const char *driver_inner_path(void) {
@@ -151,6 +167,8 @@ static int attach(void *library) {
     int error = publish_hooks();
     driver_follow(landmark);
     driver_follow_global();
+    if (driver_attached)
+        driver_attached((void *)outer.start);
     return error;
 }
 

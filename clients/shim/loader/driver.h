@@ -115,6 +115,12 @@ void driver_follow(const void *function);
 /* The same for an inner driver that was opened with RTLD_GLOBAL, and so comes first in a link by name. */
 void driver_follow_global(void);
 
+/* The same, in its code. */
+bool driver_runs_at(const void *address);
+
+/* Whether another file of the library's name is loaded, as when a loader keeps its driver to itself. */
+bool driver_has_twin(void);
+
 /* The path of the inner driver that was followed, or NULL. */
 const char *driver_inner_path(void);
 
@@ -123,6 +129,9 @@ void *driver_global(const char *name);
 
 /* Whether `function` lies in a file that has the library's name. */
 bool driver_is_in_a_driver(const void *function);
+
+/* If a constructor has set this, it is called once the hooks are in place, with an address in the library. */
+extern void (*driver_attached)(const void *inside);
 
 /* Points every `real_<name>` into the library that dlopen finds for `name`, and makes look-ups there
  * find the hooks. Returns 0, or an errno value if they still find the library's own functions. */

@@ -9,6 +9,7 @@
 
 #include "driver.h"
 #include "link/log.h"
+#include "park/slots.h"
 #include "symbols.h"
 #include "versions.h"
 
@@ -46,7 +47,7 @@ static const char *file_of(const void *function) {
 
 /* A function that the driver lacks is no way round. */
 static bool is_ours(const char *way, const char *name, const void *function) {
-    return !function || driver_is_hook(function) ||
+    return !function || driver_is_hook(slots_target_of(function)) ||
            proof_fails("%s gives a %s that is in %s, not in gpuquota's shim. " CURE, way, name,
                        file_of(function));
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "driver.h"
+#include "park/slots.h"
 #include "proof.h"
 #include "versions.h"
 
@@ -74,9 +75,12 @@ static CUresult resolve(const struct look_up *look_up, void **function,
         return result;
     if (!atomic_flag_test_and_set(&asked))
         driver_follow_global(); /* the first look-up is where a loader may open its driver */
-    *function = hook_for_answer(look_up, *function);
-    if (proof_allows(look_up->name, look_up->version, *function))
+    /* A driver that takes its functions' addresses through the linker has been given their stubs. */
+    *function = hook_for_answer(look_up, (void *)slots_target_of(*function));
+    if (proof_allows(look_up->name, look_up->version, *function)) {
+        *function = slots_stub_for(*function);
         return CUDA_SUCCESS;
+    }
     *function = NULL;
     if (status)
         *status = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;

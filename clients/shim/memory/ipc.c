@@ -12,6 +12,7 @@
 #include "link/log.h"
 #include "loader/driver.h"
 #include "memory/pool.h"
+#include "park/obstacles.h"
 #include "spill/blocks.h"
 
 DRIVER_FUNCTION(cuMemGetAddressRange_v2);
@@ -93,6 +94,7 @@ static bool add_view(struct block block) {
         view->next = views;
         view->block = block;
         views = view;
+        obstacle_count(OBSTACLE_IPC, 1);
         if (!block.slab)
             account_note(block.context->gpu, imported, round_up(block.bytes, PAGE_BYTES));
     }
@@ -103,6 +105,7 @@ static bool add_view(struct block block) {
 static void remove_view(struct view **place) {
     struct view *view = *place;
     *place = view->next;
+    obstacle_count(OBSTACLE_IPC, -1);
     if (view->block.slab)
         detach_if_unused(view->block.slab);
     else
