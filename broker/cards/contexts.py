@@ -18,11 +18,10 @@ _STEADY_SECONDS = 0.5  # a block is charged before it is made, and meanwhile mak
 
 
 class Contexts:
-    def __init__(self, gpu: str, own: OwnUse, engine: Engine, rows: Mapping[str, Row]) -> None:
+    def __init__(self, gpu: str, own: OwnUse, engine: Engine) -> None:
         self._gpu = gpu
         self._own = own
         self._engine = engine
-        self._rows = rows
         self._key = f"context-guess/{gpu}"  # stored, so that a restart changes no job's charge
         stored = engine.store.records.get(self._key, b"").split()
         self.guess = ContextGuess([int(word) for word in stored if word.isdigit()])
@@ -41,19 +40,26 @@ class Contexts:
         self.openers.discard(row)
         self._only_opener = None
 
-    def look(self, reading: CardReading, broker_bytes: int, made: Collection[Row], quiet: bool) -> bool:
-        """`made` are the rows that have just made a context. Returns whether the guess has changed."""
+    def look(
+        self,
+        reading: CardReading,
+        rows: Collection[Row],
+        broker_bytes: int,
+        made: Collection[Row],
+        quiet: bool,
+    ) -> bool:
+        """`rows` are on the card, and `made` have just made a context. Returns whether the guess changed."""
         figures, before = reading.processes or {}, list(self.guess.observed)
         self._listed, self._unexplained_bytes = figures.keys(), None
-        has_figures = self._rows and all(figures.get(row.member.process.pid) for row in self._rows.values())
+        has_figures = rows and all(figures.get(row.member.process.pid) for row in rows)
         if quiet and not has_figures:
             known_bytes = broker_bytes + self._engine.rules.shared_bytes(self._gpu)
-            known_bytes += sum(row.used_bytes for row in self._rows.values())
+            known_bytes += sum(row.used_bytes for row in rows)
             self._unexplained_bytes = (
                 reading.total_bytes - reading.reserved_bytes - reading.free_bytes - known_bytes
             )
             self._observe(figures, made, self._unexplained_bytes)
-            self._bound(self._unexplained_bytes)
+            self._bound(rows, self._unexplained_bytes)
         else:
             self._room = None
         if self.guess.observed == before:
@@ -75,9 +81,8 @@ class Contexts:
         elif before_bytes is not None:
             self.guess.observe(now_bytes - before_bytes, is_sure=len(figures) == 1)
 
-    def _bound(self, unexplained_bytes: int) -> None:
+    def _bound(self, rows: Collection[Row], unexplained_bytes: int) -> None:
         """All contexts together are no larger than what the card holds beside the blocks."""
-        rows = self._rows.values()
         guessed = [row.gauge for row in rows if row.gauge.is_guessed]
         if not guessed or self.openers or self._own.testing_bytes or any(row.member.gone for row in rows):
             self._room = None

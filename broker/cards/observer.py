@@ -1,6 +1,7 @@
 """The part of a look at a card that may block: asking NVML, and finding out who its processes are."""
 
 import dataclasses
+import math
 import os
 import time
 from typing import NamedTuple
@@ -16,6 +17,24 @@ PERIOD_SECONDS = 1.0
 _SANDBOX_PID = 1  # in gVisor, NVML adds up all the sandbox's processes under this one
 
 
+@dataclasses.dataclass
+class Proof:
+    """Ballast that is on the card for a moment, to show that a parked job would fit."""
+
+    free_bytes: int  # with less than this free, NVML may still be counting it
+    is_held: bool = True
+    gone_at: float = math.inf
+    shown_until: float = math.inf
+
+    def let_go(self, now: float, lag_seconds: float) -> None:
+        self.is_held, self.gone_at, self.shown_until = False, now, now + lag_seconds
+
+    def may_be_in(self, reading: nvml.CardReading, began_at: float) -> bool:
+        return began_at < self.gone_at or (
+            began_at < self.shown_until and reading.free_bytes < self.free_bytes
+        )
+
+
 class OwnUse:
     """What the broker's children do on the card, as far as a look needs to know."""
 
@@ -24,6 +43,9 @@ class OwnUse:
         self.holder_pid: int | None = None
         self.holder_bytes = 0
         self.testing_bytes = 0  # the most that a running self-test takes
+        self.tester_pid: int | None = None  # of parking's self-test
+        self.tester_bytes = 0  # the most that it takes
+        self.proof: Proof | None = None
         self.is_listed = False  # NVML has given a figure for one of them
         self.ballast_bytes = 0
         self.buffers: set[str] = set()  # the shared ones whose holder lives
@@ -36,6 +58,7 @@ class Look(NamedTuple):
     reading: nvml.CardReading
     seen: list[inputs.Seen]
     own_bytes: int | None  # NVML's figures for the holder's process group
+    tester_bytes: int  # and for that of parking's self-test
 
 
 class Observer:
@@ -58,11 +81,12 @@ class Observer:
         if thorough:
             self._thorough_at = time.monotonic() + 0.9 * PERIOD_SECONDS
             busy = self._find_busy(reading)
-        known, seen, own_bytes = {}, [], 0
+        known, seen, own_bytes, tester_bytes = {}, [], 0, 0
         for pid, used_bytes in (reading.processes or {}).items():
             who, group = known[pid] = self._describe(pid, refresh=thorough and pid not in shims)
             if group in self._own.groups:
                 own_bytes += (used_bytes or 0) if group == self._own.holder_pid else 0
+                tester_bytes += (used_bytes or 0) if group == self._own.tester_pid else 0
                 continue
             working = pid in busy or (False if self._knows_work and kinds.MPS not in reading.traits else None)
             computes = pid not in reading.drawing
@@ -71,7 +95,7 @@ class Observer:
                 known[pid] = who, group
             seen.append(who)
         self._known = known
-        return Look(reading, seen, own_bytes)
+        return Look(reading, seen, own_bytes, tester_bytes)
 
     def _find_busy(self, reading: nvml.CardReading) -> frozenset[int]:
         """The others are idle only if these explain the card's work: it may be put down to the wrong pid."""

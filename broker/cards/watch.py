@@ -5,6 +5,8 @@ hangs, those who wait for a measurement get an estimate, and the card is reporte
 
 A survey is a look that also goes through every process. It holds up all other requests meanwhile, so on a
 crowded card a look that was taken only to measure some process is none.
+
+NVML's figure says nothing of a process that is parked, nor for a while after its memory has moved.
 """
 
 import asyncio
@@ -24,6 +26,7 @@ from gpuquota.broker.cards.utilization import Utilization
 from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.core.link import Request
 from gpuquota.broker.core.rows import Member, Members, Row
+from gpuquota.broker.host import processes
 from gpuquota.broker.host.background import finishes, in_thread, spawn
 from gpuquota.quota.rules import inputs
 
@@ -34,6 +37,7 @@ _MAX_TRIES = 3
 _MAX_WAITS = 50
 _WAIT_SECONDS = 0.01
 _CONFIRM_SECONDS = 0.1
+_LAG_SECONDS = 2.0  # NVML is reported to follow a checkpoint about a second late
 
 _Waiter = asyncio.Future[nvml.CardReading | None]
 
@@ -58,13 +62,15 @@ class CardWatch:
         self._rows = members.rows_on[card.uuid]
         self._observer = Observer(card, self.own)
         self._meter = Meter(self.own, engine, members)
-        self._contexts = Contexts(card.uuid, self.own, engine, self._rows)
+        self._contexts = Contexts(card.uuid, self.own, engine)
         self._kin = Kin()
         self._utilization = Utilization(card)
         self._wanted = asyncio.Event()
         self._survey_wanted = False
         self._questions: list[_Question] = []
         self._waiters: list[_Waiter] = []
+        self._claims: dict[str, int] = {}
+        self._absent: set[Row] = set()  # parked, or not yet measured since
         self._hung = False
         self._settled: tuple[object, ...] = ()
         self._agreed: dict[Row, tuple[object, ...]] = {}  # what each gauge was last found to agree with
@@ -73,6 +79,16 @@ class CardWatch:
     def context_bytes(self) -> int | None:
         """What a context most likely costs here."""
         return self._contexts.guess.size_bytes
+
+    @property
+    def is_opening(self) -> bool:
+        """Whether a job's context is being made or measured."""
+        return bool(self._contexts.openers)
+
+    def claim(self, purpose: str, size_bytes: int) -> None:
+        """Tells the rules what the broker's own children take in all."""
+        self._claims[purpose] = size_bytes
+        self._engine.feed(inputs.BrokerUse(self.card.uuid, sum(self._claims.values())))
 
     async def start(self) -> None:
         spawn(self._run())
@@ -110,8 +126,14 @@ class CardWatch:
             self._questions.append(question)
         self.look_soon(survey=False)
 
+    def moved(self, row: Row) -> None:
+        """Its memory has left the card or is back, or is on its way."""
+        self._absent.add(row)
+        row.gauge.was_listed = False
+
     def row_ended(self, row: Row) -> None:
         self._contexts.row_ended(row)
+        self._absent.discard(row)
         self.look_soon()
 
     def report(self, row: Row) -> None:
@@ -146,9 +168,10 @@ class CardWatch:
     async def _look_once(self, survey: bool, questions: list[_Question], waiters: list[_Waiter]) -> None:
         began_at, before, own_changes = time.monotonic(), self._changes(), self.own.changes
         shims = {row.member.process.pid for row in self._rows.values() if row.member.has_shim}
-        with_contexts = {row.member.process.pid for row in self._rows.values() if row.gauge.contexts}
+        with_contexts = {row.member.process.pid for row in self._present() if row.gauge.contexts}
+        cut_off = {row.member.process for row in self._absent if not row.member.connections}
         dead = self._engine.rules.lingering(self.card.uuid, began_at) if survey else []
-        looking = in_thread(partial(self._look, shims, with_contexts, dead, survey))
+        looking = in_thread(partial(self._look, shims, with_contexts, dead, cut_off, survey))
         if not await finishes(looking, HUNG_SECONDS):
             self._hung = True
             questions, waiters = questions + self._questions, waiters + self._waiters
@@ -164,15 +187,21 @@ class CardWatch:
         if error := looking.exception():
             return self._fail(str(error), questions, waiters)
 
-        (look, heirless), after = looking.result(), self._changes()
+        (look, heirless, replaced), after = looking.result(), self._changes()
+        self._follow_absent(began_at, replaced)
+        shows_proof = self._may_show_proof(look.reading, began_at)
         quiet = before == after and own_changes == self.own.changes and not self.own.changing
-        steady = {row: state for row, state in after.items() if before.get(row) == state}
+        steady = {
+            row: state for row, state in after.items() if before.get(row) == state and row not in self._absent
+        }
         self.own.is_listed |= bool(look.own_bytes)
         broker_bytes = self.own.holder_bytes + self.own.ballast_bytes
         if self.own.testing_bytes:
             broker_bytes += min(self.own.testing_bytes, look.own_bytes or 0)
+        broker_bytes += min(self.own.tester_bytes, look.tester_bytes)
         made = {question.row for question in questions if question.created}
-        if self._contexts.look(look.reading, broker_bytes, made, quiet):
+        is_calm = quiet and not shows_proof and all(_has_left(row, began_at) for row in self._absent)
+        if self._contexts.look(look.reading, self._present(), broker_bytes, made, is_calm):
             self._follow_guess()
         if questions:
             self._charge_importers(look.reading, steady)
@@ -182,18 +211,50 @@ class CardWatch:
             return
         self._correct(look.reading, steady, after)
         figures = (look.reading.free_bytes, look.seen, broker_bytes, quiet, heirless)
-        self._engine.feed(inputs.Sampled(self.card.uuid, began_at, *figures, self._utilization.percent))
+        if not shows_proof:  # the rules would take it for unmanaged memory
+            self._engine.feed(inputs.Sampled(self.card.uuid, began_at, *figures, self._utilization.percent))
         _wake(waiters, look.reading)
 
+    def _present(self) -> list[Row]:
+        return [row for row in self._rows.values() if row not in self._absent]
+
+    def _follow_absent(self, began_at: float, replaced: set[inputs.Process]) -> None:
+        for row in list(self._absent):
+            member = row.member
+            if member.process in replaced and not member.connections:
+                self.on_replaced(member)
+            elif began_at >= member.moved_at + _LAG_SECONDS and not self._is_away(row):
+                self._absent.discard(row)
+                self._settled = ()
+                if row.gauge.is_guessed and not (row.gauge.opening or row in self._contexts.openers):
+                    self.measure(row, row.gauge.contexts, None)
+
+    def _is_away(self, row: Row) -> bool:
+        return self._engine.rules.is_away(row.member.key)
+
+    def _may_show_proof(self, reading: nvml.CardReading, began_at: float) -> bool:
+        if self.own.proof and not self.own.proof.may_be_in(reading, began_at):
+            self.own.proof = None
+        elif self.own.proof:
+            asyncio.get_running_loop().call_later(_CONFIRM_SECONDS, self.look_soon)
+        return self.own.proof is not None
+
     def _look(
-        self, shims: set[int], with_contexts: set[int], dead: list[inputs.Lingering], survey: bool
-    ) -> tuple[Look, frozenset[inputs.Process]]:
-        """Runs in a thread. Also returns those of the dead whose memory nobody can be keeping."""
+        self,
+        shims: set[int],
+        with_contexts: set[int],
+        dead: list[inputs.Lingering],
+        cut_off: set[inputs.Process],
+        survey: bool,
+    ) -> tuple[Look, frozenset[inputs.Process], set[inputs.Process]]:
+        """Runs in a thread. Also returns those of the dead whose memory nobody can be keeping, and those
+        of the cut off that have become another program."""
         if not survey:
-            return self._observer.look(shims, with_contexts, survey), frozenset()
+            return self._observer.look(shims, with_contexts, survey), frozenset(), set()
         heirless = self._kin.heirless(dead, shims)
         look = self._observer.look(shims, with_contexts, survey)
-        return look._replace(seen=self._kin.trace(look.seen, shims)), heirless
+        replaced = set(filter(processes.has_left_shim, cut_off))
+        return look._replace(seen=self._kin.trace(look.seen, shims)), heirless, replaced
 
     def _changes(self) -> dict[Row, State]:
         return {row: self._meter.state(row) for row in self._rows.values()}
@@ -227,7 +288,10 @@ class CardWatch:
     def _answer(self, question: _Question, overhead_bytes: int | None) -> None:
         row, gauge = question.row, question.row.gauge
         self._contexts.openers.discard(row)
-        if not gauge.contexts:
+        if self._is_away(row):
+            if question.ticket is None:
+                return
+        elif not gauge.contexts:
             gauge.accept(0)
         elif overhead_bytes is not None:
             gauge.accept(overhead_bytes, created=question.created)
@@ -250,7 +314,7 @@ class CardWatch:
 
     def _follow_guess(self) -> None:
         for row in list(self._rows.values()):
-            is_busy = row.member.gone or row in self._contexts.openers
+            is_busy = row.member.gone or row in self._contexts.openers or self._is_away(row)
             if not is_busy and row.gauge.follow(self._contexts.guess):
                 self.report(row)
 
@@ -313,6 +377,10 @@ class CardWatch:
         """The same figures may now mean something else."""
         self._settled = ()
         self.look_soon()
+
+
+def _has_left(row: Row, now: float) -> bool:
+    return row.member.stage == "parked" and now >= row.member.moved_at + _LAG_SECONDS
 
 
 def _wake(waiters: list[_Waiter], reading: nvml.CardReading | None) -> None:

@@ -1,12 +1,13 @@
 """The processes that have joined a job, and their rows in its credit page."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from gpuquota.broker.core.page import Page, fence
 from gpuquota.quota import wire
 from gpuquota.quota.rules import instructions
-from gpuquota.quota.rules.inputs import Process, Reading
+from gpuquota.quota.rules.inputs import Process, Reading, Stage
 from gpuquota.quota.rules.overhead import Gauge, Usage
 
 
@@ -22,6 +23,8 @@ class Member:
     connections: int = 0
     buffer_requests: int = 0  # about shared buffers, which have no row to show that they come and go
     gone: bool = False  # dead, or replaced by exec: it holds nothing that it could give back
+    stage: Stage = "running"  # of parking, as it last said
+    moved_at: float = -math.inf  # when it last said that its memory had left the cards, or was back
     rows: dict[str, "Row"] = field(default_factory=dict)
 
 

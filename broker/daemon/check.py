@@ -9,6 +9,8 @@ from gpuquota.broker.core import database
 from gpuquota.broker.daemon import preview
 from gpuquota.broker.daemon.folder import SocketFolder
 from gpuquota.broker.daemon.paths import Settings
+from gpuquota.broker.parking import testing
+from gpuquota.broker.pools.orders import Verdict
 from gpuquota.broker.pools.verdicts import Verdicts
 from gpuquota.quota import kinds
 from gpuquota.quota.config import Config
@@ -40,6 +42,12 @@ def findings(config_path: str | None, gid: int | None) -> Iterator[tuple[str, st
         yield "warning", f"a broker would not start here: {str(error).splitlines()[0]}"
 
 
+def _outcome(verdict: Verdict | None) -> str:
+    if verdict is None:
+        return "not run yet"
+    return f"failed: {verdict.failure}" if verdict.failure else "passed"
+
+
 def _machine(settings: Settings, config: Config) -> Iterator[tuple[str, str]]:
     driver, cards = find_cards()
     yield "driver", driver
@@ -48,15 +56,12 @@ def _machine(settings: Settings, config: Config) -> Iterator[tuple[str, str]]:
         if card.problem:
             yield "warning", f"GPU {card.index} {kinds.problem_phrase(card.traits)}: {card.problem}"
             continue
-        verdict = Verdicts(settings.state_folder, driver).load(card.uuid)
-        pools = (
-            "not run yet"
-            if verdict is None
-            else f"failed: {verdict.failure}"
-            if verdict.failure
-            else "passed"
-        )
+        pools = _outcome(Verdicts(settings.state_folder, driver).load(card.uuid))
         yield f"GPU {card.index}", f"{card.name}, {format_bytes(card.total_bytes)}, pool self-test {pools}"
+        verdicts = testing.verdicts_in(settings.state_folder, driver)
+        if (verdict := verdicts.load(card.uuid)) or (config.idle and config.idle.parks):
+            cure = f". {testing.how_to_try_again(verdicts, card.uuid)}" if verdict and verdict.failure else ""
+            yield f"GPU {card.index}", f"parking self-test {_outcome(verdict)}{cure}"
         yield from ((f"GPU {card.index}", note) for note in kinds.notes(card.traits))
     yield from (("warning", text) for text in preview.misfits(config, readings))
     reason = cgroups.why_unavailable(cards)

@@ -29,12 +29,15 @@ from gpuquota.broker.daemon.paths import Settings
 from gpuquota.broker.daemon.rivals import Rivals
 from gpuquota.broker.daemon.succession import Succession
 from gpuquota.broker.host.background import finishes, in_thread, spawn
+from gpuquota.broker.parking import testing
+from gpuquota.broker.parking.room import Room
+from gpuquota.broker.parking.weighing import Weighing
 from gpuquota.broker.pools import shared
 from gpuquota.broker.pools.ballast import Ballast
 from gpuquota.broker.pools.slabs import Slabs
 from gpuquota.broker.pools.supervisor import Pools
 from gpuquota.broker.pools.verdicts import Verdicts
-from gpuquota.broker.serving import placing
+from gpuquota.broker.serving import markers
 from gpuquota.broker.serving.control import Control
 from gpuquota.broker.serving.shims import Shims
 from gpuquota.broker.stopping import may_signal_everyone, terminate
@@ -166,6 +169,13 @@ class Broker:
         ballasts = {gpu: Ballast(engine, watch) for gpu, watch in watches.items()}
         self._shims = Shims(engine, members, watches, slabs)
         shared.serve(engine, watches)
+        Weighing(engine, members, watches)
+        self._room = Room(engine, watches)
+        stored = testing.verdicts_in(settings.state_folder, driver)
+        tests = {gpu: testing.Testing(engine, watch, pools[gpu], stored) for gpu, watch in watches.items()}
+        self._parking_tests = tests.values()
+        for test in self._parking_tests:
+            test.load()
         self._control = Control(engine, self._shims.watcher.catch_up)
         self._driver_limits = DriverLimits(engine, self._cards, self._troubles)
         self._shims.on_welcome.append(self._driver_limits.enclose)
@@ -179,6 +189,8 @@ class Broker:
             self._shims.leaves_for_cards = succession.leaves_for_cards
         engine.on(instructions.Sample, lambda step: watches[step.gpu].look_soon())
         engine.on(instructions.Evict, lambda step: pools[step.gpu].end_holder())
+        engine.on(instructions.Evict, lambda step: tests[step.gpu].step_aside())
+        engine.on(instructions.TestParking, lambda step: tests[step.gpu].test_soon())
         engine.on(instructions.Ballast, lambda step: ballasts[step.gpu].set(step.job, step.size_bytes))
         engine.on(instructions.Terminate, lambda step: spawn(terminate(step)))
         engine.on(instructions.Log, lambda step: _log.warning("%s", step.text))
@@ -211,6 +223,7 @@ class Broker:
         if self._idle_seconds is None and self._engine.rules.config.defaults.allocator != "direct":
             for slabs in self._slabs.values():
                 slabs.test_soon()
+        self._test_parking()
         self._listen({CARDS_NAME, CONTROL_SOCKET_NAME, wire.SOCKET_NAME})
         count = len(self._cards)
         _log.info("serving %d GPU%s in %s", count, "s" * (count != 1), self._folder.path)
@@ -239,10 +252,22 @@ class Broker:
             else:
                 self._troubles.clear("log")
             self._store.tend()
+            self._room.tend()
             if lookout.done():
                 lookout = spawn(self._look_for_rivals())
         systemd.notify("STOPPING=1")
         _log.info("leaving %s. Jobs run on, and the next broker picks them up", self._ending.result())
+
+    def _test_parking(self) -> None:
+        """Without that policy, a card is tested only once a job on it has agreed to be parked."""
+        idle = self._engine.rules.config.idle
+        if self._idle_seconds is None and idle and idle.parks:
+            for test in self._parking_tests:
+                test.test_soon()
+
+    async def _reload_verdicts(self) -> None:
+        await asyncio.gather(*(test.reload() for test in self._parking_tests))
+        self._test_parking()
 
     def _is_idle(self) -> bool:
         return (
@@ -288,6 +313,7 @@ class Broker:
         else:
             self._config_has_stalled("the old one stays in force")
             spawn(self._configure(reading))
+        spawn(self._reload_verdicts())
         systemd.notify("READY=1")
 
     def _config_has_stalled(self, meanwhile: str) -> None:
@@ -312,7 +338,7 @@ class Broker:
         await self._driver_limits.configured()
 
     async def _advertise(self) -> None:
-        await in_thread(lambda: placing.advertise(self._folder.path, self._engine.rules.config))
+        await in_thread(lambda: markers.advertise(self._folder.path, self._engine.rules.config))
 
     async def _look_for_rivals(self) -> None:
         await self._rivals.look_if_due()

@@ -21,7 +21,8 @@ POLL_SECONDS = 0.2
 _MAX_ANCESTORS = 256
 _MAX_COMMAND_BYTES = 4096
 _MAX_ENVIRONMENT_BYTES = 2 << 20
-_FORKED, _KERNEL_THREAD = 0x40, 0x200000  # PF_FORKNOEXEC and PF_KTHREAD
+_EXITING, _FORKED, _KERNEL_THREAD = 0x4, 0x40, 0x200000  # PF_EXITING, PF_FORKNOEXEC and PF_KTHREAD
+_SHIM_THREAD = b"gpuquota-link\n"
 
 
 class _Stat(NamedTuple):
@@ -31,6 +32,8 @@ class _Stat(NamedTuple):
     ended: bool
     name: bytes = b""
     is_fork: bool = False  # it has not become another program since
+    is_exiting: bool = False
+    wait_status: int = 0  # of a zombie. 0 for another user's, unless the broker is root
 
 
 def _stat(pid: int) -> _Stat | None:
@@ -41,7 +44,8 @@ def _stat(pid: int) -> _Stat | None:
         # A process whose first thread has left looks like a zombie, but has more than one thread.
         ended = fields[0] in b"ZX" and int(fields[17]) <= 1
         is_fork = int(fields[6]) & (_FORKED | _KERNEL_THREAD) == _FORKED
-        return _Stat(int(fields[1]), int(fields[2]), int(fields[19]), ended, head.partition(b"(")[2], is_fork)
+        who = int(fields[1]), int(fields[2]), int(fields[19]), ended, head.partition(b"(")[2], is_fork
+        return _Stat(*who, bool(int(fields[6]) & _EXITING), int(fields[49]) if fields[49:] else 0)
     except (OSError, IndexError):
         pass
     try:
@@ -164,6 +168,28 @@ def has_shim(pid: int) -> bool:
     return False
 
 
+def has_left_shim(process: Process) -> bool:
+    """Whether a process that had a shim runs another program now: exec ends the shim's thread."""
+    try:
+        threads = os.listdir(f"/proc/{process.pid}/task")
+        for thread in threads:
+            with open(f"/proc/{process.pid}/task/{thread}/comm", "rb") as name:
+                if name.read() == _SHIM_THREAD:
+                    return False
+    except OSError:
+        return False
+    stat = _stat(process.pid)
+    return stat is not None and stat.started == process.started and not stat.is_exiting
+
+
+def _ending_signal(process: Process, pidfd: int | None) -> int | None:
+    stat = _stat(process.pid)
+    status = stat.wait_status if stat and stat.started == process.started else None
+    if not status and pidfd is not None:
+        status = linux.pidfd_wait_status(pidfd)
+    return os.WTERMSIG(status) if status and os.WIFSIGNALED(status) else None
+
+
 def _stats() -> dict[int, _Stat]:
     return {int(n): stat for n in os.listdir("/proc") if n.isdigit() and (stat := _stat(int(n)))}
 
@@ -232,9 +258,9 @@ def send_signal(process: Process, number: int) -> bool:
 
 
 class Watcher:
-    """Calls `on_end` once for each watched process that ends."""
+    """Calls `on_end` once for each watched process that ends, with the signal that ended it, if known."""
 
-    def __init__(self, on_end: Callable[[Process], None]) -> None:
+    def __init__(self, on_end: Callable[[Process, int | None], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_end = on_end
         self._watched: dict[Process, int | None] = {}
@@ -283,8 +309,10 @@ class Watcher:
 
     def _ended(self, process: Process) -> None:
         self._polled.discard(process)
-        if (pidfd := self._watched.pop(process)) is not None:
+        pidfd = self._watched.pop(process)
+        number = _ending_signal(process, pidfd)
+        if pidfd is not None:
             self._ended_pidfds.unregister(pidfd)
             del self._by_pidfd[pidfd]
             os.close(pidfd)
-        self._on_end(process)
+        self._on_end(process, number)

@@ -6,8 +6,9 @@ import sys
 
 from setproctitle import setproctitle
 
+from gpuquota.broker.host.linux import end_with_parent
 from gpuquota.broker.pools import orders
-from gpuquota.broker.pools.holder import Holder, end_with_parent
+from gpuquota.broker.pools.holder import Holder
 
 
 def _self_test(gpu: str, slab_bytes: int) -> orders.Verdict:

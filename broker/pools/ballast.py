@@ -21,6 +21,11 @@ _WORDS = Words(
 )
 
 
+def seconds_to_move(size_bytes: int) -> float:
+    """How long a holder may take over that much ballast."""
+    return ORDER_SECONDS + size_bytes / _SLOWEST_BYTES_PER_SECOND
+
+
 class Ballast:
     def __init__(self, engine: Engine, watch: CardWatch) -> None:
         self._engine = engine
@@ -54,8 +59,7 @@ class Ballast:
     async def _ask(self, order: orders.SetBallast) -> orders.Answer:
         await self._holder.outlast_dying(ORDER_SECONDS)
         change_bytes = abs(order.size_bytes - self._held_bytes.get(order.job, 0))
-        seconds = ORDER_SECONDS + change_bytes / _SLOWEST_BYTES_PER_SECOND
-        seconds = seconds if self._holder.alive else START_SECONDS
+        seconds = seconds_to_move(change_bytes) if self._holder.alive else START_SECONDS
         return (await self._holder.running().ask(order, seconds))[0]
 
     def _note(self, job: str, held_bytes: int, problem: str | None) -> None:

@@ -27,7 +27,7 @@ class HolderGone(Exception):
 
 
 class Child:
-    def __init__(self, gpu: str, own: OwnUse, on_end: Callable[["Child"], None]) -> None:
+    def __init__(self, gpu: str, own: OwnUse, on_end: Callable[["Child"], None], program: str) -> None:
         """Raises OSError if the process cannot be started. `on_end` runs before anyone can see `ended`."""
         self.is_alive = True
         self.fault: str | None = None  # how it ended, unless on purpose
@@ -41,7 +41,7 @@ class Child:
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(self._channel)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gpuquota.broker.pools"],
+                [sys.executable, "-P", "-m", program],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 # The second keeps setproctitle from overwriting /proc/PID/environ.

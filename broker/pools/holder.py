@@ -4,9 +4,7 @@ It has one thread, because the driver's pool export, import and destroy crash wh
 ends with its broker; a slab then lives on in its importer, which the self-test has checked.
 """
 
-import ctypes
 import os
-import signal
 import socket
 from collections.abc import Callable
 from typing import assert_never
@@ -17,14 +15,8 @@ from gpuquota import pins
 from gpuquota.broker.pools import orders
 from gpuquota.broker.pools.driver import Device, DriverError, Memory
 
-_PR_SET_PDEATHSIG = 1
 _BALLAST_PIECE_BYTES = 128 << 20  # at most this much lies free for a moment when the ballast shrinks
 _BALLAST_UNIT_BYTES = 2 << 20
-
-
-def end_with_parent() -> None:
-    """The socket's closing would not reach a holder that hangs in the driver."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 class Holder:

@@ -30,6 +30,7 @@ class Restarter:
         words: Words,
         on_end: Callable[[Child], None],
         is_missed: Callable[[], bool] = lambda: True,
+        program: str = "gpuquota.broker.pools",
     ) -> None:
         """A holder's fault is logged only if `is_missed`."""
         self.child: Child | None = None  # until it has ended, so it may be dying
@@ -37,6 +38,7 @@ class Restarter:
         self._words = words
         self._on_end = on_end
         self._is_missed = is_missed
+        self._program = program
         self._is_stuck = False
 
     @property
@@ -56,7 +58,7 @@ class Restarter:
     def running(self) -> Child:
         """Starts one if there is none. Raises OSError if it cannot, and HolderGone while one is dying."""
         if self.child is None:
-            self.child = Child(self._watch.card.uuid, self._watch.own, self._ended)
+            self.child = Child(self._watch.card.uuid, self._watch.own, self._ended, self._program)
         if not self.child.is_alive:
             raise self.child.gone()
         return self.child

@@ -16,8 +16,9 @@ import msgspec
 from setproctitle import setproctitle
 
 from gpuquota.broker.cards.card import Card, find_cards
+from gpuquota.broker.host.linux import end_with_parent
 from gpuquota.broker.pools import orders
-from gpuquota.broker.pools.holder import Holder, end_with_parent
+from gpuquota.broker.pools.holder import Holder
 from gpuquota.quota.errors import Error
 
 RETURN_SECONDS = 1.5

@@ -47,7 +47,7 @@ class Pools:
         self._verdict: orders.Verdict | None = None
         self._holder = Restarter(watch, _WORDS, self._ended)
         self._has_context = False
-        self._claimed_bytes = 0
+        self.claimed_bytes = 0
         self._preparing: asyncio.Task[None] | None = None
         self._preparing_since = 0.0
         self._is_testing = False
@@ -124,6 +124,17 @@ class Pools:
         """Importers keep their slabs."""
         self._holder.kill()
 
+    async def make_way(self) -> None:
+        """Ends the holder, and waits until its room is free."""
+        if child := self._holder.child:
+            child.kill()
+            await finishes(child.ended, _DYING_SECONDS)
+            await self._give_up_claim()
+
+    async def outlast_test(self) -> None:
+        if self._is_testing and self._preparing:
+            await finishes(self._preparing, TEST_SECONDS)
+
     def _is_proven(self, slab_bytes: int) -> bool:
         return (
             self._verdict is not None and not self._verdict.failure and slab_bytes <= self._verdict.slab_bytes
@@ -195,13 +206,13 @@ class Pools:
     async def _find_verdict(self, least_bytes: int) -> orders.Verdict | None:
         """None if the card has no room for the test, or a job came to need it."""
         await self._watch.look()
-        contexts_bytes = 2 * self._context_bytes()
+        contexts_bytes = 2 * self.context_bytes
         room_bytes = min(self._engine.rules.spare_bytes(self._gpu) - contexts_bytes, wire.MAX_SLAB_BYTES)
         slab_bytes = room_bytes - room_bytes % wire.SLAB_UNIT_BYTES
         if slab_bytes < least_bytes:
             return None
         child = self._spawn(contexts_bytes + slab_bytes)
-        self._watch.own.testing_bytes = self._claimed_bytes
+        self._watch.own.testing_bytes = self.claimed_bytes
         try:
             answer, _ = await child.ask(orders.SelfTest(self._gpu, slab_bytes), TEST_SECONDS)
             verdict = msgspec.json.decode(answer.data, type=orders.Verdict)
@@ -216,18 +227,18 @@ class Pools:
         return verdict
 
     async def _open_context(self) -> None:
-        if self._engine.rules.spare_bytes(self._gpu) < self._context_bytes():
+        if self._engine.rules.spare_bytes(self._gpu) < self.context_bytes:
             return
-        child = self._spawn(self._context_bytes())
+        child = self._spawn(self.context_bytes)
         answer, _ = await child.ask(orders.OpenContext(), START_SECONDS)
         if answer.error:
             return child.kill(f"could not make its context ({answer.error})")
-        self._watch.own.holder_bytes = self._claimed_bytes
+        self._watch.own.holder_bytes = self.claimed_bytes
         # The self-test has measured this program's context, so that no block need wait for NVML here.
         reading = None if self._verdict and self._verdict.context_bytes else await self._watch.look()
         if child.is_alive:
             measured_bytes = (reading.processes or {}).get(child.pid) if reading else None
-            self._watch.own.holder_bytes = measured_bytes or self._claimed_bytes
+            self._watch.own.holder_bytes = measured_bytes or self.claimed_bytes
             self._has_context = True
             self._claim(self._watch.own.holder_bytes)
 
@@ -259,10 +270,11 @@ class Pools:
         self._faults, self._rest_until = self._faults + 1, time.monotonic() + seconds
 
     def _claim(self, size_bytes: int) -> None:
-        self._claimed_bytes = size_bytes
-        self._engine.feed(inputs.BrokerUse(self._gpu, size_bytes))
+        self.claimed_bytes = size_bytes
+        self._watch.claim("pools", size_bytes)
 
-    def _context_bytes(self) -> int:
+    @property
+    def context_bytes(self) -> int:
         tested_bytes = self._verdict.context_bytes if self._verdict else None
         return tested_bytes or self._watch.context_bytes or _LARGEST_CONTEXT_BYTES
 

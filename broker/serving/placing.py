@@ -1,30 +1,16 @@
 """Serves `PLACE`, which has a connection to itself, since it comes before the process joins its job."""
 
-import contextlib
-import os
 from collections.abc import Awaitable, Callable
 from typing import cast
 
 from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.core.link import Link, Request
 from gpuquota.broker.host.background import spawn
-from gpuquota.quota.config import Config
 from gpuquota.quota.rules import inputs, instructions
-from gpuquota.quota.wire import PLACING_NAME, Flag, Kind
+from gpuquota.quota.wire import Flag, Kind
 
 # Who sent a request, and its text with the broker's pids. None once it has been refused.
 Identify = Callable[[Request], Awaitable[tuple[inputs.Peer, bytes] | None]]
-
-
-def advertise(folder: str, config: Config) -> None:
-    """Keeps the file by which shims know to ask. Where the config places no job, they are spared that."""
-    path = os.path.join(folder, PLACING_NAME)
-    is_wanted = any("gpus" in options for options in (config.defaults, *config.user_defaults.values()))
-    with contextlib.suppress(OSError):
-        if is_wanted:
-            os.close(os.open(path, os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644))
-        else:
-            os.unlink(path)
 
 
 class Placing:

@@ -1,8 +1,9 @@
 """Serves jobs' processes: turns their frames into events, and the rules' answers into frames."""
 
+import time
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
-from typing import cast
+from typing import cast, get_args
 
 from gpuquota.broker.cards.watch import CardWatch
 from gpuquota.broker.core.engine import Engine
@@ -18,10 +19,12 @@ from gpuquota.broker.serving.placing import Placing
 from gpuquota.quota import wire
 from gpuquota.quota.bounds import MAX_DEMANDS_PER_MEMBER
 from gpuquota.quota.rules import inputs, instructions
-from gpuquota.quota.text import message
+from gpuquota.quota.text import message, printable
 from gpuquota.quota.wire import Flag, Kind
 
 _MAX_CONTEXTS = 1 << 16
+_MAX_REASON_BYTES = 400
+_STAGES: dict[int, inputs.Stage] = {wire.Stage[name.upper()]: name for name in get_args(inputs.Stage)}
 
 
 def _uuid_bytes(gpu: str) -> bytes:
@@ -78,6 +81,7 @@ class Shims:
         engine.on(instructions.Deny, self._deny)
         engine.on(instructions.Refuse, lambda step: cast(Request, step.ticket).reply(Kind.REFUSED, step.text))
         engine.on(instructions.Notice, lambda step: self.tell(step.member, Kind.NOTICE, text=step.text))
+        engine.on(instructions.Park, self._park)
         engine.on(instructions.Trim, lambda step: self.tell(step.member, Kind.TRIM, step.gpu))
         engine.on(
             instructions.Pressure,
@@ -89,12 +93,11 @@ class Shims:
     ) -> None:
         """A message that nobody asked for. It is dropped if the process does not read."""
         address = tuple(_uuid_bytes(gpu)) if gpu else ()
-        for link in reversed(self._links.get(member, ())):
-            if not link.is_observer:
-                link.send(
-                    kind, text, gpu=address, size=size_bytes, flags=Flag.PATIENT * (kind == Kind.PRESSURE)
-                )
-                return
+        if link := self._link_to(member):
+            link.send(kind, text, gpu=address, size=size_bytes, flags=Flag.PATIENT * (kind == Kind.PRESSURE))
+
+    def _link_to(self, member: str) -> Link | None:
+        return next((link for link in reversed(self._links.get(member, ())) if not link.is_observer), None)
 
     # Requests.
 
@@ -115,6 +118,8 @@ class Shims:
             request.reply(Kind.OK if leaves else Kind.DENIED)
         elif link.member is None:
             request.refuse("the broker was sent a request before it had answered HELLO")
+        elif frame.kind == Kind.PARKING:
+            self._parking(request, link.member)
         elif len(link.unanswered) >= MAX_DEMANDS_PER_MEMBER:
             request.refuse(f"this process is at its limit of {MAX_DEMANDS_PER_MEMBER} unanswered requests")
         elif (gpu := self._gpus.get(bytes(frame.gpu))) is None:
@@ -234,7 +239,9 @@ class Shims:
                 request.row.cells.used = used_bytes
         except PageFull:
             return request.refuse(f"this job is at its limit of {wire.MAX_ROWS} processes times GPUs")
-        event = inputs.Open(request, member.key, gpu, resumed, used_bytes, contexts)
+        event = inputs.Open(request, member.key, gpu, resumed, used_bytes, contexts, frame.slab * resumed)
+        if self._engine.rules.is_away(member.key):
+            self._watches[gpu].moved(request.row)
         if request.link.allocator == "pool" and not (resumed or request.link.is_observer):
             # A job that insists on pools is refused where they do not work, so that must be known first.
             spawn(self._feed_after(self._slabs[gpu].pools.await_verdict(), event), request.refuse)
@@ -247,6 +254,38 @@ class Shims:
         await wait
         if cast(Request, event.ticket).link.is_open:
             self._engine.feed(event)
+
+    # Parking.
+
+    def _parking(self, request: Request, member: Member) -> None:
+        frame, link = request.frame, request.link
+        if (stage := _STAGES.get(frame.count)) is None or link.is_observer or link.holds_buffers:
+            return
+        quiet_seconds = frame.size / 1000 if _has(request, Flag.QUIET) else None
+        text = printable(request.text[:_MAX_REASON_BYTES].decode(errors="replace"))
+        flags = _has(request, Flag.WANTED), _has(request, Flag.FAILED)
+        earlier, member.stage = member.stage, stage
+        if stage != earlier and not {stage, earlier} <= {"running", "locking", "locked"}:
+            self._moved(member)
+        gpu_count = min(frame.row, wire.MAX_GPUS)
+        self._engine.feed(
+            inputs.Parking(member.key, stage, frame.slab, quiet_seconds, *flags, text, gpu_count)
+        )
+
+    def _park(self, step: instructions.Park) -> None:
+        """A process with no connection says how it stands when it has one again."""
+        if (link := self._link_to(step.member)) is None or link.member is None:
+            return
+        if step.step in ("checkpoint", "restore"):
+            self._moved(link.member)
+        address, number = tuple(_uuid_bytes(step.gpu)) if step.gpu else (), wire.Step[step.step.upper()]
+        if not link.send(Kind.PARK, count=number, slab=step.number, gpu=address, size=step.size_bytes):
+            link.close()
+
+    def _moved(self, member: Member) -> None:
+        member.moved_at = time.monotonic()
+        for row in member.rows.values():
+            self._watches[row.gpu].moved(row)
 
     # Answers.
 
@@ -270,7 +309,9 @@ class Shims:
             callback(member)
         seconds = step.wait_seconds
         wait_ms = wire.FOREVER if seconds is None else min(round(seconds * 1000), wire.FOREVER)
-        request.reply(Kind.OK, step.resume, member.page.fd, size=wait_ms)
+        parks = 0 if step.quiet_seconds is None else Flag.PARKS
+        quiet_ms = round(min((step.quiet_seconds or 0) * 1000, wire.FOREVER))
+        request.reply(Kind.OK, step.resume, member.page.fd, size=wait_ms, count=quiet_ms, flags=parks)
 
     def _opened(self, step: instructions.Opened) -> None:
         request = cast(Request, step.ticket)
@@ -324,10 +365,10 @@ class Shims:
                 for gpu in member.rows:
                     self._watches[gpu].measure_again()
 
-    def _died(self, process: inputs.Process) -> None:
+    def _died(self, process: inputs.Process, signal: int | None) -> None:
         for member in list(self._members.by_process.get(process, ())):
             self._end(member)
-        self._engine.feed(inputs.Died(process))
+        self._engine.feed(inputs.Died(process, signal))
 
     def _replaced(self, member: Member) -> None:
         if not member.gone:

@@ -42,8 +42,17 @@ def store_pass(machine, folder):
         Path(folder, f"self-test-{machine.uuid(index)}.json").write_text(json.dumps(entry))
 
 
+def pass_parking(box):
+    """Before the first broker: every card has passed the self-test of parking."""
+    folder, machine = Path(box.env()["GPUQUOTA_STATE_DIR"]), box.machine
+    folder.mkdir(parents=True, exist_ok=True)
+    entry = {"driver": json.loads(_stored_pass())["driver"], "verdict": {}}
+    for index in range(len(machine.gpus)):
+        (folder / f"parking-test-{machine.uuid(index)}.json").write_text(json.dumps(entry))
+
+
 def is_testing(status):
     """Whether the broker of this status tests a card, or still has the holder that did."""
-    if any(gpu["self_test"] == "running" for gpu in status["gpus"]):
+    if any("running" in (gpu["self_test"], gpu.get("parking")) for gpu in status["gpus"]):
         return True
     return not status["jobs"] and bool(psutil.Process(status["broker"]["pid"]).children())
