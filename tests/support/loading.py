@@ -76,10 +76,10 @@ def look_ups(driver):
     return "".join(f"{name} {version} {flags}\n" for name, version in sorted(asked) for flags in (0, 1, 2, 3))
 
 
-def compare_look_ups(folder, driver, way, env, *link_flags):
+def compare_look_ups(folder, driver, way, env, *link_flags, gated=False):
     """Checks that the shim answers as `driver` does, with a hook in place of each hooked function.
 
-    Returns the names of the hooks that were handed out.
+    In a `gated` job every function is the shim's. Returns the names of the hooks that were handed out.
     """
     questions = look_ups(driver)
 
@@ -93,9 +93,11 @@ def compare_look_ups(folder, driver, way, env, *link_flags):
     source = PROGRAMS / "resolve.c"
     plain = answers([build(folder / "plain", source, "-ldl", *link_flags)])
     program = build(folder / "capped", source, "-ldl", *link_flags, *flags_for(way))
-    capped = answers(command_for(way, program), GPUQUOTA_LIMIT="1GiB")
+    capped = answers(command_for(way, program), GPUQUOTA_LIMIT="1GiB", GPUQUOTA_PARK_AFTER="1h" * gated)
 
     hooks = set(exports(LIB / "libgpuquota-cuda.so"))
+    if gated:
+        hooks = {name for name in exports(driver) if not name.startswith("cudbg")}
     expected = re.sub(r"driver:(\w+)", lambda m: f"shim:{m[1]}" if m[1] in hooks else m[0], plain)
     assert plain.count("\n") == questions.count("\n")
     assert "shim:" not in plain

@@ -3,11 +3,11 @@
 
 #include <dlfcn.h>
 #include <execinfo.h>
-#include <string.h>
+#include <stdint.h>
 
 #include "core/chore.h"
 
-enum { MAX_FRAMES = 256 };
+enum { MAX_FRAMES = 256, MAX_FUNCTION_BYTES = 1 << 16 };
 
 static bool python_is_finalizing(void) {
     void *function = dlsym(RTLD_DEFAULT, "Py_IsFinalizing") ?: dlsym(RTLD_DEFAULT, "_Py_IsFinalizing");
@@ -15,17 +15,26 @@ static bool python_is_finalizing(void) {
     return function && ((int (*)(void))function)();
 }
 
-/* Python says that it is finalizing only after its own exit handlers. */
-static bool is_called_by_an_ending(void) {
-    void *frames[MAX_FRAMES];
-    for (int index = backtrace(frames, MAX_FRAMES) - 1; index >= 0; index--) {
+static bool is_in_function(const char *name, void *const *frames, int count) {
+    uintptr_t start = (uintptr_t)dlsym(RTLD_DEFAULT, name);
+    dlerror();
+    for (int index = 0; start && index < count; index++) {
         Dl_info found;
-        /* A call that never returns may be its function's last instruction. */
-        if (dladdr((char *)frames[index] - 1, &found) && found.dli_sname &&
-            (strcmp(found.dli_sname, "exit") == 0 || strcmp(found.dli_sname, "Py_FinalizeEx") == 0))
+        /* A call that never returns may be its function's last instruction. dladdr is slow in a large
+         * library. */
+        char *call = (char *)frames[index] - 1;
+        if ((uintptr_t)call - start < MAX_FUNCTION_BYTES && dladdr(call, &found) &&
+            (uintptr_t)found.dli_saddr == start)
             return true;
     }
     return false;
+}
+
+/* Python says that it is finalizing only after its own exit handlers. */
+static bool is_called_by_an_ending(void) {
+    void *frames[MAX_FRAMES];
+    int count = backtrace(frames, MAX_FRAMES);
+    return is_in_function("exit", frames, count) || is_in_function("Py_FinalizeEx", frames, count);
 }
 
 bool leaving_has_begun(void) {

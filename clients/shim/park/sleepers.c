@@ -48,7 +48,7 @@ static bool may_wait_for_a_lock(long number) {
         return true;
 #endif
     return number == SYS_futex || number == SYS_ioctl || number == SYS_ppoll || number == SYS_nanosleep ||
-           number == SYS_clock_nanosleep;
+           number == SYS_clock_nanosleep || number == SYS_restart_syscall;
 }
 
 static bool sleeps_in_driver(int memory, struct sleeper *sleeper) {

@@ -62,6 +62,17 @@ def test_every_name_version_and_flag_resolves_as_in_the_real_driver(tmp_path, dr
     assert hooked == set(exports(LIB / "libgpuquota-cuda.so")) & set(exports(driver))
 
 
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_they_resolve_the_same_through_the_gate_and_the_proof_holds(tmp_path, way):
+    driver = reference("driver-13", "libcuda.so.1")
+    env = environment(driver, tmp_path)
+    assert {"cuLaunchKernel", "cuMemAlloc_v2"} <= compare_look_ups(tmp_path, driver, way, env, gated=True)
+    env |= {"GPUQUOTA_LIMIT": "1GiB", "GPUQUOTA_PARK_AFTER": "1h"} | (
+        {"LD_AUDIT": AUDIT} if way == "audit" else {}
+    )
+    assert "the driver finds no GPU" in init(env)
+
+
 @pytest.mark.parametrize("way_in", [{}, {"LD_AUDIT": AUDIT}], ids=["hook", "audit"])
 @pytest.mark.parametrize(
     "source",
