@@ -11,7 +11,7 @@ from gpuquota.quota.rules.memory import credit, pauses
 from gpuquota.quota.rules.records import saving
 from gpuquota.quota.rules.state import parked, priority, room
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Card, Job, Share
+from gpuquota.quota.rules.state.model import NEVER, Card, Job, Share
 from gpuquota.quota.rules.state.phases import Phase
 from gpuquota.quota.rules.state.turn import Turn
 
@@ -204,7 +204,8 @@ def _parking_facts(ledger: Ledger, job: Job) -> Facts:
         "room is kept only for a job that wakes",
     )
     is_wanted = any(member.standing and member.standing.is_wanted for member in job.members)
-    if is_wanted and parked.to_wake(job) and not (ledger.resting or parked.is_in_a_step(job)):
+    rests = ledger.resting or (job.parking and job.parking.rests_until > NEVER)
+    if is_wanted and parked.to_wake(job) and not (rests or parked.is_in_a_step(job)):
         yield is_waking or bool(job.waiters), "a parked job that is wanted is on its way"
 
 

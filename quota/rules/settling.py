@@ -50,6 +50,7 @@ def settle(ledger: Ledger) -> None:
 def waiting(ledger: Ledger) -> dict[str, list[Hashable]]:
     """Who waits for an answer from each step: jobs by their keys, and commands by their tickets."""
     return {
+        "parking": [job.key for job in ledger.tended],
         "pauses": [demand.account.share.job.key for demand in ledger.paused],
         "queue": [waiter.job.key for waiter in ledger.queue],
         "demands": [share.job.key for share in ledger.demanding if share.admitted],

@@ -66,7 +66,7 @@ def test_empty_file_is_the_defaults():
         ('driver_limit = "yes"', "true or false"),
         ('[idle]\naction = "stop"', "after is missing"),
         ('[idle]\nafter = "0"', "above zero"),
-        ('[idle]\nafter = "1h"\naction = "kill"', 'Write "warn" or "stop"'),
+        ('[idle]\nafter = "1h"\naction = "kill"', 'Write "warn", "park" or "stop"'),
         ('[reservations.a]\nuser = "u"\ndevice = -1\nrequest = "1G"', "a GPU's index"),
         ("\n# caf\udce9", ":2: this is not UTF-8"),
         pytest.param("#" * (MiB + 1), "over the limit", id="huge"),

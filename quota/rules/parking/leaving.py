@@ -123,10 +123,12 @@ def _misfit(ledger: Ledger, job: Job, found: dict[Account, Image]) -> str | None
         if share.admitted
     }
     for share, need_bytes in needs.items():
-        if need_bytes > room.ever_on_card(job, share.card):
-            return f"it would need {fmt(need_bytes)} to wake, which GPU {share.card.index} could never give"
+        if need_bytes > room.ever_on_card(job, share.card) - share.card.unmanaged_bytes:
+            return (
+                f"it would need {fmt(need_bytes)} to wake, more than jobs can have of GPU {share.card.index}"
+            )
     if room.over_quota(job, total_bytes := sum(needs.values())):
-        return f"it would need {fmt(total_bytes)} to wake, which its quota could never give"
+        return f"it would need {fmt(total_bytes)} to wake, more than its quota"
     return parked.host_refusal(ledger, sizes.total())
 
 

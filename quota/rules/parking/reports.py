@@ -2,6 +2,7 @@
 
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules.parking import gate, images
+from gpuquota.quota.rules.state import parked
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job, Member
 from gpuquota.quota.rules.state.parking import Image, Parking, Standing
@@ -19,7 +20,7 @@ def reported(ledger: Ledger, event: on.Parking) -> None:
     standing.called_at = None if event.quiet_seconds is None else max(0.0, ledger.now - event.quiet_seconds)
     standing.is_wanted, standing.obstacle = event.is_wanted, printable(event.text)
     # Nobody can have a driver blamed for a step that was never ordered.
-    if event.has_failed and member.stage != "running":
+    if event.has_failed and (member.stage != "running" or parked.of(job).last_number):
         gate.fail(ledger, job, standing.obstacle)
     if standing.order in (0, event.order):  # or else this has crossed an order
         standing.order, standing.gpu_count = 0, event.gpu_count
@@ -37,7 +38,8 @@ def opened(ledger: Ledger, event: on.Open) -> None:
         if event.parked_bytes and not account.image:
             size_bytes = min(event.parked_bytes, account.share.card.usable_bytes)
             used_bytes = min(event.used_bytes, size_bytes)
-            account.image = Image(size_bytes, used_bytes, size_bytes - used_bytes)
+            likely_bytes = event.contexts * account.share.card.likely_context_bytes
+            account.image = Image(size_bytes, used_bytes, min(size_bytes - used_bytes, likely_bytes))
         _follow(ledger, member)
 
 

@@ -23,6 +23,8 @@ def run(ledger: Ledger) -> None:
         gate.ask_for_tests(ledger)
     for job in list(ledger.tended):
         ledger.turn.serving, parking = job.key, parked.of(job)
+        if ledger.before(parking.rests_until):
+            continue
         images.end_lag(ledger, job)
         if parking.attempt:
             leaving.advance(ledger, job, parking.attempt)

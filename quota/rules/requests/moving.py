@@ -12,6 +12,7 @@ from gpuquota.quota.rules.state import parked, wording
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job
 from gpuquota.quota.rules.state.parking import Caller
+from gpuquota.quota.rules.state.tuning import REST_SECONDS
 from gpuquota.quota.text import printable
 
 
@@ -66,8 +67,11 @@ def answer_all(ledger: Ledger) -> None:
 
 
 def turn_away(ledger: Ledger, job: Job, error: Error) -> None:
-    for ticket in list(job.parking.callers) if job.parking else ():
-        _fail(ledger, job, ticket, error)
+    """After a fault. A call at the job's gate cannot be refused, so that is tried again later."""
+    if job.parking:
+        job.parking.rests_until = ledger.now + REST_SECONDS
+        for ticket in list(job.parking.callers):
+            _fail(ledger, job, ticket, error)
 
 
 def _answer(ledger: Ledger, job: Job, ticket: Ticket) -> None:

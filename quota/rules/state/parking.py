@@ -82,6 +82,7 @@ class Parking(Undoable):
     setback_seconds: float = 0.0
     retry_at: float = _NEVER
     died_in_a_step: bool = False
+    rests_until: float = _NEVER  # after a fault in the rules, which must not hold up other jobs
 
     def seconds_until(self, now: float) -> float:
         return self.parked_seconds + (0.0 if self.parked_at is None else now - self.parked_at)

@@ -289,9 +289,7 @@ class Chaos:
         choose = self.choose
         process = self._some(lambda p: p.alive and p.gate.is_open and not (p.calls or p.stopped))
         if process is None or choose([False] * 9 + [True]):
-            if not self._is_crowded():
-                options = self._options() | {"park_after": choose(PARK_AFTER[1:4])}
-                self.world.process(choose(["6GiB", "12GiB"]), choose(USERS), **options).context()
+            self._start_dozer()
         elif choose([False] * 7 + [True]):
             self.world.send(choose([say.Park, say.Park, say.Wake])(process.job_id), "root")
         elif choose([False] * 39 + [True]):
@@ -299,6 +297,27 @@ class Chaos:
             process.gate.fails_in = choose([None, *["locking", "leaving", "returning"] * self.wild])
         else:
             choose([process.gate.rest, process.gate.rest, process.gate.launch])()
+
+    def _start_dozer(self):
+        world, choose = self.world, self.choose
+        options = self._options() | {"park_after": choose(PARK_AFTER[1:4]), "time_limit": None}
+        options = {name: text for name, text in options.items() if text}
+        limit, user, request = choose(["6GiB", "12GiB"]), choose(USERS), choose([None, None, "2GiB"])
+        runner = self._some(lambda p: isinstance(p, Runner) and p.alive and p.admitted and not p.released)
+        parent, how = (
+            self._some(lambda p: p.alive and p.gate.is_open),
+            choose(["variable", "run", "command", "child"]),
+        )
+        if self._is_crowded():
+            self.kill()
+        elif how == "run":
+            world.run(limit, user, request=request, gpus=choose([1, 1, 2]), options=options)
+        elif how == "command" and runner:
+            runner.start().context(choose(runner.indexes))
+        elif how == "child" and parent:
+            parent.child().context(self._index(parent))
+        else:
+            world.process(limit, user, request=request, **options).context()
 
     def kill(self):
         if process := self._some(lambda p: p.alive or p.pinned):
@@ -366,14 +385,18 @@ MIXES = [{}, {"batch": 150, "kill": 1, "reconnect": 20}, {"serve": 60, "neighbou
 MIXES += [{"borrow": 60, "start": 4, "serve": 4, "spill": 2}, {"borrow": 30, "batch": 30}]
 
 
-PARKING_MIX = {"doze": 60, "wait": 12, "spill": 2, "serve": 4, "share": 3, "deliver": 120}
+# With so few other jobs, most waits can be ended by parking.
+PARKING_MIXES = [{"doze": 60, "wait": 12, "spill": 2, "serve": 4, "share": 3, "deliver": 120}]
+PARKING_MIXES += [
+    PARKING_MIXES[0] | dict.fromkeys(["start", "spill", "serve", "share", "batch", "borrow"], 0)
+] * 2
 
 
 def play(seed, acts=1500, audits=True, parks=False):
     """Plays one history to its end, and returns its world."""
     chance, weights = random.Random(seed), WEIGHTS | MIXES[seed % len(MIXES)]
     chaos = Chaos(chance.choice, seed % 4 == 0, parks)
-    weights |= PARKING_MIX if parks else {}
+    weights |= PARKING_MIXES[seed % len(PARKING_MIXES)] if parks else {}
     try:
         for count, name in enumerate(chance.choices(list(weights), list(weights.values()), k=acts), 1):
             getattr(chaos, name)()

@@ -80,9 +80,10 @@ class Gate:
 
     def move(self, _=None):
         failure = "the driver gave an error" if self.fails_in == self.stage else ""
+        has_returned = self.stage == "returning"
         if self.stage == "leaving" and not failure:
             self.stage, self.lingers, self.parks = "parked", self.world.lags, self.parks + 1
-        elif self.stage == "returning":
+        elif has_returned:
             self.restores += 1
             self.world.rules.require(self.restores == self.parks, "a process is restored once")
             sizes = {gpu: self.size_bytes(gpu) for gpu in self.process.rows}
@@ -98,6 +99,9 @@ class Gate:
         if self.stage == "running" or (self.stage == "locked" and not self.process.connected):
             self._unlock()
         self.report(failure)
+        if has_returned and self.stage != "lost" and self.process.connected:  # as the broker looks again
+            for gpu in filter(self.process.contexts.get, self.process.rows):
+                self.process.outbox.append(self.world.measure(self.process, gpu, self.process.measured[gpu]))
 
     def _unlock(self):
         self.launches += self.is_wanted
