@@ -59,7 +59,7 @@ def limit(size: str | int, request: str | int | None = None, **settings: object)
             "CUDA was loaded before gpuquota.limit(), so no limit can be put in force. "
             "Call it before any import that loads CUDA, or set GPUQUOTA_LIMIT"
         )
-    if "park_after" in options and loading.has_shim() and not _can_be_parked():
+    if "park_after" in options and loading.has_shim() and not loading.has_gates():
         raise Error(
             "it is too late for park_after: this process has a limit already, and was not prepared for "
             "parking. Start it with GPUQUOTA_PARK_AFTER, or with: gpuquota run --park-after TIME"
@@ -72,16 +72,6 @@ def limit(size: str | int, request: str | int | None = None, **settings: object)
         environment.replace_own(before)
         raise
     os.register_at_fork(after_in_child=_mark_fork)
-
-
-def _can_be_parked() -> bool:
-    """Whether a shim that is loaded found a reason to be ready for it."""
-    from gpuquota.quota.folder import choose_folder
-    from gpuquota.quota.wire import PARKING_NAME
-
-    folder = choose_folder(os.environ, os.geteuid(), os.path.exists)
-    is_set = any(os.environ.get(key, "").strip() for key in (environment.PARK_AFTER, environment.JOB_PARKS))
-    return is_set or os.path.exists(os.path.join(folder.path, PARKING_NAME))
 
 
 def _start() -> None:

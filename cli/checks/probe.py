@@ -62,6 +62,7 @@ def main() -> None:
     must("cuDriverGetVersion", byref(version))
     must("cuDeviceGetCount", byref(count))
     found = {"version": version.value, "count": count.value}
+    found["checkpoints"] = hasattr(cuda, "cuCheckpointProcessLock")
     if sys.argv[1:]:
         context, block, free, total = c_void_p(), c_uint64(), c_size_t(), c_size_t()
         must("cuDevicePrimaryCtxRetain", byref(context), 0)

@@ -1,11 +1,11 @@
-"""gpuquota itself: the broker, both ways of loading the shim, a limit, and the pools."""
+"""gpuquota itself: the broker, both ways of loading the shim, a limit, the pools, and parking."""
 
 import sys
 import time
 from collections.abc import Iterator
 
 import gpuquota
-from gpuquota.cli.checks import crossing, path_python
+from gpuquota.cli.checks import crossing, parking, path_python
 from gpuquota.cli.checks.finding import Finding, from_error, probe
 from gpuquota.clients import environment
 from gpuquota.clients.api.client import Client
@@ -17,6 +17,7 @@ from gpuquota.quota.sizes import spell_bytes
 from gpuquota.quota.text import printable
 
 _SELF_TEST_SECONDS = 60
+_SELF_TESTS = ("pool self-test", parking.CHECK)
 _REINSTALL = "Install gpuquota again in this Python, from a wheel or with pip."
 
 
@@ -24,6 +25,7 @@ class Proof:
     def __init__(self) -> None:
         self.status: Status | None = None
         self._pool_faults: dict[str, Error] = {}  # by the card's UUID
+        self._can_checkpoint: bool | None = None  # unknown until a probe has run
 
     def findings(self, has_gpu: bool) -> Iterator[Finding]:
         if has_gpu:
@@ -48,13 +50,25 @@ class Proof:
 
     def _self_tests(self) -> Iterator[Finding]:
         if self.status is None:
-            yield Finding("pool self-test", "skipped", "it needs a broker")
+            yield from (Finding(check, "skipped", "it needs a broker") for check in _SELF_TESTS)
             return
-        deadline = time.monotonic() + _SELF_TEST_SECONDS
-        while any(gpu.self_test == "running" for gpu in self._look().gpus) and time.monotonic() < deadline:
-            time.sleep(0.2)
-        for gpu in self.status.gpus:
+        status = self._after_self_tests()
+        for gpu in status.gpus:
             yield _self_test(gpu, self._pool_faults.get(gpu.uuid))
+        for gpu in status.gpus if self._can_checkpoint else ():
+            parking.start_self_test(gpu)
+        status = self._after_self_tests()
+        for gpu in status.gpus:
+            yield parking.finding(gpu, status, has_calls=self._can_checkpoint is not False)
+
+    def _after_self_tests(self) -> Status:
+        deadline = time.monotonic() + _SELF_TEST_SECONDS
+        while True:
+            status = self._look()
+            is_testing = any("running" in (gpu.self_test, gpu.parking) for gpu in status.gpus)
+            if not is_testing or time.monotonic() >= deadline:
+                return status
+            time.sleep(0.2)
 
     def _limit(self, gpu: GpuStatus, python: str) -> Finding:
         if finding := crossing.no_room("limit", gpu):
@@ -64,6 +78,7 @@ class Proof:
         except Error as error:
             cure = f"See what holds GPU {gpu.index}, and your quota: gpuquota status"
             return from_error("limit", error, cure)
+        self._can_checkpoint = bool(found["checkpoints"])
         who = f"GPU {gpu.index}: {python} with GPUQUOTA_LIMIT={spell_bytes(crossing.small_limit_bytes(gpu))}"
         cure = f"gpuquota.pth must be in its site-packages, which PYTHONPATH does not give. {_REINSTALL}"
         return crossing.judge("limit", gpu, found, who, cure)

@@ -1,6 +1,6 @@
-"""Watch a greedy job starve its neighbour, then the same two jobs under gpuquota.
+"""Watch a greedy job starve its neighbour, then the same two jobs under gpuquota, then an idle job parked.
 
-The first half fills a whole card for a moment, so the demo picks a GPU on which nothing computes. If there
+The first act fills a whole card for a moment, so the demo picks a GPU on which nothing computes. If there
 is none, it uses a simulated one, and says so. It has a broker of its own, and leaves nothing behind.
 """
 
@@ -23,7 +23,7 @@ from gpuquota.cli.output import plain, wants_colour
 from gpuquota.clients.environment import without_job
 from gpuquota.quota import kinds
 from gpuquota.quota.errors import Error
-from gpuquota.quota.sizes import GIB, format_bytes, spell_bytes
+from gpuquota.quota.sizes import GIB, MIB, format_bytes, spell_bytes
 from gpuquota.simulator.machine import Machine
 
 _GPUQUOTA = [sys.executable, "-P", "-m", "gpuquota"]
@@ -31,6 +31,8 @@ _JOB = [sys.executable, "-P", str(Path(__file__).parent.with_name("demo_job.py")
 _SIMULATED_CARD_BYTES = 16 * GIB
 _LEAST_FREE_BYTES = 4 * GIB  # an eighth must hold a context
 _VERDICT_LOOKS = 200
+_PARK_AFTER = "0.2s"
+_DATA_BYTES = 512 * MIB
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,11 @@ def main(options: argparse.Namespace) -> int:
     quarter_bytes = card.free_bytes // 4 // GIB * GIB
     env = without_job(os.environ) | {"CUDA_VISIBLE_DEVICES": card.uuid}
     _show_starvation(env, needed_bytes=quarter_bytes // 2)
-    _show_sharing(env, needed_bytes=quarter_bytes // 2, quarter_bytes=quarter_bytes)
+    _heading("2. With gpuquota: the same two programs, unchanged")
+    _prompt("gpuquota serve &")
+    with _broker(env) as served:
+        _show_sharing(dict(served), needed_bytes=quarter_bytes // 2, quarter_bytes=quarter_bytes)
+        _show_parking(served, limit=spell_bytes(3 * quarter_bytes))
     _heading("Cap a job of your own")
     print("   GPUQUOTA_LIMIT=4GiB python train.py\n   gpuquota run --limit 4GiB -- ./any-program")
     return 0
@@ -82,11 +88,8 @@ def _show_starvation(env: dict[str, str], needed_bytes: int) -> None:
 
 
 def _show_sharing(env: dict[str, str], needed_bytes: int, quarter_bytes: int) -> None:
-    _heading("2. With gpuquota: the same two programs, unchanged")
     with contextlib.ExitStack() as jobs:
-        _prompt("gpuquota serve &")
-        env = jobs.enter_context(_broker(env))
-        if _pools_work(env):  # by default, only PyTorch gets them
+        if _verdict(env, "self_test")[0]:  # by default, only PyTorch gets them
             _prompt("export GPUQUOTA_ALLOCATOR=pool")
             env["GPUQUOTA_ALLOCATOR"] = "pool"
 
@@ -104,6 +107,26 @@ def _show_sharing(env: dict[str, str], needed_bytes: int, quarter_bytes: int) ->
         subprocess.run([*_GPUQUOTA, "status"], env=env, check=False)
     if greedy.held_bytes > 2 * quarter_bytes or neighbour.held_bytes < needed_bytes:
         raise Error("the limits did not work on this GPU. Please report it, with the output above")
+
+
+def _show_parking(env: dict[str, str], limit: str) -> None:
+    _heading("3. An idle job steps aside, and comes back by itself (experimental)")
+    env = env | {"GPUQUOTA_LIMIT": limit, "GPUQUOTA_WAIT": "30s"}
+    _prompt(f"GPUQUOTA_LIMIT={limit} GPUQUOTA_PARK_AFTER={_PARK_AFTER} python notebook.py &")
+    with _job(
+        env | {"GPUQUOTA_NAME": "notebook", "GPUQUOTA_PARK_AFTER": _PARK_AFTER}, _DATA_BYTES
+    ) as notebook:
+        print(f"   notebook   holds {format_bytes(notebook.held_bytes)} of data, and falls idle")
+        works, detail = _verdict(env, "parking")
+        if not works:
+            print(plain(f"   Jobs cannot be parked here: {detail or 'the self-test has not ended'}"))
+            return
+        _prompt(f"GPUQUOTA_LIMIT={limit} python train.py")
+        with _job(env | {"GPUQUOTA_NAME": "train"}, _DATA_BYTES) as train:
+            if not train.held_bytes:
+                raise Error("the notebook was not parked. Please report it, with the output above")
+            print(f"   train      has its {limit}, since the notebook is parked in host memory", flush=True)
+    print("   notebook   is used again: it wakes, and finds its data as it was")
 
 
 def _report_greedy(greedy: _Outcome) -> None:
@@ -154,16 +177,17 @@ def _broker(env: dict[str, str]) -> Iterator[dict[str, str]]:
                 broker.terminate()
 
 
-def _pools_work(env: dict[str, str]) -> bool:
-    """Waits for the verdict of the self-test, which `serve` runs as it starts."""
+def _verdict(env: dict[str, str], test: str) -> tuple[bool, str | None]:
+    """Waits for a self-test, by its key in `status`. Returns whether it passed, and the detail."""
     for _ in range(_VERDICT_LOOKS):
         status = subprocess.run([*_GPUQUOTA, "status", "--json"], env=env, capture_output=True, check=False)
         gpus = json.loads(status.stdout or "{}").get("gpus", [])
-        verdict = next((gpu["self_test"] for gpu in gpus if gpu["uuid"] == env["CUDA_VISIBLE_DEVICES"]), None)
-        if verdict not in (None, "running"):
-            return bool(verdict == "passed")
+        gpu = next((gpu for gpu in gpus if gpu["uuid"] == env["CUDA_VISIBLE_DEVICES"]), {})
+        verdict, detail = gpu.get(test), gpu.get(f"{test}_detail")
+        if verdict in ("passed", "failed") or (verdict == "untested" and (detail or test == "self_test")):
+            return verdict == "passed", detail
         time.sleep(0.1)
-    return False
+    return False, None
 
 
 def _start_again_simulated() -> int:

@@ -16,6 +16,8 @@ def test_neighbour_starves_without_gpuquota_and_runs_with_it(box):
     table = capped.split("$ gpuquota status")[1]
     assert "greedy" in table and "neighbour" in table
     assert "pooled" in table or "self-test failed" in table
+    assert "train      has its 12GiB" in capped and "finds its data as it was" in capped
+    assert box.machine.checkpoint_counts().restores == 2  # the self-test's, and the notebook's
     wait_until(lambda: box.used_bytes() < box.context_bytes // 2, "the card is empty")
 
 

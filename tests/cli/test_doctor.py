@@ -10,11 +10,18 @@ import psutil
 import pytest
 
 import gpuquota
-from support import GiB, mps, wait_for_value, wait_until
+from support import GiB, mps, tested, wait_for_value, wait_until
 from support.box import GPUQUOTA
 from support.loading import AUDIT, LIB, PROGRAMS, build
 
 pytestmark = pytest.mark.simulated
+
+
+@pytest.fixture(autouse=True)
+def parking_has_passed(box, request):
+    """Its self-test takes a second, which only the tests that are about it spend."""
+    if not any(word in request.node.name for word in ("sound_machine", "park")):
+        tested.pass_parking(box)
 
 
 def doctor(box, **variables):
@@ -42,6 +49,7 @@ def test_sound_machine_passes_by_a_real_denial(box):
         "shim",
         "limit",
         "pool self-test",
+        "parking",
     ]
     assert found == dict.fromkeys(checks, "ok")
     assert "secret" not in json.dumps(report) and report["gpus"][0]["total_bytes"] == 16 * GiB
@@ -50,7 +58,7 @@ def test_sound_machine_passes_by_a_real_denial(box):
         seen = map(json.loads, events.stdout_text.splitlines())
         return [event["name"] for event in seen if event["kind"] == kind]
 
-    wait_for_value(lambda: (names("denied"), names("ended")), (["doctor"] * 2,) * 2)
+    wait_for_value(lambda: (names("denied"), names("ended")), (["doctor"] * 3,) * 2)
     assert json.loads(box.gpuquota("history", "--json").stdout)["jobs"] == []
 
 
@@ -210,3 +218,13 @@ def test_python_on_path_that_hangs_is_ended_with_its_children(box):
             return True
 
     wait_until(has_ended)
+
+
+@pytest.mark.slow
+@pytest.mark.machine(switches={"driver": "no_checkpoint"})
+def test_driver_that_cannot_park_is_a_note_unless_a_job_asks_for_parking(box):
+    report, found = doctor(box)
+    assert report["ok"] and found["parking"] == "skipped" and report["gpus"][0]["parking"] == "untested"
+    box.puppet(limit="1GiB", park_after="1h")
+    report, found = doctor(box)
+    assert report["ok"] and found["parking"] == "warning"

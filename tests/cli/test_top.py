@@ -113,3 +113,10 @@ def test_top_shows_a_submitted_jobs_log_as_text_and_stops_one_that_waits(box):
     top.answer("k", f"Stop job {last}", "y")
     top.shows("1 running, 149 waiting")
     assert last not in [job["id"] for job in box.status()["jobs"]]
+
+
+@pytest.mark.frameworks
+def test_top_shows_a_parked_job_and_what_it_has_on_the_host(box):
+    box.puppet(limit="8GiB", name="chat", park_after="1h").alloc(GiB)
+    box.gpuquota("park", "chat")
+    Terminal(box).shows(r"0 running, 0 waiting, 1 parked.*chat [^\n]* parked.*1.2 GiB in host memory")

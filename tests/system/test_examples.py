@@ -65,3 +65,13 @@ def test_3d_network_finds_its_largest_batch(box, request):
     # A step holds its input, and three of the activations' size: themselves and two gradients.
     most = (8 * GiB - box.context_bytes) // ((2 + 3 * 32) * 100**3 * 4)
     assert best in (most - 1, most)  # rounding, partly used slabs and loaded kernels may cost one
+
+
+@pytest.mark.slow
+@pytest.mark.simulated
+def test_five_models_answer_on_a_card_that_holds_two(box):
+    printed = run_example(box, "five_models").stdout
+    asked = ["chat", "chat", "code", "speech", "vision", "search"]
+    answers = [(name, f"layer {number} of {name}") for number, name in enumerate(asked)]
+    assert re.findall(r'(\w+) answers "(.*)"', printed) == answers
+    assert "2 running, 0 waiting, 3 parked" in printed

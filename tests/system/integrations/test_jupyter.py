@@ -64,6 +64,12 @@ def test_each_kernel_has_its_own_limit_which_the_extension_shows_and_changes(box
     assert notebooks(box, "gpuquota-2gib", list(cells), limit="2GiB") == list(cells.values())
 
 
+def test_kernel_agrees_to_parking_with_its_first_limit(box):
+    agreed = "import gpuquota; print(gpuquota.Client().status().jobs[0].park_after_seconds)"
+    cells = [("a", "%load_ext gpuquota\n%gpuquota 2GiB --park-after 10m"), ("a", OPEN + agreed)]
+    assert notebooks(box, "python3", cells)[1] == "600.0\n"
+
+
 def test_hub_setting_gives_each_plain_kernel_the_limit(box):
     from jupyterhub.spawner import Spawner
     from traitlets.config import PyFileConfigLoader
