@@ -62,7 +62,7 @@ class _CardRoom:
         if not (self._holder.alive or await self._start()):
             return None
         self._watch.own.proof = Proof(max(size_bytes, self._free_bytes - size_bytes // 2))
-        if await self._hold(size_bytes, seconds_to_move(size_bytes)):
+        if await self._ask(orders.SetBallast("", size_bytes), seconds_to_move(size_bytes)):
             return None
         return f"the driver cannot give {format_bytes(size_bytes)} of GPU {self._watch.card.index}"
 
@@ -71,7 +71,7 @@ class _CardRoom:
             return
         try:
             if self._holder.alive:
-                await self._hold(0, seconds_to_move(size_bytes))
+                await self._ask(orders.SetBallast("", 0), seconds_to_move(size_bytes))
             if (child := self._holder.child) and not child.is_alive:
                 await finishes(child.ended, ORDER_SECONDS)
         finally:
@@ -98,18 +98,18 @@ class _CardRoom:
 
     async def _start(self) -> bool:
         if self._may_hold:
-            await self._hold(0, START_SECONDS)
+            await self._ask(orders.Prepare(), START_SECONDS)
         return self._holder.alive is not None
 
-    async def _hold(self, size_bytes: int, seconds: float) -> bool:
+    async def _ask(self, order: orders.Order, seconds: float) -> bool:
         """False only if the driver has no room: a holder that cannot work must not strand a job."""
         try:
             await self._holder.outlast_dying(ORDER_SECONDS)
-            answer, _ = await self._holder.running().ask(orders.SetBallast("", size_bytes), seconds)
+            answer, _ = await self._holder.running().ask(order, seconds)
         except (HolderGone, OSError) as error:
             self._give_up(self._holder.explain(error))
             return True
-        is_full = answer.out_of_memory and size_bytes > 0
+        is_full = answer.out_of_memory and isinstance(order, orders.SetBallast) and order.size_bytes > 0
         if answer.error and not is_full:
             self._give_up(f"failed ({answer.error})")
         return not is_full

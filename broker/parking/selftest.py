@@ -33,6 +33,7 @@ START_SECONDS = 60.0
 STEP_SECONDS = 20.0
 LEAVE_SECONDS = 10.0
 _PAUSE_SECONDS = 0.02
+_LOCK_TRIES, _LOCK_PAUSE_SECONDS = 3, 0.2
 _FRAME_BYTES = ctypes.sizeof(wire.Frame)
 _LIMIT_BYTES = 1 << 40
 _QUIET_MS = 3_600_000
@@ -41,6 +42,10 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, s
 
 class Failed(Exception):
     pass
+
+
+class Declined(Failed):
+    """By the shim, with no fault of the driver's."""
 
 
 class NoVerdict(Exception):
@@ -100,7 +105,7 @@ class Subject:
         ):
             raise Failed(f"the test's process hung {when}, for {STEP_SECONDS:g}s")
         if self.report and self.report.count != stage:
-            raise Failed(self._text or f"the test's process was refused {when}")
+            raise Declined(self._text or f"the test's process was refused {when}")
 
     def order(self, step: Step, size_bytes: int = 0) -> None:
         self._orders += 1
@@ -171,7 +176,7 @@ def _test(card: Card, size_bytes: int, cleanup: contextlib.ExitStack) -> None:
         raise NoVerdict(f"the test's process could not start: {tested.line or 'it hung'}")
     if not tested.await_(lambda: tested.report, "as it started"):
         raise NoVerdict("the test's process did not get the shim")
-    tested.step(Step.LOCK, Stage.LOCKED)
+    _lock(tested)
     before, pid = card.read(), tested.process.pid
     figure_bytes = (before.processes or {}).get(pid)
     image_bytes = figure_bytes or max(size_bytes, free_bytes - before.free_bytes)
@@ -188,6 +193,15 @@ def _test(card: Card, size_bytes: int, cleanup: contextlib.ExitStack) -> None:
         # With no figure for the process, a neighbour's growth looks the same.
         raise (Failed if figure_bytes else NoVerdict)("the memory of a parked process stayed on the card")
     _wake(tested, lambda: card.read().free_bytes >= image_bytes)
+
+
+def _lock(tested: Subject) -> None:
+    """The shim may be busy with a chore of its own, which must not count against the driver."""
+    for _ in range(_LOCK_TRIES - 1):
+        with contextlib.suppress(Declined):
+            return tested.step(Step.LOCK, Stage.LOCKED)
+        time.sleep(_LOCK_PAUSE_SECONDS)
+    tested.step(Step.LOCK, Stage.LOCKED)
 
 
 def _wake(tested: Subject, has_room: Callable[[], bool]) -> None:

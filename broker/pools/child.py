@@ -57,7 +57,8 @@ class Child:
 
     async def ask(self, order: orders.Order, seconds: float = ORDER_SECONDS) -> tuple[orders.Answer, int]:
         """The answer, and a descriptor for the caller to close, or -1. Raises HolderGone."""
-        self._own.changing += 1
+        moves = not isinstance(order, orders.Prepare)  # a look at the card is spoiled by any other
+        self._own.changing += moves
         try:
             async with self._turn:
                 data, fd = await self._exchange(order, seconds)
@@ -66,8 +67,8 @@ class Child:
                 raise self.gone()
             return msgspec.msgpack.decode(data, type=orders.Answer), fd
         finally:
-            self._own.changing -= 1
-            self._own.changes += 1
+            self._own.changing -= moves
+            self._own.changes += moves
 
     def gone(self) -> HolderGone:
         return HolderGone(self.fault or "was ended")

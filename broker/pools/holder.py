@@ -53,6 +53,8 @@ class Holder:
             return msgspec.json.encode(self._test(order.gpu, order.slab_bytes)), -1
         device = self._device = self._device or Device()
         match order:
+            case orders.Prepare():
+                pass
             case orders.OpenContext():
                 device.open_context()
             case orders.Export(slab, size_bytes, vmm):

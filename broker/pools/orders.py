@@ -8,6 +8,10 @@ import msgspec
 MAX_MESSAGE_BYTES = 4096
 
 
+class Prepare(msgspec.Struct, tag=True):
+    """Starts the driver, which takes nothing of the card."""
+
+
 class OpenContext(msgspec.Struct, tag=True):
     pass
 
@@ -79,7 +83,7 @@ class Fork(msgspec.Struct, tag=True):
     """Makes a child that keeps what a job's forked worker would, until its parent ends."""
 
 
-Order = (OpenContext | Export | ExportAgain | Destroy | SetBallast | Share | Unshare) | (
+Order = (Prepare | OpenContext | Export | ExportAgain | Destroy | SetBallast | Share | Unshare) | (
     SelfTest | Import | Write | Read | Fork
 )
 

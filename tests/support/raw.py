@@ -144,6 +144,11 @@ def used_by_name(box):
 
 
 def holders(broker_pid):
-    return [
-        child for child in psutil.Process(broker_pid).children() if child.status() != psutil.STATUS_ZOMBIE
-    ]
+    return list(filter(is_alive, psutil.Process(broker_pid).children()))
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
