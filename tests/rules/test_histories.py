@@ -53,6 +53,12 @@ def test_seeded_history_breaks_no_promise(seed):
     assert play(seed).event_count > 100
 
 
+@pytest.mark.parametrize("seed", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_seeded_history_with_parking_loses_no_job(seed):
+    seen = play(seed, acts=750, parks=True).seen
+    assert seen["parked"] and seen["woken"]
+
+
 def test_history_replays_from_its_seed():
     first, second = play(3, acts=400), play(3, acts=400)
     assert first.events and (first.events, first.store) == (second.events, second.store)

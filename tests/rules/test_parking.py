@@ -114,6 +114,14 @@ def test_waking_job_parks_another_and_says_so_once_a_minute(world):
     assert world.kinds().count("woken") == 6 and len(first.heard) == len(second.heard) == 1
 
 
+def test_short_wait_for_a_neighbour_to_fall_idle_is_not_announced(world):
+    first = parked(world, "first", "12GiB")
+    dozer(world, "second", "12GiB", park_after="5s")
+    assert not first.gate.launch()
+    world.advance(5.1)
+    assert first.gate.stage == "running" and "waiting" not in world.kinds()
+
+
 def test_busy_low_job_steps_aside_for_a_normal_one_and_goes_on_afterwards(world):
     low = dozer(world, "low", "12GiB", park_after="1h", priority="low")
     low.gate.launch()

@@ -309,7 +309,11 @@ def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
     # Two jobs that each held one GPU and waited for the other's would wait for ever.
     holds = [share.card for share in job.shares.values() if share.admitted]
     wait_seconds = 0.0 if holds or _waits_for_itself(waiter) else waiter.wait_seconds
-    room_is_coming |= bool(waiter.cleared)
+    # Servers that share a card would otherwise tell of a wait at every request.
+    may_swap = waiter.wakes and any(
+        share.admitted and share.job.parking for card in waiter.cards for share in card.shares
+    )
+    room_is_coming |= may_swap or bool(waiter.cleared)
     if wait_seconds is not None and not (waiter.wakes or waiter.cleared):
         patience_seconds = wait_seconds
         if room_is_coming:
@@ -322,7 +326,7 @@ def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
     if waiter.announced_at is None:
         for share in ledger.borrowers:
             pressure.renew(share, waiter.since)
-        quiet_seconds = QUIET_WAKE_SECONDS if waiter.wakes and waiter.cleared else QUIET_WAIT_SECONDS
+        quiet_seconds = QUIET_WAKE_SECONDS if may_swap else QUIET_WAIT_SECONDS
         if room_is_coming and ledger.before(waiter.since + quiet_seconds):
             return True
         ledger.publish("waiting", job, f"{wording.named(job)} is {wording.waiting(waiter)}")

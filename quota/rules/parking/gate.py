@@ -66,8 +66,7 @@ def exited(ledger: Ledger, job: Job) -> None:
 
 
 def _is_in_driver(member: Member) -> bool:
-    is_unlocking = member.stage == "locked" and member.standing and member.standing.order
-    return bool(is_unlocking) or member.stage in ("locking", "leaving", "returning")
+    return member.stage in ("locking", "locked", "leaving", "returning")
 
 
 def _judge(ledger: Ledger, job: Job, signal: int | None) -> None:

@@ -59,8 +59,6 @@ def _give_up_room(ledger: Ledger, job: Job) -> None:
         for account in [account for account in share.accounts if account.waking_bytes]:
             account.waking_bytes = 0
             ledger.update(account)
-        if share.frozen:
-            credit.collect(ledger, share)
 
 
 def _is_wanted(job: Job) -> bool:
