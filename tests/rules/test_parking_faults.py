@@ -6,7 +6,6 @@ import pytest
 
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules import inputs as on
-from gpuquota.quota.rules import instructions as do
 from support import GiB, MiB
 from support.model.dozing import deliver_until, dozer, parked, states
 from support.model.process import WAITING
@@ -202,8 +201,8 @@ def test_park_is_called_off_until_the_checkpoint(world, cause):
     world.advance(20)
     world.prompt, world.ignores_signals = False, True
     train = world.run("12GiB", "user1")
-    deliver_until(world, lambda: any(isinstance(chore, do.Weigh) for chore in world.chores))
-    weighing = world.chores.pop()
+    deliver_until(world, lambda: world.looks)
+    weighing = world.looks.pop()
     child = job.child()
     acts = {
         "call": job.gate.launch,
@@ -213,7 +212,7 @@ def test_park_is_called_off_until_the_checkpoint(world, cause):
     }
     acts[cause]()
     go_on(world)
-    world.chores.append(weighing)
+    world.looks.append(weighing)
     world.flush()
     assert (job.gate.stage, job.gate.parks, train.admitted) == ("running", 0, False)
 
@@ -229,7 +228,7 @@ def test_neighbour_that_takes_the_room_at_the_last_moment_only_delays_the_wake(w
     job = parked(world, "model")
     world.prompt = False
     job.gate.launch()
-    deliver_until(world, lambda: any(isinstance(chore, do.ProveRoom) for chore in world.chores))
+    deliver_until(world, lambda: world.looks)
     stranger = world.stranger(12 * GiB)
     go_on(world)
     world.advance(100)
@@ -243,10 +242,13 @@ def test_room_that_the_ledger_has_and_the_card_lacks_is_waited_for(make_world, m
     world = make_world(config='headroom = "1GiB"')
     job = parked(world, "model")
     world.start_holder(256 * MiB)
+
+    def refuse(step):
+        world.looks.remove(step)
+        world.feed(on.RoomProved(step.job, step.number, "none"))
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            world, "_look_for", lambda step: world.feed(on.RoomProved(step.job, step.number, "none"))
-        )
+        patch.setattr(world, "_look_for", refuse)
         job.gate.launch()
         world.advance(60)
         assert world.only_job().reason == "waiting for room to wake: none" and not world.holders

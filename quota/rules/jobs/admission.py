@@ -311,7 +311,7 @@ def _waits(ledger: Ledger, waiter: Waiter, room_is_coming: bool) -> bool:
     wait_seconds = 0.0 if holds or _waits_for_itself(waiter) else waiter.wait_seconds
     # Servers that share a card would otherwise tell of a wait at every request.
     may_swap = waiter.wakes and any(
-        share.admitted and share.job.parking for card in waiter.cards for share in card.shares
+        share.claim_bytes and share.job.parking for card in waiter.cards for share in card.shares
     )
     room_is_coming |= may_swap or bool(waiter.cleared)
     if wait_seconds is not None and not (waiter.wakes or waiter.cleared):

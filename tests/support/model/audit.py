@@ -117,7 +117,11 @@ class Book:
         present = {
             p.job_id: p
             for p in world.processes
-            if p.can_call and p.job and gpu in p.rows and (p.contexts[gpu] or p.blocks[gpu])
+            if p.can_call
+            and p.job
+            and p.job_id not in self.parked
+            and gpu in p.rows
+            and (p.contexts[gpu] or p.blocks[gpu])
         }
         # A job that an uncapped process put on the card was never admitted, and has what room there is.
         short = {share.job.id for share in world.rules.ledger.short if share.card.uuid == gpu}

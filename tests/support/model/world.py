@@ -168,6 +168,7 @@ class World:
         self.rows, self.shown, self.tickets, self.members, self.watched = {}, {}, {}, {}, set()
         self.ballast, self.holders, self.wanted_samples = {}, {}, {}
         self.held_buffers = set()
+        self.looks = []  # each a `Weigh` or a `ProveRoom` that waits for NVML
         self.chores = deque()  # events on their way from the broker's threads and children
         for process in self.processes:
             process.cut_off()
@@ -265,6 +266,7 @@ class World:
         moves = [(self._do_chore, None)] if self.chores else []
         if not self.nvml_hangs:
             moves += [(self._begin_sample, gpu) for gpu in self.wanted_samples]
+            moves += [(self._look_for, step) for step in self.looks]
         for process in self.processes:
             if process.gate.can_move:
                 moves.append((process.gate.move, None))
@@ -288,14 +290,13 @@ class World:
 
     def _do_chore(self, _):
         chore = self.chores.popleft()
-        if isinstance(chore, do.Weigh | do.ProveRoom):
-            return self._look_for(chore)
         if isinstance(chore, tuple):
             chore, changes = chore
             chore.quiet = changes == self.changes
         self.feed(chore)
 
     def _look_for(self, step):
+        self.looks.remove(step)
         gpus = {each.gpu for each in step.weights} if isinstance(step, do.Weigh) else dict(step.sizes)
         for gpu in sorted(gpus):
             self.feed(self.look(gpu)[0])
@@ -360,7 +361,7 @@ class World:
                 if step.member in self.members:
                     self.members[step.member].inbox.append(step)
             case do.Weigh() | do.ProveRoom():
-                self.chores += [step] * (not self.nvml_hangs)
+                self.looks.append(step)
             case do.TestParking():
                 self.chores += [
                     on.ParkingTested(step.gpu, "running"),
