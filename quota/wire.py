@@ -86,7 +86,8 @@ class Kind(enum.IntEnum):
     AWAIT = 11
     """Waits for credit for `count` bytes more than `used`, which does not include them: so the process needs
     to hold no lock, and its other threads go on. A `NOTICE` comes within seconds, and hanging up ends the
-    wait. After OK the process charges as usual, and may be told to wait again."""
+    wait. After OK the process charges as usual, and may be told to wait again. It may be parked
+    meanwhile, and then gets OK with no credit."""
     RELIEVING = 12
     """The program has begun (`count` is 1) or finished (0) giving back. It gets no reply, and is sent only
     after a `PRESSURE` with `Flag.PATIENT`."""

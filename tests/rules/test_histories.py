@@ -81,7 +81,7 @@ def test_histories_notice_credit_that_is_never_taken_back(monkeypatch):
         ("jobs.members._overhead_bytes", 0, "a job is charged all that it holds"),
         ("memory.hold._follow", None, "finds its request|what was granted is there|gives way to a module"),
         ("jobs.admission._count_overtakes", None, "overtaking is bounded"),
-        ("memory.pauses.deadlocked", None, "there is no deadlock"),
+        ("memory.pauses.deadlocked", [], "there is no deadlock"),
         ("jobs.admission._wanted_by_others", {}, "delays nobody"),
         ("jobs.time_limits.enforce", None, "is stopped at its time limit"),
         ("jobs.placement._load", 0, "is spread to a card that is idle"),

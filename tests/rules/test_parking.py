@@ -228,6 +228,35 @@ def test_borrower_is_asked_before_anyone_is_parked_and_has_its_loan_back_when_it
     assert borrower.gate.stage == "running" and world.only_job().gpus[0].used_bytes == 12 * GiB + CONTEXT
 
 
+def test_low_borrower_whose_call_waits_steps_aside_and_gets_its_block_later(world):
+    low = dozer(world, "low", "16GiB", 8 * GiB, "1h", request="1GiB", priority="low", on_limit="wait")
+    other = world.job("6GiB", name="other")
+    assert low.alloc(4 * GiB) is WAITING
+    urgent = world.run("8GiB", "user1")
+    world.advance(3)
+    assert urgent.admitted and low.result is WAITING
+    urgent.release()
+    other.kill()
+    assert low.result is True and low.gate.restores == 1
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_when_all_wait_one_is_parked_and_nobody_is_refused(world, restarts):
+    old = dozer(world, "old", "16GiB", 7 * GiB, "1h", request="1GiB", on_limit="wait")
+    world.advance(3)
+    young = world.job("16GiB", 7 * GiB, name="young", request="1GiB", on_limit="wait")
+    old.gate.hangs_in = "leaving"
+    assert old.alloc(5 * GiB) is WAITING and young.alloc(5 * GiB) is WAITING
+    if restarts:
+        world.restart()
+        world.reconnect()
+    old.gate.hangs_in = None
+    world.advance(1)
+    assert young.result is True and states(world)["old"] == "parked"
+    young.kill()
+    assert old.result is True and "denied" not in world.kinds()
+
+
 def test_quota_is_made_room_in_from_any_card(make_world):
     world = make_world([16 * GiB] * 2, '[defaults]\nquota = "10GiB"')
     stranger, own = dozer(world, "stranger", user="user1"), dozer(world, "own")

@@ -126,7 +126,8 @@ def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
     if account is None or account.member.role == "observer":
         raise NoSuchJob("this process has not opened that GPU")
     if account.member.is_away:
-        raise NotPermitted("this process is parked")
+        awaits = isinstance(event, on.WantCredit) and event.awaits
+        return ledger.answers.append(answer_away(event.ticket, awaits))
     if account.demand_count + len(account.expected) >= MAX_DEMANDS_PER_MEMBER:
         raise NotPermitted(f"this process has {MAX_DEMANDS_PER_MEMBER} requests waiting, the most allowed")
     share, job = account.share, account.member.job
@@ -155,6 +156,11 @@ def want(ledger: Ledger, event: on.WantContext | on.WantCredit) -> None:
         ledger.tend(job)
     else:
         queue_for(ledger, account)
+
+
+def answer_away(ticket: on.Ticket, awaits: bool) -> do.Allow | do.Refuse:
+    """A call that was waiting for room goes back to the gate, and asks again when the job has woken."""
+    return do.Allow(ticket) if awaits else do.Refuse(ticket, message("this process is parked"))
 
 
 def queue_for(ledger: Ledger, account: Account) -> None:

@@ -1,7 +1,8 @@
 """Serves the calls that wait for a resize or for room, before the queue gets its turn.
 
 `patience.py` says which may. The longest wait goes first, and those of `low` jobs last. If all who could make
-room for some calls are themselves waiting, the youngest job is refused, so that the others can go on.
+room for some calls are themselves waiting, the youngest job that can be is parked, or else the youngest is
+refused, so that the others can go on.
 """
 
 from gpuquota.quota.rules import instructions as do
@@ -32,9 +33,13 @@ def serve_all(ledger: Ledger) -> None:
     for demand in sorted(ledger.paused, key=lambda demand: priority.is_low(demand.account.share.job)):
         ledger.turn.serving = demand.account.share.job.key
         _serve(ledger, demand)
-    if victim := deadlocked(ledger):
+    calls = deadlocked(ledger)
+    jobs = (demand.account.share.job for demand in calls)
+    if job := next((job for job in jobs if victims.can_park_now(ledger, job)), None):
+        victims.attempt(ledger, job, "so that other jobs that wait can go on", is_forced=True)
+    elif calls:
         cause = "every job that could make room is waiting too, and this is the youngest"
-        demands.deny(ledger, victim, cause)
+        demands.deny(ledger, calls[0], cause)
         ledger.unsettled = True
 
 
@@ -118,9 +123,13 @@ def _announce(ledger: Ledger, demand: Demand) -> None:
     ledger.answers.append(do.Notice(demand.account.member.key, message(f"{text}.", wording.cure(demand))))
 
 
-def deadlocked(ledger: Ledger) -> Demand | None:
-    """The call to refuse, if there are some that no job's end could serve."""
-    calls = patience.for_room(ledger)
+def deadlocked(ledger: Ledger) -> list[Demand]:
+    """The calls of which one must give way, the youngest first, if no job's end could serve them."""
+    calls = [
+        demand
+        for demand in patience.for_room(ledger)
+        if not victims.is_on_its_way(ledger, demand.account.share.job)
+    ]
     while True:
         stuck = dict.fromkeys(demand.account.share.job for demand in calls)
         blocks = {
@@ -141,7 +150,7 @@ def deadlocked(ledger: Ledger) -> Demand | None:
             if other.account.share.job is not share.job
         )
     ]
-    return max(holders or calls, key=_youth, default=None)
+    return sorted(holders or calls, key=_youth, reverse=True)
 
 
 def _youth(demand: Demand) -> tuple[bool, float, int]:

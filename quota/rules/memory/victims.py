@@ -87,6 +87,21 @@ def plan(ledger: Ledger, needy: Job, lacks: Sizes, waiter: Waiter | None = None)
     return chosen
 
 
+def can_park_now(ledger: Ledger, job: Job) -> bool:
+    """Idle or not."""
+    is_due = job.parking and ledger.now >= job.parking.retry_at and _is_settled(ledger, job)
+    return bool(is_due) and not (parked.refusal(job) or parked.untested(job))
+
+
+def is_on_its_way(ledger: Ledger, job: Job) -> bool:
+    """A job that hangs is no longer counted on."""
+    return bool(job.parking and job.parking.attempt and ledger.before(job.parking.attempt.due_at))
+
+
+def _is_settled(ledger: Ledger, job: Job) -> bool:
+    return not (job in ledger.tended or job.stopped_by or job in ledger.reserving or parked.is_asking(job))
+
+
 def note_refusal(ledger: Ledger, job: Job, cause: str) -> None:
     """Once, until the job has been parked. Its figures may differ each time."""
     parking = parked.of(job)
@@ -98,9 +113,7 @@ def note_refusal(ledger: Ledger, job: Job, cause: str) -> None:
 def _victims(ledger: Ledger, needy: Job, lacks: Sizes, waiter: Waiter | None) -> Iterator[Victim]:
     for job in ledger.parkable:
         parking = parked.of(job)
-        if job is needy or job in ledger.tended or not lacks.keys() & _gains(job, needy).keys():
-            continue
-        if job.stopped_by or job in ledger.reserving or parked.is_asking(job):
+        if job is needy or not (_is_settled(ledger, job) and lacks.keys() & _gains(job, needy).keys()):
             continue
         turn_ends_at = parking.woke_at + TURN_TRANSFERS * parking.transfer_seconds
         grounds = _grounds(ledger, job, needy, waiter)
@@ -149,9 +162,7 @@ def _freed(chosen: Plan, needy: Job) -> Counter[Card | Quota]:
 
 
 def _on_their_way(ledger: Ledger) -> list[Job]:
-    """A job that hangs is no longer counted on."""
-    attempts = ((job, parked.of(job).attempt) for job in ledger.tended)
-    return [job for job, attempt in attempts if attempt and ledger.before(attempt.due_at)]
+    return [job for job in ledger.tended if is_on_its_way(ledger, job)]
 
 
 def _coming(ledger: Ledger, needy: Job) -> Counter[Card | Quota]:

@@ -8,13 +8,12 @@ from typing import Literal
 
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Stage
-from gpuquota.quota.rules.jobs import lifecycle
+from gpuquota.quota.rules.jobs import lifecycle, members
 from gpuquota.quota.rules.memory import credit, demands
 from gpuquota.quota.rules.state import parked
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import NEVER, Account, Job, Member
 from gpuquota.quota.rules.state.tuning import LAG_SECONDS, UNLOCK_AGAIN_SECONDS
-from gpuquota.quota.text import message
 
 Step = Literal["lock", "checkpoint", "restore", "unlock"]
 _STAGES: dict[Step, Stage] = {"lock": "locking", "checkpoint": "leaving", "restore": "returning"}
@@ -65,7 +64,7 @@ def follow(ledger: Ledger, member: Member) -> None:
 def _leave(ledger: Ledger, account: Account) -> None:
     share = account.share
     for demand in [demand for demand in share.demands if demand.account is account]:
-        demands.remove(ledger, demand, do.Refuse(demand.ticket, message("this process is parked")))
+        demands.remove(ledger, demand, members.answer_away(demand.ticket, demand.awaits))
     ledger.note_peak(account)
     size_bytes = account.reading.used + account.fixed_bytes
     ledger.bury(share, account.member.process, size_bytes)

@@ -126,8 +126,10 @@ def refusal(job: Job) -> str | None:
 
 
 def is_asking(job: Job) -> bool:
-    """Whether a call of it waits for the broker, or has yet to be measured."""
-    return bool(job.waiters) or any(account.demand_count or account.expected for account in on_cards(job))
+    """Whether a call of it is with the broker. One that only waits for room to borrow holds nothing up."""
+    demands = (demand for share in job.shares.values() for demand in share.demands)
+    is_pending = any(not (each.is_paused and each.awaits and each.over_bytes <= 0) for each in demands)
+    return is_pending or bool(job.waiters) or any(account.expected for account in on_cards(job))
 
 
 def host_refusal(ledger: Ledger, size_bytes: int) -> str | None:

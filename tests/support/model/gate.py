@@ -16,6 +16,7 @@ class Gate:
         self.is_open = False  # its broker has said that the job may be parked
         self.is_wanted, self.called_at = False, None
         self.obstacle = ""
+        self.held_call = self.held_answer = None
         self.fails_in = self.hangs_in = None  # a stage
         self.lingers = False  # the card still has its memory
         self.parked_under = None  # the rules that ordered it
@@ -29,6 +30,19 @@ class Gate:
     def can_move(self):
         is_in_step = self.stage in ("locking", "leaving", "returning") and self.stage != self.hangs_in
         return is_in_step and self.process.alive and not self.process.stopped
+
+    @property
+    def _is_in_a_call(self):
+        return any(not getattr(request, "awaits", False) for _, request in self.process.calls)
+
+    def holds_back(self, answer):
+        """The answer to a call that waited for room, which must come back through the gate."""
+        calls = self.process.calls
+        if self.stage == "running" or not getattr(calls[-1][1], "awaits", False):
+            return False
+        self.held_call, self.held_answer = calls.pop(), answer
+        self.note_call()
+        return True
 
     def size_bytes(self, gpu):
         return sum(self.process.blocks[gpu]) + self.process.overhead[gpu]
@@ -49,7 +63,7 @@ class Gate:
 
     def rest(self):
         """It makes no call from now on. One that was waiting has had Ctrl-C."""
-        self.is_wanted, self.called_at = False, self.world.now
+        self.is_wanted, self.called_at, self.held_call = False, self.world.now, None
         self.report()
         self.world.flush()
 
@@ -74,7 +88,7 @@ class Gate:
         before, after = STAGES.get(order.step, (None, None))
         if order.step == "unlock" and self.stage in ("locking", "locked"):
             self._unlock()
-        elif self.stage == before and not (order.step == "lock" and (self.obstacle or self.process.calls)):
+        elif self.stage == before and not (order.step == "lock" and (self.obstacle or self._is_in_a_call)):
             self.stage = after
         self.report()
 
@@ -106,3 +120,6 @@ class Gate:
     def _unlock(self):
         self.launches += self.is_wanted
         self.stage, self.is_wanted, self.called_at, self.notes = "running", False, None, {}
+        if call := self.held_call:
+            self.held_call = None
+            self.process.go_on(call, self.held_answer)

@@ -190,6 +190,13 @@ class Process:
         self.world.flush()
         return self.result
 
+    def go_on(self, call, answer):
+        """With a call that the gate has held back. While it is reconnecting, the call is sent anew."""
+        self.calls.insert(0, call)
+        if self.connected and len(self.calls) == 1:
+            self.gate.report()
+            self._step(answer)
+
     def _step(self, answer):
         call = self.calls[-1]
         try:
@@ -226,7 +233,8 @@ class Process:
                 if isinstance(message, do.Deny | do.Refuse) and message.text:
                     self.heard.append(message.text)
                     self.denial = message
-                self._step(message)
+                if not self.gate.holds_back(message):
+                    self._step(message)
 
     def _text(self, **entries):
         values = self.variables | entries
