@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import calls, card, login, packing, plot, queueing, scale, slabs, startup, waits
+from benchmarks import calls, card, login, packing, parking, plot, queueing, scale, slabs, startup, waits
 from benchmarks.figures import HEADER
 from benchmarks.rig import Options
 
@@ -25,6 +25,7 @@ GROUPS = {
     "packing": packing.sweeps,
     "sweep": queueing.long_sweep,
     "next": queueing.next_job,
+    "parking": parking.costs,
 }
 
 

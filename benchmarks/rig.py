@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,11 @@ class Options:
     @property
     def rounds(self) -> int:
         return 3 if self.quick else 15
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all a process's threads, ended ones too. Linux numbers its CPU clock like this."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 class Worker:
@@ -62,14 +68,16 @@ class Rig:
         self.broker = box.serve()
         self._program = box.compile(Path(__file__).with_name("worker.c"), "-O2", "-rdynamic")
 
-    def worker(self, side: str, limit_bytes: int, *, token: str = "", context: bool = True) -> Worker:
+    def worker(
+        self, side: str, limit_bytes: int, *, token: str = "", context: bool = True, **options: str
+    ) -> Worker:
         """`side` is "bare", "peer" or a backing. Workers with the same token are one job."""
         env = self.box.env()
         if side in BACKINGS:
             token = token or new_token()
             # The job has no root. Were it this process, bare workers would be in its tree and charged to it.
-            settings = {"limit": f"{limit_bytes}B", "allocator": side}
-            env = job_environment(env, token=token, name=side, pid=0, **settings)
+            settings = {"limit": f"{limit_bytes}B", "allocator": side} | options
+            env = job_environment(env, token=token, name=settings.pop("name", side), pid=0, **settings)
         elif side == "peer":
             env |= {
                 "LD_PRELOAD": str(self.options.peer_preload),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks.figures import Figure, ratios
-from benchmarks.rig import Options, Rig, simulated
+from benchmarks.rig import Options, Rig, cpu_seconds, simulated
 from gpuquota.clients.environment import new_token
 from support import GiB, MiB
 
@@ -40,8 +40,7 @@ class Crowd:
             job[1].must("free", 0)
 
     def cpu_seconds(self) -> float:
-        """Of all the broker's threads, ended ones too. Linux numbers a process's CPU clock like this."""
-        return time.clock_gettime(~self.rig.broker.pid << 3 | 2)
+        return cpu_seconds(self.rig.broker.pid)
 
     def round(self) -> None:
         """Siblings take turns at most of their job's limit, so each block needs credit from the other.

@@ -7,6 +7,8 @@
  *     threads COUNT THREADS      that many pairs in each thread    ns a pair
  *     mallocs COUNT              the same with malloc              ns a pair
  *     infos COUNT                cuMemGetInfo                      ns a call, requests sent
+ *     launches COUNT             an empty kernel                   ns of CPU time a launch
+ *     touch ID                   read a byte of that block         result, ns
  *     own NAME                   is this the driver's own pointer? 0 or 1
  */
 #define _GNU_SOURCE
@@ -166,14 +168,32 @@ static double infos(long count) {
     return (double)(now(CLOCK_THREAD_CPUTIME_ID) - began) / (double)count;
 }
 
-/* Whether the resolver and dlsym both answer from the file that has cuGetErrorName, which nobody hooks. */
+/* Through the resolver's pointer, as NVIDIA's runtime launches. */
+static double launches(long count) {
+    static __typeof__(cuLaunchKernel) *launch;
+    static CUfunction kernel;
+    if (!launch) {
+        CUmodule module;
+        must(cuModuleLoadData(&module, ".version 7.0\n.target sm_75\n.visible .entry nothing() { ret; }\n"));
+        must(cuModuleGetFunction(&kernel, module, "nothing"));
+        must(cuGetProcAddress("cuLaunchKernel", (void **)&launch, 12000, 0, NULL));
+    }
+    long long began = now(CLOCK_THREAD_CPUTIME_ID);
+    for (long call = 0; call < count; call++)
+        must(launch(kernel, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL));
+    return (double)(now(CLOCK_THREAD_CPUTIME_ID) - began) / (double)count;
+}
+
+/* Whether the resolver and dlsym both answer from the file that has cuGetErrorName, if that is not the
+ * shim, as it is in a job that can be parked. */
 static int is_drivers_own(const char *name) {
     void *resolved = NULL;
     Dl_info driver, first, second;
     must(cuGetProcAddress(name, &resolved, 12000, 0, NULL));
     return dladdr(dlsym(RTLD_DEFAULT, "cuGetErrorName"), &driver) && dladdr(resolved, &first) &&
            first.dli_sname && dladdr(dlsym(RTLD_DEFAULT, first.dli_sname), &second) &&
-           first.dli_fbase == driver.dli_fbase && second.dli_fbase == driver.dli_fbase;
+           first.dli_fbase == driver.dli_fbase && second.dli_fbase == driver.dli_fbase &&
+           !strstr(driver.dli_fname, "libgpuquota");
 }
 
 int main(void) {
@@ -202,6 +222,11 @@ int main(void) {
         } else if (!strcmp(word, "infos")) {
             double took = infos(a);
             printf("%f %ld\n", took, requests - before);
+        } else if (!strcmp(word, "launches")) {
+            printf("%f\n", launches(a));
+        } else if (!strcmp(word, "touch")) {
+            CUresult result = cuMemcpyDtoH(name, blocks[a], 1);
+            printf("%d %lld\n", result, now(CLOCK_MONOTONIC) - began);
         } else if (!strcmp(word, "mallocs")) {
             printf("%f\n", mallocs(a));
         } else if (sscanf(line, "own %63s", name) == 1) {

@@ -182,7 +182,7 @@ def _verdict(env: dict[str, str], test: str) -> tuple[bool, str | None]:
     for _ in range(_VERDICT_LOOKS):
         status = subprocess.run([*_GPUQUOTA, "status", "--json"], env=env, capture_output=True, check=False)
         gpus = json.loads(status.stdout or "{}").get("gpus", [])
-        gpu = next((gpu for gpu in gpus if gpu["uuid"] == env["CUDA_VISIBLE_DEVICES"]), {})
+        gpu: dict[str, str] = next((gpu for gpu in gpus if gpu["uuid"] == env["CUDA_VISIBLE_DEVICES"]), {})
         verdict, detail = gpu.get(test), gpu.get(f"{test}_detail")
         if verdict in ("passed", "failed") or (verdict == "untested" and (detail or test == "self_test")):
             return verdict == "passed", detail

@@ -34,7 +34,7 @@ DELAYS_SECONDS = {
 
 
 def slow_machine() -> Machine:
-    machine = Machine([80 * GiB], 520 * MiB, 454 * MiB, {"kernels": "skip"})
+    machine = Machine([80 * GiB], 520 * MiB, 454 * MiB, {"kernels": "skip", "checkpoint_time_percent": 100})
     for function, seconds in DELAYS_SECONDS.items():
         machine.delay(function, seconds)
     return machine

@@ -9,6 +9,7 @@ from support import ROOT
 
 COUNTS = (
     "go through the shim",
+    "are not the driver's own",
     "messages to the broker",
     "round trips an allocation",
     "peak held over asked",
