@@ -1,5 +1,7 @@
 /* Executable graphs. A node takes no memory when it is added or captured, only when its graph is uploaded
  * or launched. So the nodes are read at instantiation, however they were made. */
+#include "hooks/graphs.h"
+
 #include <stdlib.h>
 
 #include "core/current.h"
@@ -76,6 +78,10 @@ static CUresult run_recorded(graph_call *call, CUgraphExec handle, CUstream stre
         pthread_mutex_unlock(&lock);
     }
     return result;
+}
+
+bool graphs_have_memory(void) {
+    return executable_count;
 }
 
 static CUresult run(graph_call *call, CUgraphExec handle, CUstream stream) {

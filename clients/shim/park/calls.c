@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "hooks/common.h"
+#include "hooks/graphs.h"
 #include "hooks/virtual.h"
 #include "link/interrupt.h"
 #include "link/log.h"
@@ -26,11 +27,24 @@ struct role {
     bool needs_no_gpu;
     answer *answer; /* such a call is not the job's activity either */
     bool moves_context;
-    bool tidies; /* has no result to wait for, once all work is done and the process is leaving */
+    bool launches_graph; /* so it costs no more than a kernel's launch, until a graph has memory nodes */
+    bool tidies;         /* has no result to wait for, once all work is done and the process is leaving */
     enum obstacle obstacle;
     int delta;
     void (*succeeded)(const uint64_t *arguments);
 };
+
+static struct {
+    const struct role *role;
+    _Atomic bool is_followed; /* to its end, with the gate held */
+} calls[STUB_COUNT];
+
+static void follow_graph_launches(const uint64_t *unused) {
+    (void)unused;
+    for (unsigned index = 0; graphs_have_memory() && index < slots_count(); index++)
+        if (calls[index].role->launches_graph && !atomic_exchange(&calls[index].is_followed, true))
+            gate_set_trapping(index, TRAP_ALWAYS);
+}
 
 static void note_access(const uint64_t *arguments) {
     const CUmemAccessDesc *grants = (const void *)(uintptr_t)arguments[2];
@@ -79,6 +93,8 @@ static const struct role roles[] = {
     {"cuGLCtxCreate cuVDPAUCtxCreate", .obstacle = OBSTACLE_GRAPHICS, .delta = 1, .moves_context = true},
     {"cuCtxEnablePeerAccess", .obstacle = OBSTACLE_PEER, .delta = 1},
     {"cuCtxDisablePeerAccess", .obstacle = OBSTACLE_PEER, .delta = -1},
+    {"cuGraphLaunch", .launches_graph = true},
+    {"cuGraphInstantiate*", .succeeded = follow_graph_launches},
     {"cuMemSetAccess", .succeeded = note_access},
 
     {"cuMemFree* cuMemHostUnregister cuMemUnmap cuMemRelease cuMemAddressFree cuMemPoolDestroy "
@@ -92,11 +108,6 @@ static const struct role roles[] = {
      .tidies = true},
     {.names = "*"},
 };
-
-static struct {
-    const struct role *role;
-    bool is_followed; /* to its end, with the gate held */
-} calls[STUB_COUNT];
 
 static bool is_named(const char *name, const char *names) {
     for (size_t length; (length = strcspn(names, " ")); names += length + (names[length] == ' ')) {
@@ -197,8 +208,8 @@ void calls_begin(void) {
         while (!is_named(slot_at(index)->name, role->names))
             role++;
         calls[index].role = role;
-        calls[index].is_followed = driver_is_hook(slot_at(index)->target) || role->moves_context ||
-                                   role->obstacle || role->succeeded;
+        calls[index].is_followed = (driver_is_hook(slot_at(index)->target) && !role->launches_graph) ||
+                                   role->moves_context || role->obstacle || role->succeeded;
         gate_set_trapping(index, role->needs_no_gpu         ? TRAP_NEVER
                                  : calls[index].is_followed ? TRAP_ALWAYS
                                  : role->answer             ? TRAP_UNLESS_OPEN

@@ -17,7 +17,7 @@ enum { STRIPES = 16 };
 static _Atomic uint32_t state, news; /* futexes */
 static _Atomic unsigned own_holds, waiters, trap_needs;
 static _Atomic bool called = true;
-static uint8_t trappings[STUB_COUNT];
+static _Atomic uint8_t trappings[STUB_COUNT];
 
 /* Each hooked call holds the gate, so threads count on cache lines of their own. */
 static struct {
@@ -133,7 +133,7 @@ void gate_note_call(unsigned index) {
     if (trappings[index] != TRAP_ALWAYS && !trap_needs) {
         slot_set(index, false);
         atomic_thread_fence(memory_order_seq_cst);
-        if (trap_needs)
+        if (trap_needs || trappings[index] == TRAP_ALWAYS)
             slot_set(index, true);
     }
     if (trappings[index] >= TRAP_IF_ARMED && !called && !atomic_exchange(&called, true))
