@@ -184,6 +184,18 @@ class Resized(Run):
         return not done.returncode
 
 
+class Parkable(Tenant):
+    """Where there is no room for all of them, they take turns."""
+
+    limit_bytes = request_bytes = GiB
+
+    def settings(self):
+        return super().settings() | {"park_after": "0.2s"}
+
+    def set_up(self):
+        self.program("use_blocks", GiB - CONTEXT, GiB - CONTEXT)
+
+
 class Neighbour(Tenant):
     limit_bytes = CONTEXT + NEIGHBOUR
     guaranteed = None

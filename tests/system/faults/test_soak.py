@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import GiB, wait_for_value, wait_until
+from support import GiB, tested, wait_for_value, wait_until
 from system.faults import soak_tenants as tenants
 from system.faults.soak_audit import Audit
 from system.faults.soak_queue import MOST_DELAYS, overtaking
@@ -47,8 +47,8 @@ class Soak:
     def prepare(self):
         """The cards are tested while they are empty. From then on the jobs start each broker."""
         broker = self.box.serve()
-        tested = ["passed"] * len(self.box.machine.gpus)
-        wait_for_value(lambda: [gpu["self_test"] for gpu in self.status()["gpus"]], tested, PATIENCE_SECONDS)
+        passed = ["passed"] * len(self.box.machine.gpus)
+        wait_for_value(lambda: [gpu["self_test"] for gpu in self.status()["gpus"]], passed, PATIENCE_SECONDS)
         broker.terminate()
         broker.wait()
 
@@ -195,6 +195,42 @@ def test_random_kills_break_no_promise_spoil_no_byte_and_leak_nothing(box, cards
     assert soak.finish()[1] == files
     closed = "the broker has closed what the jobs left"
     wait_until(lambda: soak.broker().num_fds() <= descriptors, closed, PATIENCE_SECONDS)
+
+
+@pytest.mark.machine(gpus=[6 * GiB] * 3, switches={"checkpoint_time_percent": 25})
+@pytest.mark.parametrize(
+    ("nvml", "seconds"),
+    [
+        pytest.param("owner", 0, marks=SHORT, id="short"),
+        *(pytest.param(nvml, SOAK_SECONDS / 6, marks=LONG, id=nvml) for nvml in ("owner", "no_figures")),
+    ],
+)
+def test_random_kills_lose_no_job_that_takes_turns_and_leak_nothing(box, nvml, seconds):
+    for switch, value in NVML[nvml].items():
+        box.machine.set(switch, value)
+    soak = Soak(box)
+    tested.pass_parking(box)
+    for _ in range(5):  # three fit
+        soak.start(tenants.Parkable, 0)
+    began = time.monotonic()
+    while not soak.counts or time.monotonic() < began + seconds:
+        for act in soak.rng.sample(["job", "holder", "broker", "both"], counts=[3, 1, 3, 1], k=8):
+            soak.act(act)
+            time.sleep(soak.rng.uniform(0, 0.8))  # so that the next kill falls anywhere in a park or a wake
+        soak.wait_for_progress()
+    counts = box.machine.checkpoint_counts()
+    print(f"seed {SEED}, {time.monotonic() - began:.0f} s: {dict(soak.counts)}, {counts}")
+    assert counts.restores > 2 and counts.restores_without_room == 0
+    assert soak.status()["gpus"][0]["parking"] == "passed"
+    for tenant in soak.tenants:
+        tenant.program("pause")
+        tenant.program("clear")  # which checks its bytes
+    for tenant in soak.tenants:
+        tenant.kill()
+    soak.tenants.clear()
+    soak.finish()
+    assert soak.status()["host_parked_bytes"] == 0
+    wait_for_value(lambda: soak.status()["gpus"][0]["available_bytes"], 6 * GiB - tenants.HEADROOM)
 
 
 # A broker in which one function of the rules does nothing, and gives a fixed answer.
