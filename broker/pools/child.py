@@ -27,7 +27,7 @@ class HolderGone(Exception):
 
 
 class Child:
-    def __init__(self, gpu: str, own: OwnUse, on_end: Callable[["Child"], None]) -> None:
+    def __init__(self, gpu: str, own: OwnUse, on_end: Callable[["Child"], None], program: str) -> None:
         """Raises OSError if the process cannot be started. `on_end` runs before anyone can see `ended`."""
         self.is_alive = True
         self.fault: str | None = None  # how it ended, unless on purpose
@@ -41,7 +41,7 @@ class Child:
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(self._channel)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gpuquota.broker.pools"],
+                [sys.executable, "-P", "-m", program],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 # The second keeps setproctitle from overwriting /proc/PID/environ.
@@ -57,7 +57,8 @@ class Child:
 
     async def ask(self, order: orders.Order, seconds: float = ORDER_SECONDS) -> tuple[orders.Answer, int]:
         """The answer, and a descriptor for the caller to close, or -1. Raises HolderGone."""
-        self._own.changing += 1
+        moves = not isinstance(order, orders.Prepare)  # a look at the card is spoiled by any other
+        self._own.changing += moves
         try:
             async with self._turn:
                 data, fd = await self._exchange(order, seconds)
@@ -66,8 +67,8 @@ class Child:
                 raise self.gone()
             return msgspec.msgpack.decode(data, type=orders.Answer), fd
         finally:
-            self._own.changing -= 1
-            self._own.changes += 1
+            self._own.changing -= moves
+            self._own.changes += moves
 
     def gone(self) -> HolderGone:
         return HolderGone(self.fault or "was ended")

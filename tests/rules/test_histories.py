@@ -53,6 +53,12 @@ def test_seeded_history_breaks_no_promise(seed):
     assert play(seed).event_count > 100
 
 
+@pytest.mark.parametrize("seed", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_seeded_history_with_parking_loses_no_job(seed):
+    seen = play(seed, acts=750, parks=True).seen
+    assert seen["parked"] and seen["woken"]
+
+
 def test_history_replays_from_its_seed():
     first, second = play(3, acts=400), play(3, acts=400)
     assert first.events and (first.events, first.store) == (second.events, second.store)
@@ -75,7 +81,7 @@ def test_histories_notice_credit_that_is_never_taken_back(monkeypatch):
         ("jobs.members._overhead_bytes", 0, "a job is charged all that it holds"),
         ("memory.hold._follow", None, "finds its request|what was granted is there|gives way to a module"),
         ("jobs.admission._count_overtakes", None, "overtaking is bounded"),
-        ("memory.pauses.deadlocked", None, "there is no deadlock"),
+        ("memory.pauses.deadlocked", [], "there is no deadlock"),
         ("jobs.admission._wanted_by_others", {}, "delays nobody"),
         ("jobs.time_limits.enforce", None, "is stopped at its time limit"),
         ("jobs.placement._load", 0, "is spread to a card that is idle"),
