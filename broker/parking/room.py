@@ -62,7 +62,7 @@ class _CardRoom:
         if not (self._holder.alive or await self._start()):
             return None
         self._watch.own.proof = Proof(max(size_bytes, self._free_bytes - size_bytes // 2))
-        if await self._ask(orders.SetBallast("", size_bytes), seconds_to_move(size_bytes)):
+        if await self._ask(orders.SetBallast("", size_bytes, is_whole=True), seconds_to_move(size_bytes)):
             return None
         return f"the driver cannot give {format_bytes(size_bytes)} of GPU {self._watch.card.index}"
 

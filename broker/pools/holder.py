@@ -70,8 +70,8 @@ class Holder:
             case orders.Destroy(slab):
                 if slab in self._slabs:
                     self._slabs.pop(slab).undo.close()
-            case orders.SetBallast(job, size_bytes):
-                self._set_ballast(device, job, size_bytes - size_bytes % _BALLAST_UNIT_BYTES)
+            case orders.SetBallast(job, size_bytes, is_whole):
+                self._set_ballast(device, job, size_bytes - size_bytes % _BALLAST_UNIT_BYTES, is_whole)
             case orders.Share(buffer, size_bytes):
                 self._shared[buffer] = device.create_handle(size_bytes, exported=True)
                 return b"", self._shared[buffer].fd
@@ -93,7 +93,7 @@ class Holder:
                 assert_never(order)
         return b"", -1
 
-    def _set_ballast(self, device: Device, job: str, size_bytes: int) -> None:
+    def _set_ballast(self, device: Device, job: str, size_bytes: int, is_whole: bool) -> None:
         pieces = self._ballast.setdefault(job, [])
         held_bytes = sum(size for size, _ in pieces)
         while held_bytes > size_bytes:
@@ -101,7 +101,7 @@ class Holder:
             held_bytes -= piece_bytes
             memory.undo.close()
         while held_bytes < size_bytes:
-            piece_bytes = min(size_bytes - held_bytes, _BALLAST_PIECE_BYTES)
+            piece_bytes = min(size_bytes - held_bytes, size_bytes if is_whole else _BALLAST_PIECE_BYTES)
             pieces.append((piece_bytes, device.create_handle(piece_bytes, exported=False)))
             held_bytes += piece_bytes
         if not pieces:

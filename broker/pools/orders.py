@@ -37,6 +37,7 @@ class Destroy(msgspec.Struct, tag=True):
 class SetBallast(msgspec.Struct, tag=True):
     job: str
     size_bytes: int
+    is_whole: bool = False  # in one piece, which is quicker, and takes nothing if it does not fit
 
 
 class Share(msgspec.Struct, tag=True):

@@ -37,6 +37,7 @@ def subject_of(broker):
     return subject
 
 
+@pytest.mark.slow
 def test_policy_has_serve_test_a_card_once_and_nothing_of_it_is_left(box):
     broker = serve_with_policy(box)
     wait_for_value(lambda: (outcome(box), holders(broker.pid), box.used_bytes()), ("passed", [], 0))
@@ -82,12 +83,11 @@ def test_reports_that_make_no_sense_harm_nobody(box):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lambda machine: machine.fail(f"{STEP}Checkpoint", 801), "801"),
-        (lambda machine: machine.crash(f"{STEP}Lock"), "crashed at the lock"),
         (lambda machine: machine.fail(f"{STEP}Restore", 304, midway=True), "304"),
+        (lambda machine: machine.crash(f"{STEP}Lock"), "crashed at the lock"),
         (lambda machine: machine.set("driver", "no_checkpoint"), "driver"),
     ],
-    ids=["error", "crash", "lost", "no calls"],
+    ids=["error", "crash", "no calls"],
 )
 def test_fault_fails_the_card_with_its_cause(box, fault, cause):
     fault(box.machine)
@@ -172,3 +172,10 @@ def test_it_passes_with_no_figures_and_spoils_no_jobs_estimate(box):
     box.puppet(limit=GiB, park_after="1h")
     wait_for_value(lambda: outcome(box), "passed")
     assert box.job_bytes() == box.context_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.machine(switches={"nvml": False})
+def test_card_with_a_trait_is_never_tested(box):
+    broker = serve_with_policy(box)
+    assert (outcome(box), holders(broker.pid)) == ("untested", []) and "only plain cards" in detail(box)

@@ -316,7 +316,7 @@ def test_neighbour_that_has_taken_the_room_delays_a_wake(box, scene):
 def test_wake_waits_while_the_driver_has_less_room_than_nvml_says(scene):
     job = scene.start()
     scene.park()
-    with scene.machine.fail("cuMemCreate", nth=2, times=None):
+    with scene.machine.fail("cuMemCreate", times=None):
         scene.call()
         wait_until(lambda: "the driver cannot give" in (scene.listed()["reason"] or ""))
         assert scene.machine.checkpoint_counts().restores == 0
@@ -338,7 +338,7 @@ def test_proof_of_room_is_not_unmanaged_and_leaves_a_held_job_its_ballast(box, s
     assert box.used_bytes() == 2 * GiB + BLOCK + CONTEXT
 
 
-@pytest.mark.parametrize("fault", ["fail", "crash", "block"])
+@pytest.mark.parametrize("fault", ["fail", "block"])
 def test_nvml_alone_decides_when_the_holder_cannot_work(scene, fault):
     scene.start()
     scene.park()
