@@ -2,6 +2,7 @@
 
 #include "core/keeper.h"
 #include "core/row.h"
+#include "park/gate.h"
 
 /* An OK can be overtaken by a take-back or by a new broker, but not again and again. */
 enum { MAX_ASKS = 64 };
@@ -107,6 +108,14 @@ bool account_await(void) {
     struct wire_frame frame = {.kind = KIND_AWAIT, .count = postponed.bytes};
     account_await_nothing();
     return gpu && gpu_ask(gpu, &frame, NULL, NEED_FULLY);
+}
+
+bool account_await_aside(void) {
+    /* A job that spills goes on to the driver after a denial. */
+    if (!postponed.gpu || postponed.gpu->spills || !gate_step_aside())
+        return account_await();
+    bool may_go_on = account_await();
+    return gate_come_back(may_go_on) && may_go_on;
 }
 
 void account_force(struct gpu *gpu, uint64_t bytes) {

@@ -14,6 +14,9 @@ bool account_charge(struct gpu *gpu, uint64_t bytes);
 bool account_await(void);
 bool account_is_to_wait(void);
 
+/* The same, and the process may be parked meanwhile. After false the caller must not touch the driver. */
+bool account_await_aside(void);
+
 /* For what the call had been charged before, and will need again once it has been undone. */
 void account_await_also(uint64_t bytes);
 void account_await_nothing(void);

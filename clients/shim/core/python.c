@@ -10,6 +10,7 @@
 #include "link/log.h"
 #include "link/settings.h"
 #include "pressure_py.h"
+#include "spill/pytorch.h"
 
 #define INSTALLED_MODULE "gpuquota.clients.pressure"
 #define CARRIED_MODULE "_gpuquota_pressure"
@@ -52,7 +53,7 @@ static bool may_drop_cache(const struct python *api, bool explains) {
 
 bool python_drop_cache(bool explains) {
     struct python api;
-    if (!python_find(&api))
+    if (pytorch_is_waiting() || !python_find(&api))
         return true;
     if (!may_drop_cache(&api, explains))
         return !capture_underway();

@@ -53,7 +53,7 @@ static CUresult prepare(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels, s
     if (!array)
         return CUDA_ERROR_OUT_OF_MEMORY;
     while (bytes && !account_charge(context->gpu, bytes))
-        if (!account_await()) {
+        if (!account_await_aside()) {
             free(array);
             return CUDA_ERROR_OUT_OF_MEMORY;
         }

@@ -6,8 +6,6 @@
 #include "hooks/common.h"
 #include "hooks/graphs.h"
 #include "hooks/virtual.h"
-#include "link/interrupt.h"
-#include "link/log.h"
 #include "loader/driver.h"
 #include "park/answers.h"
 #include "park/gate.h"
@@ -15,8 +13,6 @@
 #include "park/obstacles.h"
 #include "park/slots.h"
 #include "park/stubs.h"
-
-enum { TICK_MS = 100 }; /* how often a waiting thread looks for Ctrl-C */
 
 /* Not out-of-memory, after which PyTorch would free its cache and wait again. No runtime keeps it as sticky.
  */
@@ -134,20 +130,12 @@ static CUresult await_gate(const struct role *role, const uint64_t *arguments) {
         } else if (state == GATE_SHUT && role->tidies && leaving_has_begun()) {
             result = CUDA_SUCCESS;
         } else if (state == GATE_CLOSING && role->answer) {
-            gate_await_change(state, TICK_MS); /* which is soon, and it may need no wake then */
-        } else if (state != GATE_OPEN) {
-            bool is_new = !watch.begun;
-            if (interrupt_came(&watch))
-                result = GIVEN_UP;
-            if (is_new)
-                gate_count_waiter(1);
-            if (result == UNANSWERED)
-                gate_await_change(state, TICK_MS);
+            gate_await_change(state, UINT64_MAX); /* which is soon, and it may need no wake then */
+        } else if (state != GATE_OPEN && !gate_wait(&watch, state)) {
+            result = GIVEN_UP;
         }
     }
-    if (watch.begun)
-        gate_count_waiter(-1);
-    interrupt_unwatch(&watch);
+    gate_end_wait(&watch);
     return result;
 }
 
@@ -188,6 +176,10 @@ static void *trapped(unsigned index, uint64_t *registers, const uint64_t *stack)
         return slot_at(index)->target;
     }
     CUresult result = follow(slot_at(index)->target, registers, stack);
+    if (!gate_is_held_here()) { /* it stepped aside, and gave up before it could come back */
+        registers[0] = gate_state() == GATE_BROKEN ? GIVEN_UP : result;
+        return NULL;
+    }
     if (result == CUDA_SUCCESS && role->obstacle)
         obstacle_count(role->obstacle, role->delta);
     if (result == CUDA_SUCCESS && role->succeeded)

@@ -12,7 +12,7 @@
 #include "park/slots.h"
 #include "park/stubs.h"
 
-enum { STRIPES = 16 };
+enum { STRIPES = 16, TICK_MS = 100 /* how often a waiting thread looks for Ctrl-C */ };
 
 static _Atomic uint32_t state, news; /* futexes */
 static _Atomic unsigned own_holds, waiters, trap_needs;
@@ -26,6 +26,7 @@ static struct {
 
 static _Thread_local struct {
     unsigned depth;
+    bool is_own;
     _Atomic unsigned *holds;
 } thread;
 
@@ -92,6 +93,7 @@ bool gate_is_held_here(void) {
 }
 
 bool gate_enter_own(void) {
+    thread.is_own = true;
     return hold(&own_holds);
 }
 
@@ -175,9 +177,41 @@ bool gate_close(uint64_t patience_ms) {
     return true;
 }
 
-void gate_count_waiter(int delta) {
-    waiters += (unsigned)delta;
-    gate_announce();
+bool gate_wait(struct interrupt_watch *watch, enum gate_state seen) {
+    bool is_new = !watch->begun, goes_on = !interrupt_came(watch);
+    if (is_new) {
+        waiters++;
+        gate_announce();
+    }
+    if (goes_on)
+        gate_await_change(seen, TICK_MS);
+    return goes_on;
+}
+
+void gate_end_wait(struct interrupt_watch *watch) {
+    if (watch->begun) {
+        waiters--;
+        gate_announce();
+    }
+    interrupt_unwatch(watch);
+}
+
+bool gate_step_aside(void) {
+    if (thread.depth != 1 || thread.is_own)
+        return false;
+    gate_leave();
+    return true;
+}
+
+bool gate_come_back(bool waits) {
+    struct interrupt_watch watch = {0};
+    while (!gate_enter() && waits) {
+        enum gate_state seen = state;
+        if (seen == GATE_BROKEN || (seen != GATE_OPEN && !gate_wait(&watch, seen)))
+            break;
+    }
+    gate_end_wait(&watch);
+    return thread.depth;
 }
 
 bool gate_has_waiters(void) {

@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "link/interrupt.h"
+
 enum gate_state {
     GATE_OPEN,
     GATE_CLOSING,   /* calls wait, and the GPU may still be working */
@@ -25,7 +27,13 @@ bool gate_enter(void);
 void gate_leave(void);
 bool gate_is_held_here(void);
 
-/* The same for the shim's own threads, whose calls are not the job's activity. */
+/* Lets go in the middle of a call of the program's, for a long wait. False if that cannot be done. */
+bool gate_step_aside(void);
+
+/* Takes it again, waiting as a new call would if `waits`. After false the call must not touch the driver. */
+bool gate_come_back(bool waits);
+
+/* For the shim's own threads, whose calls are not the job's activity. */
 bool gate_enter_own(void);
 void gate_leave_own(void);
 
@@ -49,8 +57,9 @@ void gate_set(enum gate_state state);
 /* Sleeps while the state is `seen`, for at most that long. UINT64_MAX is for ever. */
 void gate_await_change(enum gate_state seen, uint64_t ms);
 
-/* The program's calls that wait for it to open. */
-void gate_count_waiter(int delta);
+/* One round of a call's wait for it to open. False after Ctrl-C. `watch` starts zeroed. */
+bool gate_wait(struct interrupt_watch *watch, enum gate_state seen);
+void gate_end_wait(struct interrupt_watch *watch);
 bool gate_has_waiters(void);
 
 /* News is whatever the thread that reports to the broker should look at. */

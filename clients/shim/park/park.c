@@ -56,7 +56,6 @@ static void begin_lock(void) {
         park_explain(false, "it cannot start another thread");
     } else {
         park.locks++;
-        park.reason_until_ms = 0;
         park.stage = STAGE_LOCKING;
     }
 }

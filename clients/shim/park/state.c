@@ -3,10 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "link/clock.h"
 #include "park/gate.h"
-
-enum { REASON_MS = 1000 }; /* after which a passing reason no longer keeps the job from being parked */
 
 #define FRESH {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .quiet_ms = UINT64_MAX}
 
@@ -30,7 +27,7 @@ void park_explain(bool is_failure, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(park.reason, sizeof park.reason, format, arguments);
     va_end(arguments);
-    park.reason_until_ms = clock_ms() + REASON_MS;
+    park.has_reason = true;
     park.has_failed = is_failure;
     park_announce();
 }

@@ -29,7 +29,7 @@ struct park {
     bool starts_anew;             /* the quiet period */
     bool has_failed;              /* as `reason` says, and the broker has not been told */
     char reason[OBSTACLES_BYTES]; /* why the last step was declined or failed */
-    uint64_t reason_until_ms;
+    bool has_reason;              /* for one report: a passing reason must not be taken for a lasting one */
 
     bool has_stepper, has_watcher;
 };
@@ -44,7 +44,7 @@ void park_announce(void);
 /* Sets the stage, for the broker to be told. */
 void park_become(enum wire_stage stage);
 
-/* Gives the text of the next reports. */
+/* Gives the text of the next report. */
 void park_explain(bool is_failure, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 void park_reset(void);

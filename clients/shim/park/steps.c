@@ -258,6 +258,7 @@ static void unlock(void) {
         if (tries == 0)
             park_become(STAGE_LOCKED);
         park.is_stuck = true;
+        gate_set(GATE_SHUT);
         pthread_mutex_unlock(&park.lock);
         if (tries == 1)
             log_say(

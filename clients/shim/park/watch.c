@@ -131,7 +131,9 @@ static void compose(struct report *report) {
                                         .size = is_quiet ? now_ms - watch.armed_ms : 0,
                                         .count = park.stage,
                                         .slab = park.order};
-    if (park.has_failed || park.stage == STAGE_LOST || now_ms < park.reason_until_ms)
+    for (CUdevice device = 0; device < gpus_count(); device++)
+        report->frame.row += gpu_if_open(device) && gpu_if_open(device)->parked_bytes;
+    if (park.has_reason || park.stage == STAGE_LOST)
         strcpy(report->text, park.reason);
     else
         obstacles_describe(report->text);
@@ -140,7 +142,9 @@ static void compose(struct report *report) {
 static void note_as_told(const struct report *report) {
     watch.told = *report;
     watch.told.frame.flags &= ~(uint32_t)FLAG_FAILED;
-    park.owes_report = park.has_failed = false;
+    if (park.has_reason)
+        gate_announce(); /* for a report without it */
+    park.owes_report = park.has_failed = park.has_reason = false;
 }
 
 void watch_introduce(struct session *session) {
@@ -173,8 +177,6 @@ static void *keep_watch(void *unused) {
         pthread_mutex_lock(&park.lock);
         uint64_t next_ms = watch_sleepers(clock_ms()), now_ms = clock_ms();
         next_ms = earlier(next_ms, earlier(watch_calls(now_ms), watch_step(now_ms)));
-        if (park.reason_until_ms > now_ms)
-            next_ms = earlier(next_ms, park.reason_until_ms);
         tell_broker();
         link_need(park.stage >= STAGE_LEAVING && park.stage <= STAGE_PARKED &&
                   (gate_has_waiters() || park.has_sleeper));

@@ -4,11 +4,14 @@
 #include "core/capture.h"
 #include "core/charge.h"
 #include "link/log.h"
+#include "park/gate.h"
 
 static _Thread_local struct {
     bool refused;
     uint64_t page_bytes;
 } attempt;
+
+static _Atomic unsigned waiting_caches;
 
 bool pytorch_will_retry(void) {
     /* During a capture it keeps its cache, and takes the first refusal as final. */
@@ -24,7 +27,15 @@ bool pytorch_await(struct gpu *gpu) {
         gpu->has_refused = true;
         account_await_nothing();
     }
-    return account_await();
+    bool is_cache = attempt.refused && account_is_to_wait() && gate_is_held_here();
+    waiting_caches += is_cache;
+    bool may_go_on = account_await_aside();
+    waiting_caches -= is_cache;
+    return may_go_on;
+}
+
+bool pytorch_is_waiting(void) {
+    return waiting_caches;
 }
 
 bool pytorch_is_retrying(void) {

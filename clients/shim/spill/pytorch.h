@@ -9,6 +9,9 @@ bool pytorch_will_retry(void);
 
 /* As account_await, but a caller that will be back is refused first. */
 bool pytorch_await(struct gpu *gpu);
+
+/* In a process that may be parked: whether it waits there, with its cache dropped and its lock held. */
+bool pytorch_is_waiting(void);
 bool pytorch_is_retrying(void);
 
 /* With expandable segments one tensor takes many cuMemCreate pages, which are then mapped together. */

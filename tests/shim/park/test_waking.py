@@ -170,3 +170,18 @@ def test_call_that_passed_the_slots_by_wakes_it_and_the_drivers_own_thread_does_
     wait_until(lambda: switches(job.pid) >= before + 2, "it has looked for such calls")
     assert lot.state(job.pid) == "checkpointed"
     assert job.read_directly(job.pointer, len(lot.MARK)) == lot.MARK
+
+
+@pytest.mark.slow
+def test_borrowers_that_wait_for_each_other_are_parked_in_their_calls_and_both_finish(box, lot):
+    jobs = [lot.start(request="2GiB", limit="14GiB", on_limit="wait", name=name) for name in "ab"]
+    for job in jobs:
+        job.alloc(6 * GiB)
+    for job in jobs:
+        job.send("try_alloc", 4 * GiB)
+    while jobs:
+        job = wait_until(lambda: next((job for job in jobs if job.answered()), None), "one is served")
+        assert job.receive()[0] == 0 and lot.is_intact(job)
+        job.exit()
+        jobs.remove(job)
+    assert box.machine.checkpoint_counts().restores >= 1

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from support import GiB, MiB, tested
+from support import GiB, MiB, tested, wait_until
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.simulated]
 
@@ -39,3 +39,20 @@ def test_waiting_job_gets_an_idle_notebooks_memory_and_its_next_cell_finds_its_t
     box.puppet(limit=20 * UNIT)
     notebook.exit()
     assert (notebook.process.wait(), box.machine.checkpoint_counts(notebook.pid).restores) == (0, 1)
+
+
+@pytest.mark.machine(gpus=[4 * GiB])
+def test_low_job_that_waits_inside_the_allocator_steps_aside_and_then_gets_its_tensor(box, torch_job):
+    box.configure('[spill]\nhost = "64GiB"')
+    tested.pass_parking(box)
+    neighbour = box.puppet(limit="2GiB")
+    low = torch_job(request="512MiB", limit="4GiB", on_limit="wait", priority="low", park_after="1h")
+    assert low.hold(GiB)
+    low.send("hold", 2 * GiB)
+    wait_until(lambda: "wait" in low.stderr)
+
+    newcomer = box.puppet(limit="2GiB")
+    assert box.machine.checkpoint_state(low.pid) == "checkpointed"
+    newcomer.exit()
+    neighbour.exit()
+    assert low.receive() and low.intact() == 2
