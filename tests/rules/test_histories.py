@@ -59,6 +59,21 @@ def test_seeded_history_with_parking_loses_no_job(seed):
     assert seen["parked"] and seen["woken"]
 
 
+@pytest.mark.parametrize(
+    ("function", "answer", "finding"),
+    [
+        ("state.parked.called_at", 0.0, "only once it has been idle"),
+        ("state.room.least_bytes", 0, "a new promise is covered"),
+        ("parking.waking._queue", None, "wanted is on its way"),
+        ("parking.images._leave", None, "each byte is charged once"),
+    ],
+)
+def test_histories_notice_a_fault_in_parking(monkeypatch, function, answer, finding):
+    monkeypatch.setattr(f"gpuquota.quota.rules.{function}", lambda *_: answer)
+    with pytest.raises(BrokenInvariant, match=finding):
+        play(4, acts=750, parks=True)
+
+
 def test_history_replays_from_its_seed():
     first, second = play(3, acts=400), play(3, acts=400)
     assert first.events and (first.events, first.store) == (second.events, second.store)
