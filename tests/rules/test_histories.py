@@ -12,8 +12,6 @@ from gpuquota.quota.rules.memory import credit
 from support.model.audit import audit
 from support.model.chaos import WEIGHTS, Chaos, play
 
-LONG_QUEUE_SEED = 21  # few histories keep a job waiting until 19 have overtaken it
-
 
 class Promises(RuleBasedStateMachine):
     """The same acts as the seeded histories, chosen by Hypothesis, which shrinks a failure."""
@@ -88,24 +86,30 @@ def test_histories_notice_credit_that_is_never_taken_back(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("function", "answer", "finding"),
+    ("function", "answer", "finding", "first_seed"),
     [
-        ("samples._release_remains", [], "a dead job goes|a job pays for nobody else"),
-        ("samples.lingering", [], "a dead job goes|a job pays for nobody else"),
-        ("memory.buffers.settled_bytes", 0, "each byte is charged once|a job pays for nobody else"),
-        ("jobs.members._overhead_bytes", 0, "a job is charged all that it holds"),
-        ("memory.hold._follow", None, "finds its request|what was granted is there|gives way to a module"),
-        ("jobs.admission._count_overtakes", None, "overtaking is bounded"),
-        ("memory.pauses.deadlocked", [], "there is no deadlock"),
-        ("jobs.admission._wanted_by_others", {}, "delays nobody"),
-        ("jobs.time_limits.enforce", None, "is stopped at its time limit"),
-        ("jobs.placement._load", 0, "is spread to a card that is idle"),
+        ("samples._release_remains", [], "a dead job goes|a job pays for nobody else", 3),
+        ("samples.lingering", [], "a dead job goes|a job pays for nobody else", 2),
+        ("memory.buffers.settled_bytes", 0, "each byte is charged once|a job pays for nobody else", 0),
+        ("jobs.members._overhead_bytes", 0, "a job is charged all that it holds", 2),
+        (
+            "memory.hold._follow",
+            None,
+            "finds its request|what was granted is there|gives way to a module",
+            15,
+        ),
+        ("jobs.admission._count_overtakes", None, "overtaking is bounded", 21),
+        ("memory.pauses.deadlocked", [], "there is no deadlock", 6),
+        ("jobs.admission._wanted_by_others", {}, "delays nobody", 0),
+        ("jobs.time_limits.enforce", None, "is stopped at its time limit", 3),
+        ("jobs.placement._load", 0, "is spread to a card that is idle", 9),
     ],
 )
-def test_histories_notice_a_function_that_does_nothing(monkeypatch, function, answer, finding):
+def test_histories_notice_a_function_that_does_nothing(monkeypatch, function, answer, finding, first_seed):
+    """Each starts at a seed that is known to find it, and goes on in case the histories have changed."""
     monkeypatch.setattr(f"gpuquota.quota.rules.{function}", lambda *_: answer)
     with pytest.raises(BrokenInvariant, match=finding):
-        for seed in range(LONG_QUEUE_SEED * ("overtak" in finding), 60):
+        for seed in range(first_seed, 60):
             try:
                 play(seed)
             except BrokenInvariant as error:

@@ -387,9 +387,7 @@ MIXES += [{"borrow": 60, "start": 4, "serve": 4, "spill": 2}, {"borrow": 30, "ba
 
 # With so few other jobs, most waits can be ended by parking.
 PARKING_MIXES = [{"doze": 60, "wait": 12, "spill": 2, "serve": 4, "share": 3, "deliver": 120}]
-PARKING_MIXES += [
-    PARKING_MIXES[0] | dict.fromkeys(["start", "spill", "serve", "share", "batch", "borrow"], 0)
-] * 2
+PARKING_MIXES += [PARKING_MIXES[0] | dict.fromkeys(["start", "spill", "serve", "share", "batch"], 0)] * 2
 
 
 def play(seed, acts=1500, audits=True, parks=False):
