@@ -34,6 +34,7 @@ MAX_GPUS = 64
 MAX_ROWS = 4096
 SLAB_UNIT_BYTES = 32 << 20  # the driver backs a pool in chunks of this size
 MAX_SLAB_BYTES = 4 << 30  # importing more than 128 chunks overruns a buffer in the driver
+RESTORE_FRESH_MS = 2000
 FOREVER = 2**64 - 1
 PIN_MARK = 33  # F_SETSIG on each exported descriptor. glibc keeps this signal, so no program's file has it
 
@@ -152,6 +153,9 @@ class Step(enum.IntEnum):
     """`size` is all that it has on `gpu`, for a broker that has lost its store. It is not answered."""
     CHECKPOINT = 3
     RESTORE = 4
+    """`size` is the time of day in milliseconds, or 0. A process that was stopped may come to this long after
+    the room was proved: past `RESTORE_FRESH_MS` it only says that it is PARKED. No namespace has another
+    time of day, as it may have another monotonic clock."""
     UNLOCK = 5
     """Also calls off a LOCK that is under way. A process that is LOCKED does this if it loses its broker."""
 

@@ -279,7 +279,8 @@ class Shims:
         if step.step in ("checkpoint", "restore"):
             self._moved(link.member)
         address, number = tuple(_uuid_bytes(step.gpu)) if step.gpu else (), wire.Step[step.step.upper()]
-        if not link.send(Kind.PARK, count=number, slab=step.number, gpu=address, size=step.size_bytes):
+        size = time.time_ns() // 1_000_000 if step.step == "restore" else step.size_bytes
+        if not link.send(Kind.PARK, count=number, slab=step.number, gpu=address, size=size):
             link.close()
 
     def _moved(self, member: Member) -> None:

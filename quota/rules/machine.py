@@ -23,7 +23,7 @@ from gpuquota.quota.rules.requests import dispatch, report
 from gpuquota.quota.rules.state import entries, parked, room, undo
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Reservation
-from gpuquota.quota.rules.state.tuning import FEW_BORROWERS, KEPT_TURNS
+from gpuquota.quota.rules.state.tuning import FEW_BORROWERS, KEPT_TURNS, RESTORE_MARGIN_BYTES
 from gpuquota.quota.rules.state.turn import Turn
 from gpuquota.quota.text import message, printable, quoted
 
@@ -75,9 +75,9 @@ class Rules:
         card = self.ledger.cards.get(gpu)
         if card is None or (card.contested and not is_for_waiters) or card.problem:
             return 0
-        if parked.waking_on(self.ledger, card):  # a restore's margin may be in the headroom
-            return 0
-        return max(0, card.available_bytes + max(0, card.headroom_bytes - card.broker_bytes))
+        waking = (each for job in parked.waking_on(self.ledger, card) for each in job.shares[gpu].accounts)
+        margin_bytes = RESTORE_MARGIN_BYTES * sum(account.image is not None for account in waking)
+        return max(0, card.available_bytes + max(0, card.headroom_bytes - card.broker_bytes - margin_bytes))
 
     def parks_on(self, gpu: str) -> bool:
         """Whether a job that has the card, or had it, is parked or may be."""

@@ -122,6 +122,35 @@ def test_short_wait_for_a_neighbour_to_fall_idle_is_not_announced(world):
     assert first.gate.stage == "running" and "waiting" not in world.kinds()
 
 
+def test_wake_that_must_wait_for_a_plain_job_lets_others_swap_and_is_first_afterwards(make_world):
+    world = make_world([24 * GiB])
+    large, first = parked(world, "large", "20GiB"), parked(world, "first", "9GiB")
+    plain, second = world.job("8GiB", name="plain"), dozer(world, "second", "9GiB")
+    assert not large.gate.launch() and not first.gate.launch()
+    world.advance(11)
+    assert (first.gate.stage, large.gate.stage) == ("running", "parked")
+    plain.kill()
+    second.gate.launch()
+    world.advance(11)
+    assert large.gate.restores == 1
+
+
+def test_job_with_max_wakes_to_the_guarantee_that_it_had(world):
+    job = parked(world, "all", "max", 2 * GiB)
+    other = world.run("8GiB")
+    assert not job.gate.launch()
+    other.release()
+    assert world.only_job().gpus[0].request_bytes == 16 * GiB and job.alloc(13 * GiB) is True
+
+
+def test_job_wakes_with_what_a_lowered_quota_leaves_it(world):
+    job = parked(world, "model", "12GiB", 2 * GiB)
+    world.configure('[defaults]\nquota = "8GiB"')
+    assert job.gate.launch() and job.alloc(5 * GiB) is True and job.alloc(GiB) is False
+    world.configure("")
+    assert world.available() == 4 * GiB
+
+
 def test_busy_low_job_steps_aside_for_a_normal_one_and_goes_on_afterwards(world):
     low = dozer(world, "low", "12GiB", park_after="1h", priority="low")
     low.gate.launch()

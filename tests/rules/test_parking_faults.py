@@ -124,6 +124,35 @@ def test_crash_in_a_step_turns_parking_off(world, status, verdict):
     assert world.status().gpus[0].parking == verdict
 
 
+def test_crash_long_after_a_worker_died_in_a_step_blames_no_driver(world):
+    runner = world.run("6GiB", options={"park_after": "1s"})
+    worker = runner.start().child()
+    worker.context()
+    worker.gate.hangs_in = "locking"
+    world.send(say.Park("run"))
+    worker.kill()
+    world.advance(60)
+    runner.release(134)
+    assert world.status().gpus[0].parking == "passed"
+
+
+def test_job_that_was_stopped_has_its_room_proved_again_and_gains_no_longer_turn(world):
+    job = parked(world, "model", "12GiB", priority="low")
+    job.stopped = True
+    job.gate.launch()
+    world.advance(3600)
+    stranger = world.stranger(12 * GiB)
+    job.stopped = False
+    world.advance(1)
+    assert (job.gate.stage, job.gate.restores) == ("parked", 0)
+    stranger.kill()
+    world.advance(1)
+    assert job.gate.stage == "running"
+    train = world.run("12GiB")
+    world.advance(200)
+    assert train.admitted
+
+
 def test_crash_that_the_broker_sees_turns_parking_off(world):
     job = dozer(world, "model")
     bring_to(world, job, "returning")
@@ -195,7 +224,7 @@ def test_nvml_that_hangs_or_fails_calls_a_park_off_and_only_delays_a_wake(world)
     assert asleep.gate.stage == "running"
 
 
-@pytest.mark.parametrize("cause", ["call", "wake", "stop", "context"])
+@pytest.mark.parametrize("cause", ["call", "wake", "stop", "context", "no need"])
 def test_park_is_called_off_until_the_checkpoint(world, cause):
     job = dozer(world, "model", "12GiB")
     world.advance(20)
@@ -209,6 +238,7 @@ def test_park_is_called_off_until_the_checkpoint(world, cause):
         "wake": lambda: world.send(say.Wake("model")),
         "stop": lambda: world.send(say.Stop("model")),
         "context": child.context,
+        "no need": train.kill,
     }
     acts[cause]()
     go_on(world)
@@ -253,7 +283,9 @@ def test_room_that_the_ledger_has_and_the_card_lacks_is_waited_for(make_world, m
         world.advance(60)
         assert world.only_job().reason == "waiting for room to wake: none" and not world.holders
         assert sum("waiting for room to wake" in line for line in job.heard) == 1
-        assert world.rules.spare_bytes(world.uuid(0)) == 0 and world.rules.is_away(job.member)
+        assert world.rules.spare_bytes(world.uuid(0)) == 10 * GiB - 128 * MiB and world.rules.is_away(
+            job.member
+        )
     world.advance(2)
     assert job.gate.stage == "running" and world.rules.parks_on(world.uuid(0))
 

@@ -27,7 +27,7 @@ WORKED_OUT_AGAIN = {
     "Job": "claimed_bytes quotas host_bytes members idle_warned idle_reported",
     "Share": """job card charged_bytes claim_bytes in_rows_bytes over_limit frozen pressed_at idle_since
         reservation accounts active demands ballast shown is_guest due_at grew_at served_at goes_first""",
-    "Waiter": "job obstacle behind kept_out announced_at wakes cleared",
+    "Waiter": "job obstacle behind kept_out announced_at wakes is_stuck cleared",
     "Member": "key allocator wait_seconds connected gpu_count askings uses guests standing",
     "Account": """member share has_row demand_count asked_bytes touched_at reading charge_bytes in_row_bytes
         written spill_obstacles denied relieving_until waking_bytes""",

@@ -69,6 +69,11 @@ static void begin_checkpoint(void) {
     park.stage = STAGE_LEAVING;
 }
 
+static void begin_restore(uint64_t proved_ms) {
+    park.proved_ms = proved_ms;
+    park.stage = STAGE_RETURNING;
+}
+
 void park_order(const struct wire_frame *frame) {
     pthread_mutex_lock(&park.lock);
     enum wire_stage before = park.stage;
@@ -81,7 +86,7 @@ void park_order(const struct wire_frame *frame) {
     else if (frame->count == STEP_CHECKPOINT && is_locked)
         begin_checkpoint();
     else if (frame->count == STEP_RESTORE && before == STAGE_PARKED)
-        park.stage = STAGE_RETURNING;
+        begin_restore(frame->size);
     else if (frame->count == STEP_UNLOCK && (before == STAGE_LOCKING || is_locked))
         park.stage = STAGE_RUNNING;
     park.order = frame->slab;

@@ -17,6 +17,7 @@ struct park {
     bool goes_on_alone; /* a LOCKED process is not to wait for an UNLOCK */
     unsigned closings;  /* how often the driver has been locked */
     bool has_sleeper;
+    uint64_t proved_ms; /* RESTORE's time of day */
 
     const char *call; /* the driver's call that is under way */
     uint64_t call_ms; /* how long it has taken, while the process was not stopped */

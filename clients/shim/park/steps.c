@@ -233,7 +233,16 @@ static void checkpoint(void) {
     park_become(has_left ? STAGE_PARKED : park.goes_on_alone ? STAGE_RUNNING : STAGE_LOCKED);
 }
 
+static bool is_proof_stale(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    int64_t age_ms = (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000 - (int64_t)park.proved_ms;
+    return park.proved_ms && (uint64_t)llabs(age_ms) > WIRE_RESTORE_FRESH_MS;
+}
+
 static void restore(void) {
+    if (is_proof_stale())
+        return park_become(STAGE_PARKED);
     struct outcome outcome =
         call_driver("restore", call_restore, CU_PROCESS_STATE_CHECKPOINTED, CU_PROCESS_STATE_LOCKED);
     if (outcome.result)

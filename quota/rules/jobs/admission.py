@@ -200,6 +200,9 @@ def _consider(ledger: Ledger, waiter: Waiter, guards: Guards, wanted: Mapping[Ca
             return
         for card in cards:  # a process that stayed on the card may have all the credit
             credit.collect(ledger, job.shares[card.uuid])
+        waiter.is_stuck = victims.are_too_few(
+            ledger, waiter, {card: _need_bytes(job, card) for card in cards}
+        )
 
     cards = [card for card in cards if not card.problem]
     fitting = [card for card in cards if _lack_bytes(job, card) <= 0]
@@ -400,8 +403,10 @@ def _admit(ledger: Ledger, waiter: Waiter, cards: list[Card], guards: Guards) ->
         # `max` takes no more than it must from a card that another job waits for.
         spare_bytes = need_bytes if card in guards else room.on_card(job, card)
         share = entries.share_of(ledger, job, card)
-        entries.set_sizes(ledger, share, min(spare_bytes, need_bytes + quota_spare_bytes))
-        lifecycle.admit(ledger, share, share.request_bytes)
+        spare_bytes = min(spare_bytes, need_bytes + quota_spare_bytes)
+        most_bytes = share.claim_bytes + spare_bytes  # below the request only for a job that wakes
+        entries.set_sizes(ledger, share, spare_bytes)
+        lifecycle.admit(ledger, share, min(share.request_bytes, most_bytes))
         for demand in share.demands:
             demand.since = ledger.now
         if waiter.wakes:
@@ -460,7 +465,8 @@ def _may_pass(ledger: Ledger, waiter: Waiter, card: Card, guards: list[Waiter]) 
 def _ignores(waiter: Waiter, guard: Waiter) -> bool:
     if _is_low(guard) != _is_low(waiter):
         return _is_low(guard)  # it came first only by its reservation
-    return waiter.wakes and not (guard.wakes or guard.cleared)
+    # One that wakes can be parked again, so it takes nothing from a job that waits for another to end.
+    return waiter.wakes and not guard.cleared and (guard.is_stuck or not guard.wakes)
 
 
 def _bars(ledger: Ledger, guard: Waiter, waiter: Waiter) -> bool:

@@ -41,12 +41,28 @@ def clear(ledger: Ledger, waiter: Waiter, needs: dict[Card, int]) -> tuple[Card,
         elif (found := plan(ledger, job, {card: lack_bytes}, waiter)) is not None:
             costs[card] = (len(found), *max((each[:2] for each in found), default=(0, 0.0)))
     cards = sorted(costs, key=costs.__getitem__)[: waiter.count]
-    lacks: dict[Card | Quota, int] = {card: needs[card] - room.on_card(job, card) for card in cards}
-    lacks |= {quota: sum(needs[card] for card in cards) - quota.available_bytes for quota in job.quotas}
+    lacks = _lacks(job, {card: needs[card] for card in cards})
     if len(cards) < waiter.count or (found := plan(ledger, job, lacks, waiter)) is None:
         return ()
     begin(ledger, found, job)
     return tuple(cards)
+
+
+def are_too_few(ledger: Ledger, waiter: Waiter, needs: dict[Card, int]) -> bool:
+    """Even if it waited until each job that is idle now, or takes turns, has had its time."""
+    needy = waiter.job
+    able = (
+        job
+        for job in ledger.parkable
+        if job is not needy and job.claimed_bytes and not parked.refusal(job)
+        if job in ledger.tended or any(_grounds(ledger, job, needy, waiter))
+    )
+    return bool(Counter(_lacks(needy, needs)) - sum((_gains(job, needy) for job in able), Counter()))
+
+
+def _lacks(job: Job, needs: dict[Card, int]) -> Sizes:
+    lacks: dict[Card | Quota, int] = {card: size - room.on_card(job, card) for card, size in needs.items()}
+    return lacks | {quota: sum(needs.values()) - quota.available_bytes for quota in job.quotas}
 
 
 def begin(ledger: Ledger, chosen: Plan, needy: Job) -> None:

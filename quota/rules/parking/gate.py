@@ -8,8 +8,8 @@ from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.state import wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Job, Member
-from gpuquota.quota.rules.state.tuning import FRESH_SAMPLE_SECONDS
+from gpuquota.quota.rules.state.model import NEVER, Job, Member
+from gpuquota.quota.rules.state.tuning import FRESH_SAMPLE_SECONDS, GIVE_BACK_SECONDS
 from gpuquota.quota.text import printable
 
 _CRASHES = {each.value: each.name for each in (SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV)}
@@ -54,13 +54,14 @@ def died(ledger: Ledger, event: on.Died) -> None:
     """A crash inside one of the driver's steps is a failure. A kill is not."""
     for member in [who for who in ledger.watched.get(event.process, ()) if isinstance(who, Member)]:
         if member.job.parking and _is_in_driver(member):
-            member.job.parking.died_in_a_step = event.signal is None
+            member.job.parking.died_in_a_step_at = ledger.now if event.signal is None else NEVER
             _judge(ledger, member.job, event.signal)
 
 
 def exited(ledger: Ledger, job: Job) -> None:
     """`run` knows what ended its command, where the broker could not see that."""
-    if job.parking and (job.parking.died_in_a_step or any(map(_is_in_driver, job.members))):
+    has_died = job.parking and ledger.now < job.parking.died_in_a_step_at + GIVE_BACK_SECONDS
+    if has_died or any(map(_is_in_driver, job.members)):
         status = job.exit_status or 0
         _judge(ledger, job, -status if status < 0 else status - 128)  # as a shell passes it on
 

@@ -19,7 +19,8 @@ from gpuquota.quota.rules.state.parking import Attempt, Image
 from gpuquota.quota.rules.state.tuning import SETBACK_SECONDS, TELL_AGAIN_SECONDS
 from gpuquota.quota.sizes import format_bytes as fmt
 
-_IN_USE = "it is using the GPU"
+# Neither says anything about the next attempt.
+_IN_USE, _NEEDLESS = _PASSING = "it is using the GPU", "nobody needs its room"
 
 
 def advance(ledger: Ledger, job: Job, attempt: Attempt) -> None:
@@ -57,6 +58,8 @@ def _doubt(ledger: Ledger, job: Job, attempt: Attempt) -> str | None:
         return "it is being stopped"
     if any(caller.wants == "wake" for caller in parked.of(job).callers.values()):
         return "it is to stay awake"
+    if not (ledger.queue or ledger.paused or parked.of(job).callers):
+        return _NEEDLESS
     if parked.is_asking(job):
         return "it is asking for GPU memory"
     for member in parked.holders(job):
@@ -137,12 +140,12 @@ def _call_off(ledger: Ledger, job: Job, cause: str) -> None:
     parking, (least, most) = parked.of(job), SETBACK_SECONDS
     parking.attempt, ledger.unsettled = None, True
     parking.setback_seconds = min(max(least, 2 * parking.setback_seconds), most)
-    if cause == _IN_USE:  # which says nothing about next time
+    if cause in _PASSING:
         parking.setback_seconds = least
     else:
         victims.note_refusal(ledger, job, cause)
     # The reasons that `parked.refusal` knows are shown only for as long as they hold.
-    parking.setback = "" if cause in (_IN_USE, parked.refusal(job)) else cause
+    parking.setback = "" if cause in (*_PASSING, parked.refusal(job)) else cause
     parking.retry_at = ledger.now + parking.setback_seconds
     failure = Failure.of(errors.Error(f"{wording.named(job)} is not parked, and runs on: {cause}"))
     for ticket in [ticket for ticket, caller in parking.callers.items() if caller.wants == "park"]:
@@ -154,7 +157,7 @@ def _finish(ledger: Ledger, job: Job, attempt: Attempt) -> None:
     parking = parked.of(job)
     if parked.on_cards(job):
         return _call_off(ledger, job, parked.refusal(job) or _IN_USE)
-    parking.attempt, parking.transfer_seconds = None, ledger.now - attempt.since
+    parking.attempt, parking.transfer_seconds = None, parked.transfer_seconds(ledger, job, attempt.since)
     rest(ledger, job, attempt.cause)
 
 

@@ -31,7 +31,7 @@ def advance(ledger: Ledger, job: Job) -> None:
         return
     images.unlock(ledger, job)
     if (waking := parking.waking) and waking.step == "returning":
-        parking.transfer_seconds += ledger.now - waking.since
+        parking.transfer_seconds += parked.transfer_seconds(ledger, job, waking.since)
     if waking and (waking.step == "returning" or not _has_its_room(job)):
         _give_up_room(ledger, job)
     if parking.waking:
@@ -147,7 +147,7 @@ def _finish(ledger: Ledger, job: Job) -> None:
     parking = parked.of(job)
     seconds = parking.seconds_until(ledger.now) - parking.parked_seconds
     parking.parked_at, parking.parked_seconds = None, parking.parked_seconds + seconds
-    parking.woke_at, parking.died_in_a_step = ledger.now, False
+    parking.woke_at = ledger.now
     ledger.unsaved[job], ledger.unsettled = None, True
     for share in job.shares.values():
         if share.admitted:

@@ -534,6 +534,7 @@ class Waiter(Undoable):
     behind: Waiter | None = None
     kept_out: str = ""  # why, if it fits: see `patience.keeps_out`
     wakes: bool = False  # for a parked job, which never gives up
+    is_stuck: bool = False  # it wakes, and to park all who could be would not make its room
     cleared: tuple[Card, ...] = ()  # where jobs are being parked for it
     announced_at: float | None = None
 

@@ -39,6 +39,11 @@ def step_seconds(job: Job) -> float:
     return STEP_SECONDS + job.claimed_bytes / SLOWEST_BYTES_PER_SECOND
 
 
+def transfer_seconds(ledger: Ledger, job: Job, since: float) -> float:
+    """Bounded, or the time for which a job was stopped in a step would make its turn longer."""
+    return min(ledger.now - since, step_seconds(job))
+
+
 def on_cards(job: Job) -> list[Account]:
     return [account for share in job.shares.values() for account in share.active]
 

@@ -81,7 +81,7 @@ class Parking(Undoable):
     setback: str = ""  # why the latest attempt failed
     setback_seconds: float = 0.0
     retry_at: float = _NEVER
-    died_in_a_step: bool = False
+    died_in_a_step_at: float = _NEVER  # a process of it, by a signal that the broker could not see
     rests_until: float = _NEVER  # after a fault in the rules, which must not hold up other jobs
 
     def seconds_until(self, now: float) -> float:

@@ -34,6 +34,12 @@ def least_bytes(job: Job, card: Card) -> int:
     request_bytes = least_request_bytes(job.options, card)
     if not (job.parking and (share := job.shares.get(card.uuid))):
         return request_bytes
+    if job.is_parked:
+        if takes_available(job.options):  # what that came to before
+            request_bytes = min(share.request_bytes, card.capacity_bytes - card.unmanaged_bytes)
+        # A config that has changed since must not strand it.
+        parts = (quota.size_bytes // max(1, len(job.reserved_gpus)) for quota in job.quotas)
+        request_bytes = min(request_bytes, ever_on_card(job, card), *parts)
     sizes = [account.image.size_bytes for account in share.accounts if account.image and account.is_off]
     if not sizes:
         return request_bytes

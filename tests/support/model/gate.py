@@ -1,7 +1,9 @@
 """The side of parking that a modelled process and its driver have. Each step ends when the world says."""
 
 from gpuquota.quota.rules import inputs as on
+from gpuquota.quota.wire import RESTORE_FRESH_MS
 
+FRESH_SECONDS = RESTORE_FRESH_MS / 1000
 STAGES = {
     "lock": ("running", "locking"),
     "checkpoint": ("locked", "leaving"),
@@ -85,6 +87,11 @@ class Gate:
             self.notes[order.gpu] = order.size_bytes
             return
         self.order = order.number
+        if (
+            order.step == "restore"
+            and self.world.now > self.world.ordered_at[self.process.member] + FRESH_SECONDS
+        ):
+            return self.report()
         before, after = STAGES.get(order.step, (None, None))
         if order.step == "unlock" and self.stage in ("locking", "locked"):
             self._unlock()

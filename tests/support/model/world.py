@@ -41,6 +41,7 @@ class World:
         self.witnesses = []  # each is called with every event, its sender and its instructions
         self.seen = Counter()  # what has happened, to show that histories reach it
         self.nvml_hangs = self.holder_hangs = self.ignores_signals = False
+        self.ordered_at = {}  # by member
         self.lags = False  # the card keeps a parked process's memory until time passes
         self.park_test, self.host_problem = ("passed", None), None
         self.tame = True  # nothing has happened that a guarantee cannot bind
@@ -358,6 +359,8 @@ class World:
             case do.ClosePage():
                 self.shown = {key: share for key, share in self.shown.items() if key[0] != step.job}
             case do.Notice() | do.Trim() | do.Pressure() | do.Park():
+                if isinstance(step, do.Park):
+                    self.ordered_at[step.member] = self.now
                 if step.member in self.members:
                     self.members[step.member].inbox.append(step)
             case do.Weigh() | do.ProveRoom():

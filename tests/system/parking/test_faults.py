@@ -6,11 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
+from gpuquota.quota import wire
 from support import GiB, MiB, tested, wait_for_value, wait_until
 from support.box import GPUQUOTA
 from support.puppet import PROGRAM, Puppet
@@ -311,6 +313,42 @@ def test_neighbour_that_has_taken_the_room_delays_a_wake(box, scene):
     assert not job.answered() and scene.machine.checkpoint_counts().restores == 0
     neighbour.free(pointer)
     assert job.receive() == PATTERN
+
+
+def test_job_that_was_stopped_does_not_restore_into_room_that_has_gone(box, scene):
+    job = scene.start()
+    scene.park()
+    other = box.puppet(limit=box.card_bytes - GiB)
+    other.alloc(GiB)
+    scene.call()
+    wait_until(lambda: "waiting for" in scene.listed()["reason"])
+    psutil.Process(job.pid).suspend()
+    psutil.Process(other.pid).kill()
+    wait_until(lambda: scene.listed()["gpus"][0]["used_bytes"], "the restore has been ordered")
+    stale_at = time.monotonic() + wire.RESTORE_FRESH_MS / 1000
+    neighbour = box.puppet()
+    pointer = neighbour.alloc(13 * GiB)
+    wait_until(lambda: time.monotonic() > stale_at)
+    psutil.Process(job.pid).resume()
+    wait_until(lambda: "unmanaged" in scene.listed()["reason"], "it is back in the queue")
+    assert scene.machine.checkpoint_counts().restores == 0
+    neighbour.free(pointer)
+    assert job.receive() == PATTERN
+
+
+def test_room_goes_to_nobody_while_nvml_lags(box, scene):
+    scene.machine.set("checkpoint_lag_ms", 3_600_000)
+    scene.machine.set("lag_holds_memory", True)
+    job = scene.start(park_after="0")
+    other = box.puppet(limit="13GiB", park_after="0")
+    other.send("alloc", 12 * GiB)
+    wait_until(lambda: scene.listed()["state"] == "parked")
+    scene.call()
+    wait_until(lambda: "waiting for" in scene.listed()["reason"])
+    assert not (other.answered() or job.answered() or scene.gpu()["unmanaged_bytes"])
+    scene.machine.set("checkpoint_lag_ms", 0)
+    assert other.receive() and job.receive() == PATTERN
+    assert scene.machine.checkpoint_counts().restores_without_room == 0
 
 
 def test_wake_waits_while_the_driver_has_less_room_than_nvml_says(scene):
