@@ -34,6 +34,8 @@ def main(options: argparse.Namespace) -> int:
         print(
             plain(f'Job "{job.name}" on GPU {share.index}: limit {limit}, request {request}, using {used}.')
         )
-        if share.used_bytes > share.limit_bytes:
+        if share.parked_bytes > share.limit_bytes:
+            print(f"It wakes with the {format_bytes(share.parked_bytes)} that is parked, and gets no more.")
+        elif share.used_bytes > share.limit_bytes:
             print("It keeps what it has, gets no more, and has been asked to give back.")
     return 0

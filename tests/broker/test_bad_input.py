@@ -76,7 +76,9 @@ def test_garbage_in_a_page_and_in_frames_harms_no_other_job(box, broker):
     for _ in range(150):
         ctypes.memmove(ctypes.byref(vandal.page), draw.randbytes(4096), 4096)
         fields = {name: draw.choice(numbers) for name in ("size", "count", "slab")}
-        kind = draw.choice([kind for kind in Kind if kind not in (Kind.TRIMMED, Kind.RELIEVING)])  # no reply
+        unanswered = (Kind.TRIMMED, Kind.RELIEVING, Kind.PARKING)
+        vandal.send(draw.choice(unanswered), flags=draw.getrandbits(24), **fields)
+        kind = draw.choice([kind for kind in Kind if kind not in unanswered])
         assert vandal.ask(kind, flags=draw.getrandbits(6), **fields) is not None
     ctypes.memset(ctypes.byref(vandal.page), 0xFF, ctypes.sizeof(wire.Page))
 

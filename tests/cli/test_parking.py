@@ -24,6 +24,8 @@ def test_parked_job_shows_in_status_events_metrics_history_and_on_its_stderr(box
     job = box.puppet(run=["--limit", "8GiB", "--name", "chat", "--park-after", "1h"])
     pointer, size_bytes = job.alloc(GiB), GiB + box.context_bytes
     box.gpuquota("park", "chat")
+    assert "It wakes with the 1.2 GiB that is parked" in words(box, "resize", "chat", "--limit", "1GiB")
+    box.gpuquota("resize", "chat", "--limit", "8GiB")
 
     shown = words(box, "status")
     assert "8.0 GiB parked, with 1.2 GiB in host memory" in shown and shown.count("in host memory") == 1

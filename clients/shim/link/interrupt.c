@@ -44,6 +44,10 @@ bool interrupt_came(struct interrupt_watch *watch) {
     return count != watch->seen;
 }
 
+void interrupt_pass_over(struct interrupt_watch *watch) {
+    watch->seen = count;
+}
+
 void interrupt_unwatch(struct interrupt_watch *watch) {
     if (!watch->begun)
         return;

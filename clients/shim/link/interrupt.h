@@ -11,5 +11,6 @@ struct interrupt_watch {
 
 /* Whether SIGINT has come since the first call with this watch, which starts zeroed. */
 bool interrupt_came(struct interrupt_watch *watch);
+void interrupt_pass_over(struct interrupt_watch *watch); /* those that have come so far */
 void interrupt_unwatch(struct interrupt_watch *watch);
 void interrupts_forget(void);

@@ -142,6 +142,11 @@ CUresult answer_init(const uint64_t *arguments) {
     return success_if((unsigned)arguments[0] == 0);
 }
 
+/* A process that captures is not parked. */
+CUresult answer_is_capturing(const uint64_t *arguments) {
+    return success_if(GIVE(CUstreamCaptureStatus, arguments[1], CU_STREAM_CAPTURE_STATUS_NONE));
+}
+
 CUresult answer_device_count(const uint64_t *arguments) {
     return success_if(gpus_count() < (int)WIRE_MAX_GPUS && GIVE(int, arguments[0], gpus_count()));
 }

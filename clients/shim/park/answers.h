@@ -13,7 +13,7 @@ typedef CUresult answer(const uint64_t *arguments);
 
 answer answer_init, answer_device_count, answer_device, answer_primary_state, answer_total_memory,
     answer_memory_info, answer_current_context, answer_context_device, answer_given_context_device,
-    answer_set_context, answer_push_context, answer_pop_context;
+    answer_set_context, answer_push_context, answer_pop_context, answer_is_capturing;
 
 /* Asks the driver for what the answers need, while no call can pass the gate. */
 void answers_prepare(void);

@@ -6,11 +6,13 @@
 #include "hooks/common.h"
 #include "hooks/graphs.h"
 #include "hooks/virtual.h"
+#include "link/log.h"
 #include "loader/driver.h"
 #include "park/answers.h"
 #include "park/gate.h"
 #include "park/leaving.h"
 #include "park/obstacles.h"
+#include "park/postponed.h"
 #include "park/slots.h"
 #include "park/stubs.h"
 
@@ -24,7 +26,12 @@ struct role {
     answer *answer; /* such a call is not the job's activity either */
     bool moves_context;
     bool launches_graph; /* so it costs no more than a kernel's launch, until a graph has memory nodes */
-    bool tidies;         /* has no result to wait for, once all work is done and the process is leaving */
+    /* A process that is leaving is not woken for the next three. Nor does Ctrl-C fail the first two:
+     * destructors make them, and an error there aborts a C++ program. */
+    bool tidies;
+    bool makes_event;
+    bool is_moot;        /* once all work is done */
+    unsigned event_from; /* 1 + the index of its argument that is an event */
     enum obstacle obstacle;
     int delta;
     void (*succeeded)(const uint64_t *arguments);
@@ -63,10 +70,11 @@ static const struct role roles[] = {
     {"cuDevicePrimaryCtxGetState", .answer = answer_primary_state},
     {"cuDeviceTotalMem_v2", .answer = answer_total_memory},
     {"cuMemGetInfo_v2", .answer = answer_memory_info},
+    {"cuStreamIsCapturing", .answer = answer_is_capturing},
     {"cuCtxGetCurrent", .answer = answer_current_context},
     {"cuCtxGetDevice_v2", .answer = answer_given_context_device},
     {"cuCtxGetDevice", .answer = answer_context_device},
-    {"cuCtxSetCurrent", .answer = answer_set_context, .moves_context = true, .tidies = true},
+    {"cuCtxSetCurrent", .answer = answer_set_context, .moves_context = true, .is_moot = true},
     {"cuCtxPushCurrent", .answer = answer_push_context, .moves_context = true},
     {"cuCtxPopCurrent", .answer = answer_pop_context, .moves_context = true},
     {"cuCtxCreate", .moves_context = true},
@@ -98,10 +106,14 @@ static const struct role roles[] = {
      "cuArrayDestroy cuMipmappedArrayDestroy cuTexObjectDestroy cuSurfObjectDestroy cuModuleUnload "
      "cuLibraryUnload cuLinkDestroy cuGraphDestroy cuGraphExecDestroy cuDeviceGraphMemTrim "
      "cuUserObjectRelease "
-     "cuStreamDestroy cuEventDestroy cuGreenCtxDestroy cuDevicePrimaryCtxRelease cuDevicePrimaryCtxReset "
-     "cuCtxSynchronize cuStreamSynchronize cuEventSynchronize cuStreamQuery cuEventQuery cuProfilerStop "
+     "cuStreamDestroy cuGreenCtxDestroy cuDevicePrimaryCtxRelease cuDevicePrimaryCtxReset cuProfilerStop "
      "cuLogsUnregisterCallback cuDeviceUnregisterAsyncNotification",
      .tidies = true},
+    {"cuCtxSynchronize cuStreamSynchronize cuStreamQuery", .is_moot = true},
+    {"cuEventCreate", .makes_event = true},
+    {"cuEventRecord* cuEventDestroy", .tidies = true, .event_from = 1},
+    {"cuEventSynchronize cuEventQuery", .is_moot = true, .event_from = 1},
+    {"cuStreamWaitEvent", .is_moot = true, .event_from = 2},
     {.names = "*"},
 };
 
@@ -115,8 +127,31 @@ static bool is_named(const char *name, const char *names) {
     return false;
 }
 
+/* PyTorch records an event as it frees a pinned tensor. This one has always happened, and is never the
+ * driver's to see. */
+static char past_event;
+
+static void give_past_event(CUevent *event) {
+    for (unsigned index = 0; index < slots_count(); index++)
+        if (calls[index].role->event_from)
+            gate_set_trapping(index, TRAP_ALWAYS);
+    *event = (CUevent)&past_event;
+}
+
+/* Whether the call is done with, without a wake, since the process is leaving. */
+static bool spare_a_wake(unsigned index, const uint64_t *arguments) {
+    const struct role *role = calls[index].role;
+    if (role->makes_event && arguments[0] && python_is_finalizing()) {
+        give_past_event((CUevent *)(uintptr_t)arguments[0]);
+        return true;
+    }
+    return (role->is_moot || role->tidies) && leaving_has_begun() &&
+           (role->is_moot || postponed_add(slot_at(index)->target, arguments));
+}
+
 /* Gives the result of a call that is not to reach the driver, or else UNANSWERED with the gate held. */
-static CUresult await_gate(const struct role *role, const uint64_t *arguments) {
+static CUresult await_gate(unsigned index, const uint64_t *arguments) {
+    const struct role *role = calls[index].role;
     struct interrupt_watch watch = {0};
     CUresult result = UNANSWERED;
     while (result == UNANSWERED && !gate_enter()) {
@@ -127,12 +162,18 @@ static CUresult await_gate(const struct role *role, const uint64_t *arguments) {
             result = GIVEN_UP;
         } else if (state == GATE_SHUT && role->answer && (result = role->answer(arguments)) != UNANSWERED) {
             break;
-        } else if (state == GATE_SHUT && role->tidies && leaving_has_begun()) {
+        } else if (state == GATE_SHUT && spare_a_wake(index, arguments)) {
             result = CUDA_SUCCESS;
         } else if (state == GATE_CLOSING && role->answer) {
             gate_await_change(state, UINT64_MAX); /* which is soon, and it may need no wake then */
         } else if (state != GATE_OPEN && !gate_wait(&watch, state)) {
-            result = GIVEN_UP;
+            if (role->tidies || role->makes_event) {
+                log_once("this job is parked, and waits for room in a call that Ctrl-C cannot end safely.\n"
+                         "          It goes on when there is room. To end it, use: gpuquota stop");
+                interrupt_pass_over(&watch);
+            } else {
+                result = GIVEN_UP;
+            }
         }
     }
     gate_end_wait(&watch);
@@ -158,9 +199,13 @@ follow(void *target, const uint64_t *registers, const uint64_t *stack) {
 static void *trapped(unsigned index, uint64_t *registers, const uint64_t *stack) {
     const struct role *role = calls[index].role;
     bool is_outermost = !gate_is_held_here();
+    if (role->event_from && registers[role->event_from - 1] == (uintptr_t)&past_event) {
+        registers[0] = CUDA_SUCCESS;
+        return NULL;
+    }
     if (!gate_enter()) {
         int saved_errno = errno;
-        CUresult result = await_gate(role, registers);
+        CUresult result = await_gate(index, registers);
         errno = saved_errno;
         if (result != UNANSWERED) {
             registers[0] = result;
@@ -169,6 +214,8 @@ static void *trapped(unsigned index, uint64_t *registers, const uint64_t *stack)
     }
     bool is_noted = is_outermost && !(role->answer && calls[index].is_followed);
     answers_catch_up();
+    if (is_outermost && postponed_run())
+        answers_note_context();
     if (is_noted)
         gate_note_call(index);
     if (!calls[index].is_followed) {

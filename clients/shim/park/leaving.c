@@ -9,7 +9,7 @@
 
 enum { MAX_FRAMES = 256, MAX_FUNCTION_BYTES = 1 << 16 };
 
-static bool python_is_finalizing(void) {
+bool python_is_finalizing(void) {
     void *function = dlsym(RTLD_DEFAULT, "Py_IsFinalizing") ?: dlsym(RTLD_DEFAULT, "_Py_IsFinalizing");
     dlerror(); /* their absence is no error of the program's */
     return function && ((int (*)(void))function)();

@@ -90,6 +90,38 @@ def test_ctrl_c_ends_the_wait_for_room_and_the_job_stays_whole(box, lot):
     assert lot.is_intact(job)
 
 
+def test_ctrl_c_does_not_fail_a_call_that_a_destructor_makes(box, lot):
+    job = lot.start()
+    job.execute("import signal; signal.signal(signal.SIGINT, lambda *_: None)")
+    pointer = job.alloc(GiB)
+    lot.park(job.pid)
+    other = lot.take_the_room()
+    job.send("free", pointer)
+    wait_until(lot.is_waiting)
+    job.signal(signal.SIGINT)
+    wait_until(lambda: "Ctrl-C cannot end safely" in job.stderr)
+    other.exit()
+    job.receive()
+    assert box.job_bytes("parker") < 2 * GiB
+
+
+def test_exit_handler_that_wakes_the_job_has_what_it_freed_before(lot):
+    job = lot.start(limit="2GiB")
+    job.execute(
+        """
+        import atexit
+        def save():
+            freed = driver().cuMemFree_v2(c_uint64(pointer))
+            print(freed, driver().cuMemAlloc_v2(byref(c_uint64()), c_size_t(1 << 30)), file=sys.stderr)
+        atexit.register(save)
+        """,
+        pointer=job.pointer,
+    )
+    lot.park(job.pid)
+    job.exit()
+    assert job.stderr.endswith("0 0\n")
+
+
 @pytest.mark.slow
 def test_fork_and_exit_need_no_room_and_sigterm_ends_a_wait(box, lot):
     job = lot.start()

@@ -67,7 +67,7 @@ class Chaos:
         traits = {1: choose(KINDS)}
         self.world = World(
             cards,
-            choose(CONFIGS + PARKING_CONFIGS * parks),
+            choose(CONFIGS + PARKING_CONFIGS * 6 * parks),
             context_bytes,
             prompt=prompt,
             nvml=nvml,
@@ -288,11 +288,11 @@ class Chaos:
         """Jobs that may be parked fall quiet, and are used again."""
         choose = self.choose
         process = self._some(lambda p: p.alive and p.gate.is_open and not (p.calls or p.stopped))
-        if process is None or choose([False] * 9 + [True]):
+        if process is None or choose([False] * 19 + [True]):
             self._start_dozer()
         elif choose([False] * 7 + [True]):
             self.world.send(choose([say.Park, say.Park, say.Wake])(process.job_id), "root")
-        elif choose([False] * 39 + [True]):
+        elif choose([False] * 99 + [True]):
             process.gate.obstacle = choose(["", "it has managed memory"])
             process.gate.fails_in = choose([None, *["locking", "leaving", "returning"] * self.wild])
         else:
@@ -387,7 +387,11 @@ MIXES += [{"borrow": 60, "start": 4, "serve": 4, "spill": 2}, {"borrow": 30, "ba
 
 # With so few other jobs, most waits can be ended by parking.
 PARKING_MIXES = [{"doze": 60, "wait": 12, "spill": 2, "serve": 4, "share": 3, "deliver": 120}]
-PARKING_MIXES += [PARKING_MIXES[0] | dict.fromkeys(["start", "spill", "serve", "share", "batch"], 0)] * 2
+CALM = dict.fromkeys(["start", "spill", "serve", "share", "batch", "neighbour"], 0) | {
+    "doze": 150,
+    "reconnect": 30,
+}
+PARKING_MIXES += [PARKING_MIXES[0] | CALM, PARKING_MIXES[0] | CALM | {"borrow": 0}]
 
 
 def play(seed, acts=1500, audits=True, parks=False):

@@ -126,7 +126,7 @@ def _grow(world, processes, grown):
     patient = [p for p in processes if p.role == "cuda" and p.variables.get("on_limit") == "wait"]
     for process in patient * 4:
         gpus = [gpu for gpu, count in process.contexts.items() if count]
-        if gpus and process.alive and not process.calls:
+        if gpus and process.can_call:
             grown.add(process)
             process.alloc(3 * GiB, world.index(gpus[0]))
             world.advance(2.1)

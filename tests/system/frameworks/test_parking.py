@@ -36,8 +36,9 @@ def test_waiting_job_gets_an_idle_notebooks_memory_and_its_next_cell_finds_its_t
     assert notebook.receive() == 15
     assert notebook.hold(UNIT) and notebook.evaluate("asked") == []
 
+    notebook.execute("import torch; batch = torch.ones(9).pin_memory(); batch.to('cuda', non_blocking=True)")
     box.puppet(limit=20 * UNIT)
-    notebook.exit()
+    notebook.exit()  # which records an event for the pinned tensor
     assert (notebook.process.wait(), box.machine.checkpoint_counts(notebook.pid).restores) == (0, 1)
 
 
