@@ -17,7 +17,7 @@ from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import samples, settling
 from gpuquota.quota.rules.jobs import joining, members, needs, placing, unmanaged
 from gpuquota.quota.rules.memory import buffers, credit, hold, pressure, spill
-from gpuquota.quota.rules.parking import gate, reports, tending
+from gpuquota.quota.rules.parking import reports, tending, verdict
 from gpuquota.quota.rules.records import restoring, saving
 from gpuquota.quota.rules.requests import dispatch, report
 from gpuquota.quota.rules.state import entries, parked, room, undo
@@ -177,7 +177,7 @@ def _apply(ledger: Ledger, event: on.Input) -> None:
         case on.Disconnected():
             members.disconnected(ledger, event)
         case on.Died():
-            gate.died(ledger, event)
+            verdict.died(ledger, event)
             members.died(ledger, event)
         case on.Control():
             dispatch.request(ledger, event)

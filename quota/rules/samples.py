@@ -202,13 +202,8 @@ def _release_remains(
         if kept_bytes == remains.size_bytes:
             continue
         share = remains.share
-        share.charged_bytes -= remains.size_bytes - kept_bytes
-        remains.size_bytes = kept_bytes
-        if not kept_bytes:
-            share.remains.remove(remains)
-            card.remains.remove(remains)
-        ledger.recount(share)
+        ledger.shrink(remains, kept_bytes)
         if share.frozen:
             credit.collect(ledger, share)
-        relieved[share.job] = ledger.unsaved[share.job] = None
+        relieved[share.job] = None
     return list(relieved)

@@ -289,8 +289,14 @@ def _wait_for_cards(
     hopeful = [card for card in cards if _need_bytes(job, card) <= _unaided_bytes(job, card)]
     if len(hopeful) < waiter.count:
         return
-    hopeful.sort(key=lambda card: (card in guards, card not in soon, _lack_bytes(job, card)))
-    hopeful.sort(key=lambda card: card not in waiter.cleared)
+    hopeful.sort(
+        key=lambda card: (
+            card not in waiter.cleared,
+            card in guards,
+            card not in soon,
+            _lack_bytes(job, card),
+        )
+    )
     for card in hopeful if _is_overdue(waiter) else hopeful[: waiter.count]:
         if card not in guards and 0 < _lack_bytes(job, card) <= card.evictable_bytes:
             pressure.evict(ledger, card)

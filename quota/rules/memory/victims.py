@@ -78,7 +78,7 @@ def attempt(ledger: Ledger, job: Job, cause: str, is_forced: bool) -> None:
 def plan(ledger: Ledger, needy: Job, lacks: Sizes, waiter: Waiter | None = None) -> Plan | None:
     """None if parking is not needed, or would not be enough."""
     lacks, coming = +Counter(lacks), _coming(ledger, needy)
-    left = Counter(lacks) - coming - Counter({each: _other_bytes(ledger, each) for each in lacks})
+    left = lacks - coming - Counter({each: _other_bytes(ledger, each) for each in lacks})
     if not left:
         return [] if lacks.keys() & coming.keys() else None
     chosen: Plan = []

@@ -79,10 +79,5 @@ def end_lag(ledger: Ledger, job: Job) -> None:
     """What NVML goes on showing must not keep the job from waking, nor be charged to it twice."""
     for remains in parked.draining(job):
         if not ledger.before(remains.since + LAG_SECONDS):
-            share = remains.share
-            share.remains.remove(remains)
-            share.card.remains.remove(remains)
-            share.charged_bytes -= remains.size_bytes
-            share.card.unmanaged_bytes += remains.size_bytes
-            ledger.unsaved[job] = None
-            ledger.recount(share)
+            remains.share.card.unmanaged_bytes += remains.size_bytes
+            ledger.shrink(remains, 0)

@@ -56,7 +56,7 @@ def _doubt(ledger: Ledger, job: Job, attempt: Attempt) -> str | None:
         return "it has no GPU memory"
     if job.stopped_by:
         return "it is being stopped"
-    if any(caller.wants == "wake" for caller in parked.of(job).callers.values()):
+    if parked.is_asked_to_wake(job):
         return "it is to stay awake"
     if not (ledger.queue or ledger.paused or parked.of(job).callers):
         return _NEEDLESS

@@ -1,7 +1,7 @@
 """What a process says of itself. It alone knows its stage, so that holds against the ledger and the store."""
 
 from gpuquota.quota.rules import inputs as on
-from gpuquota.quota.rules.parking import gate, images
+from gpuquota.quota.rules.parking import images, verdict
 from gpuquota.quota.rules.state import parked
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job, Member
@@ -21,7 +21,7 @@ def reported(ledger: Ledger, event: on.Parking) -> None:
     standing.is_wanted, standing.obstacle = event.is_wanted, printable(event.text)
     # Nobody can have a driver blamed for a step that was never ordered.
     if event.has_failed and (member.stage != "running" or parked.of(job).last_number):
-        gate.fail(ledger, job, standing.obstacle)
+        verdict.fail(ledger, job, standing.obstacle)
     if standing.order in (0, event.order):  # or else this has crossed an order
         standing.order, standing.gpu_count = 0, event.gpu_count
         if member.stage != event.stage:

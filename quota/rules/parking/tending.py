@@ -1,7 +1,7 @@
 """Takes each job that is parked, or on its way, as far as it can go now."""
 
 from gpuquota.quota.rules import inputs as on
-from gpuquota.quota.rules.parking import gate, images, leaving, reports, waking
+from gpuquota.quota.rules.parking import images, leaving, reports, verdict, waking
 from gpuquota.quota.rules.state import parked
 from gpuquota.quota.rules.state.ledger import Ledger
 
@@ -15,12 +15,12 @@ def handle(ledger: Ledger, event: on.ParkingInput) -> None:
         case on.RoomProved():
             waking.proved(ledger, event)
         case _:
-            gate.tested(ledger, event)
+            verdict.tested(ledger, event)
 
 
 def run(ledger: Ledger) -> None:
     if ledger.parkable:
-        gate.ask_for_tests(ledger)
+        verdict.ask_for_tests(ledger)
     for job in list(ledger.tended):
         ledger.turn.serving, parking = job.key, parked.of(job)
         if ledger.before(parking.rests_until):
@@ -30,6 +30,5 @@ def run(ledger: Ledger) -> None:
             leaving.advance(ledger, job, parking.attempt)
         if not parking.attempt:
             waking.advance(ledger, job)
-        is_stopped = any(member.stage not in ("running", "lost") for member in job.members)
-        if not (is_stopped or job.is_parked or parking.attempt or parking.callers or job.waiters):
+        if not (parked.is_held_up(job) or job.is_parked or parking.attempt or parking.callers or job.waiters):
             del ledger.tended[job]

@@ -39,8 +39,7 @@ def advance(ledger: Ledger, job: Job) -> None:
     if parked.off_cards(job) and not _is_partly_on_cards(job):
         leaving.rest(ledger, job)
     _queue(ledger, job)
-    is_running = all(member.stage in ("running", "lost") for member in job.members)
-    if job.is_parked and is_running and not parked.to_wake(job):
+    if job.is_parked and not (parked.is_held_up(job) or parked.to_wake(job)):
         _finish(ledger, job)
 
 
@@ -50,7 +49,7 @@ def _is_partly_on_cards(job: Job) -> bool:
 
 def _has_its_room(job: Job) -> bool:
     off = parked.off_cards(job)
-    return bool(off) and all(account.waking_bytes and not parked.draining(job) for account in off)
+    return bool(off) and all(account.waking_bytes for account in off) and not parked.draining(job)
 
 
 def _give_up_room(ledger: Ledger, job: Job) -> None:
@@ -65,7 +64,7 @@ def _is_wanted(job: Job) -> bool:
     return (
         bool(parked.on_cards(job))  # a process that has stayed, or a new one
         or any(member.standing and member.standing.is_wanted for member in job.members)
-        or any(caller.wants == "wake" for caller in parked.of(job).callers.values())
+        or parked.is_asked_to_wake(job)
     )
 
 
@@ -145,7 +144,8 @@ def _try_later(ledger: Ledger, job: Job, waking: Waking, problem: str) -> None:
 
 def _finish(ledger: Ledger, job: Job) -> None:
     parking = parked.of(job)
-    seconds = parking.seconds_until(ledger.now) - parking.parked_seconds
+    assert parking.parked_at is not None
+    seconds = ledger.now - parking.parked_at
     parking.parked_at, parking.parked_seconds = None, parking.parked_seconds + seconds
     parking.woke_at = ledger.now
     ledger.unsaved[job], ledger.unsettled = None, True

@@ -49,7 +49,7 @@ def _add(ledger: Ledger, job: Job, ticket: Ticket, caller: Caller) -> None:
 def answer_all(ledger: Ledger) -> None:
     for job in list(ledger.tended):
         ledger.turn.serving, parking = job.key, parked.of(job)
-        is_running = not job.is_parked and all(each.stage in ("running", "lost") for each in job.members)
+        is_running = not (job.is_parked or parked.is_held_up(job))
         for ticket, caller in list(parking.callers.items()):
             if lost := next((member for member in job.members if member.stage == "lost"), None):
                 text = f"the driver has lost process {lost.process.pid} of {wording.named(job)}"

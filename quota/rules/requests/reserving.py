@@ -10,7 +10,7 @@ from gpuquota.quota.reserve import options_of
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
 from gpuquota.quota.rules.jobs import admission, lifecycle, needs, placement, placing
 from gpuquota.quota.rules.memory import hold, spill
-from gpuquota.quota.rules.parking import gate
+from gpuquota.quota.rules.parking import verdict
 from gpuquota.quota.rules.requests import report
 from gpuquota.quota.rules.state import parked, priority, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
@@ -169,7 +169,7 @@ def release(ledger: Ledger, peer: Peer, body: say.Release) -> say.Released:
     if job is None:
         return say.Released(None)
     job.exit_status = body.exit_status if abs(body.exit_status or 0) < 256 else None
-    gate.exited(ledger, job)
+    verdict.exited(ledger, job)
     ledger.read_job(job)
     lifecycle.release(ledger, job, peer.process)
     return say.Released(lifecycle.record(ledger, job))

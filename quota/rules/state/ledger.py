@@ -220,6 +220,17 @@ class Ledger(Undoable):
         card.estimates = [estimate + size_bytes for estimate in card.estimates]
         self.poll(card)
 
+    def shrink(self, remains: Remains, kept_bytes: int) -> None:
+        """Refunds the rest to its share."""
+        share = remains.share
+        share.charged_bytes -= remains.size_bytes - kept_bytes
+        remains.size_bytes = kept_bytes
+        if not kept_bytes:
+            share.remains.remove(remains)
+            share.card.remains.remove(remains)
+        self.unsaved[share.job] = None
+        self.recount(share)
+
     def byte_seconds(self, job: Job) -> float:
         return job.byte_seconds + job.claimed_bytes * max(0.0, self.now - job.integrated_at)
 

@@ -78,6 +78,15 @@ def draining(job: Job) -> list[Remains]:
     return [remains for share in job.shares.values() for remains in share.remains if remains.process in away]
 
 
+def is_held_up(job: Job) -> bool:
+    """Whether a process of it is anywhere between a lock and its unlock."""
+    return any(member.stage not in ("running", "lost") for member in job.members)
+
+
+def is_asked_to_wake(job: Job) -> bool:
+    return any(caller.wants == "wake" for caller in of(job).callers.values())
+
+
 def is_in_a_step(job: Job) -> bool:
     """Whether memory is on its way to or from the host."""
     return any(member.stage in ("leaving", "returning") for member in job.members)
