@@ -14,6 +14,7 @@ SHIM_SOCKET_NAME = "shim.sock"  # as in `wire`, which would cost `status` the im
 LOCK_NAME = "broker.lock"
 CARDS_NAME = "cards"  # a link to the UUIDs of the cards that a user's own broker can open
 ANNEXES_NAME = "annexes"  # holds the folders of the same user's brokers for other cards
+CLAIMS_NAME = "claims"  # holds a socket folder for each Kubernetes claim
 SUCCESSOR_NAME = "successor"  # a link to the pid of the job that a broker stepped aside for
 
 
@@ -39,6 +40,11 @@ def choose_folder(environ: Mapping[str, str], uid: int, exists: Callable[[str], 
     if exists(SYSTEM_FOLDER) or exists(SYSTEM_CONFIG):
         return Folder(SYSTEM_FOLDER, "system")
     return Folder(f"{OWN_FOLDER_PREFIX}{uid}", "own")
+
+
+def claim_folder(folder_path: str, claim_uid: str) -> str:
+    """Whoever connects there is that claim. It stays the same folder while a pod has it mounted."""
+    return f"{folder_path}/{CLAIMS_NAME}/{claim_uid}"
 
 
 def config_path(environ: Mapping[str, str], folder: Folder, home: str) -> str:

@@ -81,6 +81,7 @@ class GpuStatus(Report):
     utilization: int | None = None  # the percentage of about the last second in which it was working
     parking: Literal["untested", "running", "passed", "failed"] = "untested"  # the self-test of parking
     parking_detail: str | None = None  # why it is off, or has not been tested
+    claimable_bytes: int = 0  # what Kubernetes may hand out: the capacity, less the config's reservations
 
 
 class ShareStatus(Report):
@@ -274,6 +275,32 @@ class Book(_Body):
     above: int = 0  # the highest id that the caller has had, from any broker
 
 
+class Claim(_Body, frozen=True):
+    """Makes a Kubernetes claim a job, until `Unclaim`. For admins. Final reply: `Reserved`.
+
+    `Waiting` comes first if it has to wait, and it keeps its place if the sender leaves. Sending it again is
+    harmless, and changes nothing. `folder.claim_folder` has its sockets by the time of the final reply.
+    """
+
+    uid: str  # the claim's, which is also the job's token
+    namespace: str
+    name: str
+    pod: str
+    limits: dict[str, int]  # in bytes, by the UUIDs of its GPUs
+    options: dict[str, str] = {}  # of `claims.PARAMETERS`
+    is_in_use: bool = False  # it was prepared before. If the broker has lost it, it does not wait again
+
+
+class Unclaim(_Body):
+    """For admins. Final reply: `Done`, also for a claim that has gone."""
+
+    uid: str
+
+
+class GetClaims(_Body):
+    """For admins. Final reply: `Claims`."""
+
+
 class Started(_Body):
     """Names the command that `run` started, a child of the sender: the job's root. Final reply: `Done`."""
 
@@ -404,6 +431,10 @@ class Booked(_Body):
     warnings: list[str] = []  # for the user, such as that `high` counts only among their own jobs
 
 
+class Claims(_Body):
+    claims: list[Claim]  # also those that wait
+
+
 class QuotaReply(_Body):
     user: UserStatus
 
@@ -497,10 +528,13 @@ RequestBody = (
     | GetRunning
     | Park
     | Wake
+    | Claim
+    | Unclaim
+    | GetClaims
 )
 ReplyBody = (
     Done | Waiting | Event | Reserved | Released | StatusReply | JobReply | Explanation | Reclaimed | Stopped
-) | (History | Removed | Booked | QuotaReply | Failure)
+) | (History | Removed | Booked | QuotaReply | Claims | Failure)
 
 
 class Request(msgspec.Struct):
