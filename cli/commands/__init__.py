@@ -26,8 +26,9 @@ COMMANDS = {
     "remove": "Remove a buffer that jobs share",
     "events": "Follow what the broker decides, as it happens",
     "serve": "Run the broker",
+    "kubernetes": "Run the driver that gives pods their share of a node's GPUs",
     "doctor": "Check that limits work on this machine",
-    "integrate": "Print the steps for systemd, login shells, containers, Jupyter, Slurm or Ray",
+    "integrate": "Print the steps for systemd, login shells, containers, Jupyter, Slurm, Ray or Kubernetes",
     "sim": "Run a command on simulated GPUs",
     "completion": "Print the completion script for bash, zsh or fish",
 }

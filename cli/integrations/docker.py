@@ -7,10 +7,9 @@ import os
 import shlex
 
 from gpuquota.cli.integrations.guide import EXAMPLE_LIMIT, Choices, Guide, audit_module, one_line
-from gpuquota.clients.environment import AUDIT_MODULE
-from gpuquota.quota.folder import SYSTEM_FOLDER, choose_folder
+from gpuquota.clients import container
+from gpuquota.quota.folder import choose_folder
 
-_LIBRARIES = "/opt/gpuquota/lib"
 _NEW_TOKEN = '"$(cat /proc/sys/kernel/random/uuid)"'
 
 # The long form, since the short one would make a missing folder rather than fail.
@@ -24,19 +23,8 @@ _VOLUME = """\
 
 def guide(choices: Choices) -> Guide:
     folder = choose_folder(os.environ, os.getuid(), os.path.exists)
-    # Folders and not sockets, so that the mount outlives a broker. Inside it is the system's folder, where
-    # a job never starts a broker of its own.
-    mounts = {
-        one_line(os.path.abspath(folder.path)): SYSTEM_FOLDER,
-        os.path.dirname(audit_module()): _LIBRARIES,
-    }
-    limit, name = choices.limit or EXAMPLE_LIMIT, choices.name or "container"
-    variables = {
-        "LD_AUDIT": f"{_LIBRARIES}/{AUDIT_MODULE}",
-        "GPUQUOTA_DIR": SYSTEM_FOLDER,
-        "GPUQUOTA_LIMIT": limit,
-        "GPUQUOTA_JOB_LIMIT": limit,
-    }
+    mounts = container.mounts(one_line(os.path.abspath(folder.path)), os.path.dirname(audit_module()))
+    variables, name = container.variables(choices.limit or EXAMPLE_LIMIT), choices.name or "container"
 
     def command(start: str, flags: list[str], image: str = "IMAGE") -> str:
         return " \\\n    ".join([start, *flags, f"--env GPUQUOTA_JOB={_NEW_TOKEN}", f"{image} COMMAND"])

@@ -1,4 +1,4 @@
-"""Files and steps, laid out as a shell script that can be read, pasted or run."""
+"""Files and steps, laid out as a shell script or as YAML that can be read, pasted or run."""
 
 import os
 import shlex
@@ -21,6 +21,10 @@ class Choices:
     limit: str | None
     name: str | None
     for_user: bool
+    image: str | None
+    runtime_class: str | None  # empty: the node's default runtime
+    kubelet_dir: str | None
+    has_node_broker: bool
 
 
 @dataclass

@@ -22,7 +22,7 @@ def test_guide_is_a_valid_script_and_printing_it_changes_nothing(box, program):
         (["slurm", "--limit", "8GiB"], "--limit means nothing for slurm"),
         (["systemd", "--file", "x"], "gpuquota.service"),
         (["docker", "--name", "a\nEND_OF_FILE"], "control character"),
-        (["kubernetes"], "docker"),
+        (["nomad"], "docker"),
     ],
 )
 def test_bad_choice_is_named(box, arguments, cause):
