@@ -75,6 +75,7 @@ _BROKER = """\
     - {{name: sockets, mountPath: {sockets}}}
     - {{name: state, mountPath: {state}}}
     - {{name: config, mountPath: /etc/gpuquota, readOnly: true}}
+    - {{name: scratch, mountPath: /tmp}}
 """
 
 _DRIVER = """\
@@ -185,6 +186,7 @@ def _pod(choices: Choices, image: str) -> str:
         containers = _BROKER.format(image=image, sockets=SYSTEM_FOLDER, state=SYSTEM_STATE) + containers
         folders["state"] = SYSTEM_STATE
         volumes = "  - {name: config, configMap: {name: gpuquota, optional: true}}  # with a config.toml\n"
+        volumes += "  - {name: scratch, emptyDir: {}}\n"
     for name, path in folders.items():
         # Only the kubelet makes its registry, so a wrong --kubelet-dir shows as an event of the pod.
         kind = "Directory" if name == "registry" else "DirectoryOrCreate"
