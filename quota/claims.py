@@ -15,6 +15,10 @@ from gpuquota.quota.text import quoted
 # Each claim gives a container one variable that starts so. The shim counts them.
 VARIABLE_PREFIX = "GPUQUOTA_CLAIM_"
 PARAMETERS = ("request", "priority", "on_limit", "wait", "park_after", "hold", "allocator", "spill")
+NOT_FROM_A_POD = (
+    "that cannot be done in a pod, whose GPU memory is set by its claim. "
+    "It has status, quota, why, reclaim, park and wake, for its own job"
+)
 
 _USER_PREFIX = "ns:"  # no Unix name has a colon
 _FIRST_UID = 1 << 52  # above every Unix uid. Twice this is still exact in JSON

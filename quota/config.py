@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from gpuquota.quota import claims
 from gpuquota.quota.bounds import MAX_CONFIG_BYTES
 from gpuquota.quota.errors import ConfigError, InvalidValue
 from gpuquota.quota.options import DEFAULTS, USERS, Options, given_in
@@ -32,12 +33,13 @@ _TOKEN = re.compile(
 _KEYS = {
     "": (
         *("admins", "headroom", "driver_limit"),
-        *("defaults", "users", "groups", "reservations", "idle", "spill"),
+        *("defaults", "users", "groups", "namespaces", "reservations", "idle", "spill"),
     ),
     "spill": ("host",),
     "defaults": tuple(dict.fromkeys(("limit", "quota", *given_in(DEFAULTS)))),
     "users": ("quota", "high_until", *given_in(USERS)),
     "groups": ("quota",),
+    "namespaces": ("quota",),
     "reservations": ("user", "device", "request"),
     "idle": ("after", "action", "dry_run", "unmanaged"),
 }
@@ -87,6 +89,7 @@ class Config:
     default_quota_bytes: int | None = None
     user_quota_bytes: Mapping[str, int] = field(default_factory=dict)
     group_quota_bytes: Mapping[str, int] = field(default_factory=dict)
+    namespace_quota_bytes: Mapping[str, int] = field(default_factory=dict)
     leaves: Mapping[str, Leave] = field(default_factory=dict)  # by user
     reservations: tuple[Reservation, ...] = ()
     idle: Idle | None = None
@@ -96,7 +99,14 @@ class Config:
     def is_admin(self, uid: int, user: str) -> bool:
         return uid == 0 or user in self.admins
 
+    def quota_bytes_of(self, user: str) -> int | None:
+        if namespace := claims.namespace_of(user):
+            return self.namespace_quota_bytes.get(namespace)
+        return self.user_quota_bytes.get(user, self.default_quota_bytes)
+
     def defaults_of(self, user: str) -> Options:
+        if claims.namespace_of(user):  # the others are about sizes and cards, which its claim has settled
+            return Options(allocator=self.defaults.texts().get("allocator"))
         return self.defaults | self.user_defaults.get(user, Options())
 
 
@@ -114,6 +124,7 @@ def parse_config(
     admins = top.get("admins", _names) or []
     users = {table.name: table for table in file.tables("users")}
     groups = {table.name: table for table in file.tables("groups")}
+    namespaces = {_namespace(table): table for table in file.tables("namespaces")}
     reservations = {table.name: _reservation(table) for table in file.tables("reservations")}
 
     strangers: list[tuple[_Path, str, str]] = [(("admins",), "user", name) for name in admins]
@@ -137,6 +148,7 @@ def parse_config(
         default_quota_bytes=defaults.get("quota", _bytes_or_zero),
         user_quota_bytes=_by_name(users, "quota", _bytes_or_zero),
         group_quota_bytes=_by_name(groups, "quota", _bytes_or_zero),
+        namespace_quota_bytes=_by_name(namespaces, "quota", _bytes_or_zero),
         leaves=_by_name(users, "high_until", _leave),
         reservations=tuple(reservations.values()),
         idle=_idle(idle) if idle.values else None,
@@ -154,6 +166,13 @@ def _options(table: "_Table", place: str) -> Options:
         return lambda value: parse(_spelled(value))
 
     return Options(**{name: table.get(name, read(option.parse)) for name, option in given_in(place).items()})
+
+
+def _namespace(table: "_Table") -> str:
+    try:
+        return claims.parse_namespace(table.name)
+    except InvalidValue as error:
+        raise table.file.error(table.path, str(error)) from None
 
 
 def _reservation(table: "_Table") -> Reservation:

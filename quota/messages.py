@@ -220,6 +220,14 @@ class UserStatus(Report):
     defaults: dict[str, str]  # the options that the config gives their jobs
 
 
+class ClaimStatus(Report):
+    """A Kubernetes claim that is a job."""
+
+    uid: str
+    namespace: str
+    name: str
+
+
 class Event(_Body, Report):
     """Something that happened. It holds no command line, so every user may see it."""
 
@@ -275,11 +283,11 @@ class Book(_Body):
     above: int = 0  # the highest id that the caller has had, from any broker
 
 
-class Claim(_Body, frozen=True):
+class Claim(_Body):
     """Makes a Kubernetes claim a job, until `Unclaim`. For admins. Final reply: `Reserved`.
 
-    `Waiting` comes first if it has to wait, and it keeps its place if the sender leaves. Sending it again is
-    harmless, and changes nothing. `folder.claim_folder` has its sockets by the time of the final reply.
+    `Waiting` comes first if it has to wait, and it keeps its place if the sender leaves. Sent again, it finds
+    the same job, unless the limits or options differ. By the final reply `folder.claim_folder` has sockets.
     """
 
     uid: str  # the claim's, which is also the job's token
@@ -432,7 +440,7 @@ class Booked(_Body):
 
 
 class Claims(_Body):
-    claims: list[Claim]  # also those that wait
+    claims: list[ClaimStatus]  # also those that wait
 
 
 class QuotaReply(_Body):

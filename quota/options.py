@@ -95,6 +95,8 @@ class Options:
     spill = Option(values.parse_spill, values.NO_SPILL, USUAL,
         "TIERS", "where blocks go past the limit, like peer:8GiB,host:16GiB", may_be_blank=True)
     job_request = Option(parse_size, None, {VARIABLE})  # not for users: see `tree.leave_parent`
+    # In place of `limit`, for a Kubernetes claim that has different sizes on its GPUs.
+    card_limits = Option(values.parse_card_limits, (), (), spell=values.spell_card_limits)
     # fmt: on
 
     def __init__(self, **parsed: object) -> None:

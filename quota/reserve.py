@@ -32,7 +32,7 @@ def request_for(options: Options, token: str, command: str, visible: str | None)
 
 def options_of(request: Reserve) -> Options:
     """Raises InvalidValue, also for an option of a later release: to ignore one could harm the job."""
-    if unknown := request.options.keys() - OPTIONS.keys():
+    if unknown := request.options.keys() - {name for name, option in OPTIONS.items() if option.places}:
         raise InvalidValue(f"this broker is too old to know the option {quoted(min(unknown))}. Upgrade it")
     return Options.parse(request.options | _fields(request))
 

@@ -90,6 +90,15 @@ def parse_devices(device: Devices) -> tuple[str, ...]:
     return tuple(printable(each, MAX_NAME_CHARS) for each in devices)
 
 
+def parse_card_limits(text: str) -> tuple[tuple[str, int], ...]:
+    pairs = (pair.partition("=") for pair in text.split(","))
+    return tuple((gpu, parse_bytes(size)) for gpu, _, size in pairs)
+
+
+def spell_card_limits(limits: tuple[tuple[str, int], ...]) -> str:
+    return ",".join(f"{gpu}={size_bytes}B" for gpu, size_bytes in limits)
+
+
 def parse_switch(value: object) -> bool:
     if isinstance(value, str):
         return one_of("a switch", "true", "false", "1", "0")(value) in ("true", "1")

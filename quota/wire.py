@@ -200,6 +200,7 @@ _FOUND = (  # by the process itself
     "gpus",  # how many GPUs it sees
     "ranked",  # 1 in a rank of a distributed launch
     "resume",
+    "many_claims",  # 1 if several of its variables start with `claims.VARIABLE_PREFIX`
     "too_long",  # 1 if a variable was left out for lack of room
 )
 # Variables go as typed: only the broker parses them. One that is not set is absent.

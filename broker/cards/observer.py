@@ -138,4 +138,5 @@ class Observer:
         command = processes.arguments_of(pid)
         groups = () if uid is None else peers.group_names(uid)
         who = inputs.Seen(pid, None, None, process.started, uid, user, command, carries_limit, groups=groups)
+        who.claim_user = processes.claim_user_of(pid)
         return who, group

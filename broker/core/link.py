@@ -144,36 +144,40 @@ class Listener:
         self.on_close = on_close
         self.connections = Connections()
         self._loop = asyncio.get_running_loop()
-        self._socket: socket.socket | None = None
+        self._sockets: dict[int | None, socket.socket] = {}
 
-    def listen(self, listener: socket.socket) -> None:
-        """Takes the place of an earlier socket. Its connections stay."""
-        if self._socket is not None:
-            self._accept()
-            self._loop.remove_reader(self._socket.fileno())
-            self._socket.close()
-        self._socket = listener
-        self._resume()
+    def listen(self, listener: socket.socket, as_uid: int | None = None) -> None:
+        """Takes the place of an earlier socket. With `as_uid`, whoever connects counts as that user."""
+        self.stop(as_uid)
+        self._sockets[as_uid] = listener
+        self._resume(as_uid)
 
-    def _resume(self) -> None:
-        assert self._socket is not None
-        self._loop.add_reader(self._socket.fileno(), self._accept)
+    def stop(self, as_uid: int | None) -> None:
+        """The socket's connections stay."""
+        if as_uid in self._sockets:
+            self._accept(as_uid)
+            with self._sockets.pop(as_uid) as listener:
+                self._loop.remove_reader(listener.fileno())
 
-    def _accept(self) -> None:
-        assert self._socket is not None
+    def _resume(self, as_uid: int | None) -> None:
+        if listener := self._sockets.get(as_uid):
+            self._loop.add_reader(listener.fileno(), self._accept, as_uid)
+
+    def _accept(self, as_uid: int | None) -> None:
+        listener = self._sockets[as_uid]
         for _ in range(_ACCEPTS_PER_TURN):
             try:
-                connection, _address = self._socket.accept()
+                connection, _address = listener.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:
                 _log.warning("a new process has to wait: %s", error.strerror)
-                self._loop.remove_reader(self._socket.fileno())
-                self._loop.call_later(_NO_DESCRIPTORS_SECONDS, self._resume)
+                self._loop.remove_reader(listener.fileno())
+                self._loop.call_later(_NO_DESCRIPTORS_SECONDS, self._resume, as_uid)
                 return
             with contextlib.ExitStack() as undo:
                 undo.enter_context(connection).setblocking(False)
-                credentials = credentials_of(connection)
+                credentials = credentials_of(connection).counted_as(as_uid)
                 if self.connections.add(credentials.uid):
                     Link(self, connection, credentials)
                     undo.pop_all()

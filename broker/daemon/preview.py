@@ -51,7 +51,7 @@ def misfits(config: Config, cards: Sequence[CardReading]) -> Iterator[str]:
         yield from _limit_misfits("defaults", config.defaults.limit, config.default_quota_bytes, served)
     for name, options in config.user_defaults.items() if served else ():
         if "limit" in options.texts():
-            quota_bytes = config.user_quota_bytes.get(name, config.default_quota_bytes)
+            quota_bytes = config.quota_bytes_of(name)
             yield from _limit_misfits(f"users.{printable(name)}", options.limit, quota_bytes, served)
 
 

@@ -23,6 +23,7 @@ from gpuquota.broker.core.rows import Member, Members
 from gpuquota.broker.core.store import Store
 from gpuquota.broker.core.troubles import Troubles
 from gpuquota.broker.daemon import systemd
+from gpuquota.broker.daemon.claims import ClaimFolders
 from gpuquota.broker.daemon.folder import SocketFolder
 from gpuquota.broker.daemon.log import Log, logging_to
 from gpuquota.broker.daemon.paths import Settings
@@ -177,6 +178,7 @@ class Broker:
         for test in self._parking_tests:
             test.load()
         self._control = Control(engine, self._shims.watcher.catch_up)
+        ClaimFolders(folder.path, engine, self._shims.listener, self._control)
         self._driver_limits = DriverLimits(engine, self._cards, self._troubles)
         self._shims.on_welcome.append(self._driver_limits.enclose)
         self._shims.on_welcome.append(lambda member: self._warn(member, self._troubles.take_for_new))

@@ -18,6 +18,9 @@ class Credentials(NamedTuple):
     pid: int  # 0 if the process is outside our pid namespace
     uid: int
 
+    def counted_as(self, uid: int | None) -> "Credentials":
+        return self if uid is None else self._replace(uid=uid)
+
     def or_claimed(self, pid: int) -> "Credentials":
         """A client's word for its pid counts only where the kernel gives none."""
         return self if kernel_names_peers() else self._replace(pid=pid if 0 < pid <= _MAX_PID else 0)

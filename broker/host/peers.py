@@ -91,7 +91,7 @@ class Connections:
         self._counts: Counter[int] = Counter()
 
     def __bool__(self) -> bool:
-        return any(self._counts.values())
+        return bool(self._counts)
 
     def add(self, uid: int) -> bool:
         """False, and not counted, if it must be closed without a word."""
@@ -102,6 +102,8 @@ class Connections:
 
     def remove(self, uid: int) -> None:
         self._counts[uid] -= 1
+        if not self._counts[uid]:
+            del self._counts[uid]
 
     def refusal(self, uid: int) -> str | None:
         if self._counts[uid] <= self.limit:

@@ -8,12 +8,15 @@ import asyncio
 import contextlib
 import functools
 import os
+import re
 import select
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuquota.broker.host import linux
+from gpuquota.quota import claims
+from gpuquota.quota.folder import CLAIMS_NAME, SYSTEM_FOLDER
 from gpuquota.quota.rules.inputs import Lingering, Process
 from gpuquota.quota.tree import mark_of
 
@@ -23,6 +26,8 @@ _MAX_COMMAND_BYTES = 4096
 _MAX_ENVIRONMENT_BYTES = 2 << 20
 _EXITING, _FORKED, _KERNEL_THREAD = 0x4, 0x40, 0x200000  # PF_EXITING, PF_FORKNOEXEC and PF_KTHREAD
 _SHIM_THREAD = b"gpuquota-link\n"
+# In many images /var/run is a link to /run, and in a few the reverse.
+_CLAIM_MOUNT = re.compile(rf"/{CLAIMS_NAME}/([^/ ]+)(?://deleted)? (?:/var)?{SYSTEM_FOLDER} ")
 
 
 class _Stat(NamedTuple):
@@ -108,6 +113,14 @@ def uid_of(pid: int) -> int | None:
     """The effective uid, as a socket's credentials give it."""
     uids = _status(pid, b"Uid:")
     return uids[1] if uids else None
+
+
+def claim_user_of(pid: int) -> int | None:
+    """`claims.user_id` of the claim whose folder it has mounted. Any user may read a process's mounts."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/mountinfo", errors="replace") as mounts:
+        found = _CLAIM_MOUNT.findall(mounts.read())
+        return claims.user_id(found[-1]) if found else None
+    return None
 
 
 def owner_of_thread(thread_id: int) -> int:
@@ -198,11 +211,11 @@ def find_heir(dead: Lingering, but: Collection[int]) -> Process | None:
     """A process that may have been forked by the dead one, and so keep its memory on the card."""
     ended_seconds = dead.ended_at + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
     life = range(dead.process.started, int(ended_seconds * os.sysconf("SC_CLK_TCK")) + 2)
-    stats = _stats()
+    stats, user_of = _stats(), claim_user_of if claims.is_user_id(dead.uid) else uid_of
     for pid, stat in stats.items():
         if stat.ended or pid in but or pid in (dead.process.pid, os.getpid()):
             continue
-        if stat.started in life and uid_of(pid) == dead.uid:
+        if stat.started in life and user_of(pid) == dead.uid:
             # A fork of a process with no shim has no mark. It has that one's name, and a stranger as parent.
             parent = stats.get(stat.parent)
             is_orphan = stat.is_fork and (parent is None or parent.name != stat.name)

@@ -1,11 +1,7 @@
-"""The control socket: a ZeroMQ ROUTER for the command and the Python API (see `gpuquota.quota.messages`)."""
+"""Serves the command and the Python API (see `gpuquota.quota.messages`)."""
 
-import asyncio
-import contextlib
 import logging
-import os
 import socket
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -17,18 +13,17 @@ import zmq
 from gpuquota.broker.core.engine import Engine
 from gpuquota.broker.host import faults, peers, processes
 from gpuquota.broker.host.background import spawn
-from gpuquota.broker.host.credentials import Credentials, credentials_of
-from gpuquota.quota import messages, released
+from gpuquota.broker.host.credentials import Credentials
+from gpuquota.broker.serving.router import Route, Router
+from gpuquota.quota import claims, messages, released
 from gpuquota.quota.bounds import MAX_PENDING_PER_USER
 from gpuquota.quota.rules import inputs, instructions
 
-MAX_QUEUED_REPLIES = 1000  # for each connection
 MAX_SUBSCRIBERS_PER_USER = MAX_PENDING_PER_USER
 
-_MAX_FRAME_BYTES = 4 * messages.MAX_REQUEST_BYTES  # up to here a refusal; beyond, ZeroMQ hangs up
+_MAX_SOCKETS = 4096  # three for the main folder, and three for each claim's
 _MAX_UNREAD_BYTES_PER_USER = 16 << 20
 _LEAST_REQUEST_BYTES = 4096  # what even the smallest costs us while it waits
-_REQUESTS_PER_TURN = 16
 _PROBE_ID = -1
 
 _log = logging.getLogger(__name__)
@@ -37,7 +32,7 @@ _log = logging.getLogger(__name__)
 class _Caller(NamedTuple):
     """The rules' ticket."""
 
-    route: bytes
+    route: Route
     request_id: int
     reads_unknown: bool = False
 
@@ -48,23 +43,12 @@ class Control:
         self.warnings_for: Callable[[str], list[str]] = lambda job_id: []
         self._engine = engine
         self._catch_up = catch_up
-        self._loop = asyncio.get_running_loop()
         self._connections = peers.Connections()
-        self._uid_by_fd: dict[int, int] = {}
         self._unread_bytes: Counter[int] = Counter()
         self._subscribers: defaultdict[int, dict[_Caller, bool]] = defaultdict(dict)  # has it fallen behind?
-        self._drain_is_due = False
-        self._names: set[str] = set()
         self._context = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, 8)
-        self._router = self._context.socket(zmq.ROUTER)
-        self._router.setsockopt(zmq.ROUTER_MANDATORY, 1)
-        self._router.setsockopt(zmq.MAXMSGSIZE, _MAX_FRAME_BYTES)
-        self._router.setsockopt(zmq.SNDHWM, MAX_QUEUED_REPLIES)
-        self._router.setsockopt(zmq.RCVHWM, 4)
-        self._monitor = self._router.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
-        for source in (self._router, self._monitor):
-            self._loop.add_reader(source.fileno(), self._drain)
+        self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+        self._routers: dict[int | None, Router] = {}
         engine.on(instructions.Respond, lambda step: self._send(cast(_Caller, step.ticket), step.body))
         engine.on(instructions.Publish, lambda step: self._publish(step.event))
 
@@ -72,59 +56,22 @@ class Control:
     def is_in_use(self) -> bool:
         return bool(self._connections)
 
-    def listen(self, listener: socket.socket) -> None:
-        """An earlier socket is kept, since closing it would end the connections that came through it."""
-        self._names.add(listener.getsockname())
-        fd = listener.detach()
-        self._router.setsockopt(zmq.USE_FD, fd)
-        self._router.bind(f"ipc://@{fd}")  # only a label: ZeroMQ binds nothing when given a descriptor
-        self._drain_soon()
+    def listen(self, listener: socket.socket, as_uid: int | None = None) -> None:
+        """With `as_uid`, whoever connects counts as that user."""
+        if as_uid not in self._routers:
+            self._routers[as_uid] = Router(self._context, self._connections, self._receive, as_uid)
+        self._routers[as_uid].listen(listener)
+
+    def stop(self, as_uid: int) -> None:
+        if router := self._routers.pop(as_uid, None):
+            router.close()
 
     def close(self) -> None:
-        for source in (self._router, self._monitor):
-            self._loop.remove_reader(source.fileno())
-        self._drain_is_due = True
-        self._router.disable_monitor()
+        for router in self._routers.values():
+            router.close()
         self._context.destroy(linger=100)
 
-    def _drain_soon(self) -> None:
-        """ZeroMQ's descriptor signals only edges, and any call on the socket may swallow one."""
-        if not self._drain_is_due:
-            self._drain_is_due = True
-            self._loop.call_soon(self._drain)
-
-    def _drain(self) -> None:
-        if self._router.closed:
-            return
-        self._drain_is_due = False
-        while cast(int, self._monitor.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
-            event = self._monitor.recv_multipart()[0]
-            self._count(int.from_bytes(event[:2], sys.byteorder), int.from_bytes(event[2:], sys.byteorder))
-        for _ in range(_REQUESTS_PER_TURN):
-            if not cast(int, self._router.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
-                return
-            self._drain_soon()
-            route, *frames = self._router.recv_multipart(copy=False)
-            self._receive(route.bytes, frames[-1])
-
-    def _count(self, event: int, fd: int) -> None:
-        if (earlier_uid := self._uid_by_fd.pop(fd, None)) is not None:
-            self._connections.remove(earlier_uid)
-        if event != zmq.EVENT_ACCEPTED:
-            return
-        # The number may be another file's by now. A copy stays what it is, so it can be checked.
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, copy := os.dup(fd))
-            connection = socket.socket(fileno=copy)
-            stack.callback(connection.detach)
-            if connection.getsockname() in self._names:
-                uid = credentials_of(connection).uid
-                if self._connections.add(uid):
-                    self._uid_by_fd[fd] = uid
-                else:
-                    connection.shutdown(socket.SHUT_RDWR)
-
-    def _receive(self, route: bytes, frame: zmq.Frame) -> None:
+    def _receive(self, route: Route, frame: zmq.Frame) -> None:
         request = messages.decode_request(frame.bytes)
         if isinstance(request, messages.Reply):
             self._send(_Caller(route, request.id), request.body)
@@ -142,6 +89,7 @@ class Control:
         # The kernel's credentials, as ZeroMQ noted them when the connection was made.
         _host, uid, _gid, pid = str(frame.get("Peer-Address")).split(":")
         credentials = Credentials(int(pid), int(uid)).or_claimed(request.pid)
+        credentials = credentials.counted_as(caller.route.router.as_uid)
         size_bytes = max(len(frame), _LEAST_REQUEST_BYTES)
         if isinstance(request.body, messages.Reserve) and self.gives_way(credentials):
             return
@@ -159,6 +107,8 @@ class Control:
     def _refusal(self, who: Credentials, body: messages.RequestBody, size_bytes: int) -> str | None:
         if self._unread_bytes[who.uid] + size_bytes > _MAX_UNREAD_BYTES_PER_USER:
             return "you have sent requests faster than the broker answers them. Wait for the answers"
+        if claims.is_user_id(who.uid) and isinstance(body, messages.Subscribe | messages.GetHistory):
+            return claims.NOT_FROM_A_POD  # the rules judge the other requests
         if isinstance(body, messages.Reserve) and not who.pid:
             return peers.NOT_VISIBLE
         if isinstance(body, messages.Subscribe) and not self._has_room_for_subscriber(who.uid):
@@ -176,7 +126,7 @@ class Control:
                 self._send(caller, await self._history(caller, peer, body))
                 return
         finally:
-            self._unread_bytes[who.uid] -= size_bytes
+            self._unread_bytes -= Counter({who.uid: size_bytes})  # which leaves no zero behind
         self._catch_up()
         child = processes.child_of(peer.process, body.pid) if isinstance(body, messages.Started) else None
         self._engine.feed(inputs.Control(caller, peer, body, child))
@@ -201,13 +151,7 @@ class Control:
         told = body if caller.reads_unknown else released.readable(body)
         if told is None:
             return 0
-        data = messages.encode(messages.Reply(caller.request_id, told))
-        self._drain_soon()
-        try:
-            self._router.send_multipart((caller.route, data), zmq.NOBLOCK)
-        except zmq.ZMQError as error:
-            return int(error.errno or zmq.EHOSTUNREACH)
-        return 0
+        return caller.route.send(messages.encode(messages.Reply(caller.request_id, told)))
 
     def _has_room_for_subscriber(self, uid: int) -> bool:
         subscribers = self._subscribers[uid]

@@ -30,7 +30,7 @@ class Peer:
     """Who is at the other end of a socket, according to the kernel."""
 
     process: Process
-    uid: int
+    uid: int  # or `claims.user_id`, if it has come through a claim's folder
     user: str  # the uid in digits if it has no name
     groups: tuple[str, ...] = ()
     command: tuple[str, ...] = ()  # needed only in Hello
@@ -142,6 +142,7 @@ class Seen:
     lineage: tuple[Forebear, ...] = ()  # itself, then its ancestors. Only for a process with no shim
     computes: bool = True  # False for one that only draws, which leaves an exclusive card free
     groups: tuple[str, ...] = ()  # its user's
+    claim_user: int | None = None  # `claims.user_id` of the claim whose folder it has mounted
 
     def may_be(self, process: Process) -> bool:
         return self.pid == process.pid and self.started in (None, process.started)

@@ -315,6 +315,20 @@ class Terminate:
 
 
 @dataclass(slots=True)
+class OpenClaimFolder:
+    """Listen in `folder.claim_folder`, if not yet. Whoever connects there has the uid `claims.user_id`."""
+
+    claim: str
+
+
+@dataclass(slots=True)
+class CloseClaimFolder:
+    """Remove that folder, if there is one. Processes that have joined stay connected."""
+
+    claim: str
+
+
+@dataclass(slots=True)
 class Log:
     """A warning for the broker's log."""
 
@@ -332,7 +346,7 @@ class Report:
 Instruction = (
     (Store | Archive | Grant | ShowShare | Forget | ClosePage)
     | (Welcome | Opened | Allow | Deny | Refuse | Notice | Trim | Pressure | Respond | Publish)
-    | (Placing | Placed)
+    | (Placing | Placed | OpenClaimFolder | CloseClaimFolder)
     | (Park | Weigh | ProveRoom | TestParking | EndParking)
     | (MakeBuffer | HoldBuffer | DropBuffer | HandOver | Fail)
     | (Watch | Sample | Evict | Ballast | Terminate | Log | Report)

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterator
 
+from gpuquota.quota import claims
 from gpuquota.quota.rules import replay
 from gpuquota.quota.rules.inputs import HOST, Input, Open, Restore, Tick, WantSpill
 from gpuquota.quota.rules.instructions import Instruction, MakeBuffer, Park, Store
@@ -117,6 +118,7 @@ def _facts(ledger: Ledger) -> Facts:
         total_bytes = sum(job.claimed_bytes for job in user.jobs) + sum(b.size_bytes for b in user.buffers)
         yield user.claimed_bytes == total_bytes, "a user's use adds up"
         yield user.member_count == sum(len(job.members) for job in user.jobs), "a user's processes add up"
+        yield bool(user.jobs) or not claims.is_user_id(user.uid), "a claim's user goes with its job"
     yield ledger.host_bytes == sum(job.host_bytes for job in ledger.jobs.values()), "the host's use adds up"
     yield from _buffer_facts(ledger)
     yield from _pause_facts(ledger)
@@ -187,6 +189,8 @@ def _job_facts(ledger: Ledger, job: Job) -> Facts:
     yield all(member.process in ledger.watched for member in job.members), "every member is watched"
     alive = job.members or job.owner or job.root or job.claimed_bytes
     yield bool(alive), "a job with nothing left has ended"
+    yield bool(job.pod) == claims.is_user_id(job.user.uid), "a claim's user has no job but the claim's"
+    yield not job.pod or bool(job.owner) != bool(job.branch), "only the job that has a claim has its token"
 
 
 def _parking_facts(ledger: Ledger, job: Job) -> Facts:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from gpuquota.quota.messages import Failure, Release, Remove, Stop
+from gpuquota.quota.messages import Failure, Release, Remove, Stop, Unclaim
 from gpuquota.quota.rules import inputs as on
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules import replay, settling
@@ -29,7 +29,7 @@ MAX_POSTPONED = 4096
 # Events, and bodies of `Control`, that nobody sends again and that stay true.
 _LASTING = (on.Died, on.Held, on.BufferMade, on.BufferDropped, on.LeaveBuffer, Release)
 # Requests that make room for others.
-_GIVING = (on.LeaveBuffer, on.Measured, Release, Stop, Remove)
+_GIVING = (on.LeaveBuffer, on.Measured, Release, Stop, Remove, Unclaim)
 
 Batches = Iterator[list[do.Instruction]]
 

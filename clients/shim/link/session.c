@@ -28,7 +28,8 @@ uint64_t membership_patience_ms(const struct membership *membership) {
     snprintf(self, sizeof self, "%ld", (long)getpid());
     bool is_worker = root && strcmp(root, self) != 0 && folder_has_served(&membership->folder) &&
                      !(folder_is_own(&membership->folder) && membership->folder.python);
-    return is_worker ? settings_wait_ms(settings_find(settings, "WAIT")) : 0;
+    /* A pod has been admitted too, and its node's broker may be restarting. */
+    return is_worker || settings_claim_count(settings) ? settings_wait_ms(settings_find(settings, "WAIT")) : 0;
 }
 
 bool session_is_intact(const struct session *session) {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #define PREFIX "GPUQUOTA_"
+#define CLAIM_PREFIX PREFIX "CLAIM_"
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 enum { MAX_VALUE_BYTES = 512, LATER_BYTES = 1024 /* for what is added after the variables */ };
@@ -75,8 +76,17 @@ void hello_add(struct hello *hello, const char *key, const char *value) {
     hello->length = (size_t)(at - hello->text);
 }
 
+unsigned settings_claim_count(char *const *environment) {
+    unsigned count = 0;
+    for (; environment && *environment; environment++)
+        count += strncmp(*environment, CLAIM_PREFIX, strlen(CLAIM_PREFIX)) == 0;
+    return count;
+}
+
 void hello_start(struct hello *hello, char *const *environment) {
     hello->length = 0;
+    if (settings_claim_count(environment) > 1) /* only one of their folders can be mounted, so the broker refuses it */
+        hello_add(hello, "many_claims", "1");
     for (size_t index = 0; index < COUNT(keys); index++) {
         const char *value = find(environment, "", names[index]);
         if (value && !fits(hello, keys[index], value, LATER_BYTES)) {

@@ -17,6 +17,9 @@ const char *settings_find(char *const *environment, const char *name);
 /* The process's environment, or if the job's identity has been wiped from it, the one it was loaded with. */
 char *const *settings_environment(void);
 
+/* How many Kubernetes claims have given its container a variable. */
+unsigned settings_claim_count(char *const *environment);
+
 /* Starts a HELLO with the variables in `environment`. */
 void hello_start(struct hello *hello, char *const *environment);
 

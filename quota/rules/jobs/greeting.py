@@ -23,6 +23,7 @@ class Greeting:
     gpu_count: int | None  # how many its CUDA sees
     alone: bool  # it sees one GPU, and is no rank
     resume: str
+    has_many_claims: bool  # of Kubernetes
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,7 @@ def parse_greeting(text: bytes) -> Greeting:
         gpu_count=_number_or_none(values.get("gpus", "")),
         alone=values.get("gpus", "1") == "1" and values.get("ranked") != "1",
         resume=values.get("resume", ""),
+        has_many_claims="many_claims" in values,
     )
 
 

@@ -63,14 +63,15 @@ def _judge_job(ledger: Ledger, job: Job, policy: Idle) -> None:
     seconds = job_seconds(ledger, job) or 0.0
     # A server with a reservation is meant to sit and wait.
     may_act = not any(share.reservation for share in job.shares.values())
-    if _verdict(policy, may_act and bool(job.reserved or job.holds_memory))[0]:
+    may_stop = may_act and not job.pod  # Kubernetes would start it again, and it would keep its claim
+    if _verdict(policy, may_stop and bool(job.reserved or job.holds_memory))[0]:
         _warn(ledger, job, policy, seconds)
     reported, job.idle_reported = job.idle_reported, seconds >= policy.after_seconds
     if not job.idle_reported or reported:
         return
     if not (job.reserved or job.holds_memory):
         return _judge_promise(ledger, job, policy, may_act, seconds)
-    stop, fate = _verdict(policy, may_act)
+    stop, fate = _verdict(policy, may_stop)
     if policy.park and may_act and (job.parking or policy.dry_run):
         fate = ", and may be parked" if job.parking else ", and could be parked (dry run)"
     event = ledger.publish("idle", job, _held(job, seconds) + fate, size_bytes=job.claimed_bytes)

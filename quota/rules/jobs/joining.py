@@ -2,12 +2,12 @@
 
 The token in its environment names a job of its own user. Where `tree.place_of` gives it a job apart, and no
 start-up hook has made it a token for that, it is a *branch*: a job that is known by its root's token and by
-a process.
+a process. One that has come through a claim's folder is in that claim's job, whatever its variables say.
 """
 
-from gpuquota.quota import tree
+from gpuquota.quota import claims, tree
 from gpuquota.quota.bounds import MAX_MEMBERS_PER_USER
-from gpuquota.quota.errors import NotPermitted
+from gpuquota.quota.errors import NoSuchJob, NotPermitted
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Hello, Peer, Process
@@ -29,12 +29,17 @@ _SPILL_IS_THE_JOBS = message(
     "this process's GPUQUOTA_SPILL has no effect: it has joined a job that was started with another.",
     "Set it for the whole job.",
 )
+_LIMIT_IS_THE_CLAIMS = message(
+    "this process's GPUQUOTA_LIMIT and GPUQUOTA_SCOPE have no effect: a pod's processes share its claim."
+)
 
 
 def hello(ledger: Ledger, event: Hello) -> None:
     peer, greeting = event.peer, parse_greeting(event.text)
     role: Role = "observer" if event.observer else "buffers" if event.buffers else "cuda"
     job = find(ledger, peer, greeting, role)
+    if job and job.pod and role == "buffers":
+        raise NotPermitted(claims.NOT_FROM_A_POD)
     require_room(ledger, peer, job, role)
     options = options_of(ledger, peer, greeting)
     unlimited = not (job or "limit" in options)
@@ -55,6 +60,21 @@ def hello(ledger: Ledger, event: Hello) -> None:
         ledger.answers.append(do.Notice(member.key, NO_LIMIT))
     if role == "cuda" and greeting.options.spill not in (NO_SPILL, job.options.spill):
         ledger.answers.append(do.Notice(member.key, _SPILL_IS_THE_JOBS))
+    wants_own_job = greeting.place != tree.SHARED or greeting.token != job.token
+    if job.pod and role == "cuda" and wants_own_job and "limit" in greeting.options:
+        ledger.answers.append(do.Notice(member.key, _LIMIT_IS_THE_CLAIMS))
+
+
+def pod_of(ledger: Ledger, uid: int | None) -> Job | None:
+    """The job of the claim that has this `claims.user_id`, until it is released."""
+    user = ledger.users.get(uid) if uid and claims.is_user_id(uid) else None
+    return next((job for job in user.jobs if job.owner), None) if user else None
+
+
+def require_pod(ledger: Ledger, peer: Peer) -> Job:
+    if job := pod_of(ledger, peer.uid):
+        return job
+    raise NoSuchJob("this pod's claim has been released. See the log of the node's gpuquota driver")
 
 
 def require_room(ledger: Ledger, peer: Peer, job: Job | None, role: Role) -> None:
@@ -65,7 +85,9 @@ def require_room(ledger: Ledger, peer: Peer, job: Job | None, role: Role) -> Non
 
 
 def options_of(ledger: Ledger, peer: Peer, greeting: Greeting) -> Options:
-    return ledger.config.defaults_of(peer.user) | Options(limit=greeting.job_limit) | greeting.options
+    pod = pod_of(ledger, peer.uid)
+    defaults = pod.options if pod else ledger.config.defaults_of(peer.user)
+    return defaults | Options(limit=greeting.job_limit) | greeting.options
 
 
 def member_of(ledger: Ledger, job: Job, process: Process, role: Role) -> Member:
@@ -95,6 +117,13 @@ def find(ledger: Ledger, peer: Peer, greeting: Greeting, role: Role) -> Job | No
         and resumed.user.uid == peer.uid
     ):
         return resumed
+    if claims.is_user_id(peer.uid):
+        if greeting.has_many_claims:
+            raise NotPermitted(
+                "this container has several claims of gpuquota's, and can have only one. "
+                "For several GPUs, give one claim several requests, or a count"
+            )
+        return require_pod(ledger, peer)
     main = ledger.by_token.get((peer.uid, greeting.token, ""))
     if main and role == "buffers":
         return main

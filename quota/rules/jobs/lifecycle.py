@@ -1,5 +1,6 @@
 """How jobs begin, change hands and end. All changes of phase are here: `state/phases.py` has the table."""
 
+from gpuquota.quota import claims
 from gpuquota.quota.bounds import MAX_JOBS_PER_USER
 from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted, QuotaExceeded
 from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
@@ -10,7 +11,7 @@ from gpuquota.quota.rules.jobs import needs
 from gpuquota.quota.rules.memory import hold
 from gpuquota.quota.rules.state import entries, parked, phases, room, wording
 from gpuquota.quota.rules.state.ledger import Ledger
-from gpuquota.quota.rules.state.model import Asking, Card, Job, Member, Owner, Share, Waiter
+from gpuquota.quota.rules.state.model import Asking, Card, Job, Member, Owner, Share, User, Waiter
 from gpuquota.quota.rules.state.parking import Waking
 from gpuquota.quota.rules.state.phases import Change
 from gpuquota.quota.rules.state.tuning import NOTICE_SECONDS, OFFER_SECONDS, PROBE_BYTE_SECONDS
@@ -139,6 +140,10 @@ def turn_away(ledger: Ledger, job: Job, error: Error) -> None:
         ledger.tell_owner(job, Failure.of(error))
     ledger.answers += [denial(asking.ticket, error) for asking in take_askings(ledger, job)]
     _set_root_and_owner(ledger, job, job.root, None)
+    if job.pod:  # its claim may be a job again before this one has ended
+        del ledger.by_token[job.user.uid, job.token, job.branch]
+        job.branch = job.key
+        ledger.by_token[job.user.uid, job.token, job.branch] = job
 
 
 def take_askings(ledger: Ledger, job: Job) -> list[Asking]:
@@ -214,7 +219,7 @@ def stop(ledger: Ledger, job: Job, by: str, grace_seconds: float, caller: Proces
         job.user.uid,
         tuple(process for process in processes if process),
         grace_seconds,
-        None if job.branch else job.token,
+        None if job.branch or job.pod else job.token,
         tuple(process for process in (caller, runner) if process),
         NOTICE_SECONDS if is_told else 0.0,
     )
@@ -252,6 +257,13 @@ def record(ledger: Ledger, job: Job) -> JobRecord:
         parks=job.parking.count if job.parking else 0,
         parked_seconds=job.parking.seconds_until(ledger.now) if job.parking else 0.0,
     )
+
+
+def forget_claims_user(ledger: Ledger, user: User) -> None:
+    """There is one for each claim, so they would pile up."""
+    if claims.is_user_id(user.uid) and not user.jobs:
+        del ledger.users[user.uid]
+        ledger.unsaved[user] = None
 
 
 def _change(job: Job, change: Change) -> None:
@@ -298,6 +310,7 @@ def _end(ledger: Ledger, job: Job) -> None:
     for share in job.all_shares:
         del share.card.shares[share]
         share.card.may_borrow.pop(share, None)
+    forget_claims_user(ledger, job.user)
     ledger.actions.append(do.ClosePage(job.key))
     ledger.unsettled = True
     # A program that only asked about the GPUs leaves no history.

@@ -21,6 +21,11 @@ def open_row(ledger: Ledger, event: on.Open) -> None:
     if card is None:
         raise placement.unknown_card(ledger, member.job, event.gpu)
     job, failed = member.job, card.self_test == "failed"
+    if job.pod and member.role != "observer" and card.uuid not in job.pod.limits:
+        raise NotPermitted(
+            f"GPU {card.index} is not in this pod's claim. If the pod can open every GPU, as a privileged "
+            f"one can, set CUDA_VISIBLE_DEVICES={','.join(job.pod.limits)}"
+        )
     if not event.resumed:
         if member.role == "observer":
             placement.require_fit_anywhere(ledger, job)

@@ -97,7 +97,7 @@ def _job_of(ledger: Ledger, card: Card, seen: Seen) -> Job | None:
         # It has no context that its shim knows of. One sample could be from before its last one ended.
         job = member.job if seen.pid in card.unmanaged else None
     else:
-        job = _by_lineage(ledger, seen)
+        job = joining.pod_of(ledger, seen.claim_user) or _by_lineage(ledger, seen)
     if job is None or _is_client(job, process, roles):
         return None
     # A job that waits must not get past the queue in this way.

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from gpuquota.quota.messages import Claim
 from gpuquota.quota.rules.inputs import Process, Stage
 from gpuquota.quota.rules.state.model import Role
 from gpuquota.quota.rules.state.parking import Image
@@ -107,6 +108,7 @@ class Job(Record, kw_only=True):
     has_leave: bool = False
     started_at: float | None = None
     parking: Parking | None = None
+    pod: Claim | None = None
 
 
 class Account(msgspec.Struct, kw_only=True):

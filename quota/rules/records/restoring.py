@@ -106,6 +106,7 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
         reserved_gpus=[uuid for uuid in record.order if uuid in record.shares and uuid in ledger.cards],
         stopped_by=record.stopped_by,
         is_submitted=record.is_submitted,
+        pod=record.pod,
         has_leave=record.has_leave,
         started_at=record.started_at,
         resized=record.resized,
@@ -131,6 +132,8 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
         _load_waiter(ledger, job, place)
     if job.owner and not (job.reserved_gpus or job.waiters):  # it will ask again, and be told
         lifecycle.turn_away(ledger, job, Error("its GPUs have gone"))
+    if job.pod and job.owner and job.reserved_gpus:
+        ledger.actions.append(do.OpenClaimFolder(job.pod.uid))
 
 
 def _load_waiter(ledger: Ledger, job: Job, stored: formats.Waiter) -> None:

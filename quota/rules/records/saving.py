@@ -24,7 +24,7 @@ def save(ledger: Ledger, thing: Stored) -> do.Store:
         case Card():
             key, record = f"card/{thing.uuid}", _card(thing) if thing.context_bytes else None
         case User():
-            has_past = thing.average_bytes or thing.claimed_bytes
+            has_past = (thing.average_bytes or thing.claimed_bytes) and ledger.users.get(thing.uid) is thing
             key, record = f"user/{thing.uid}", _user(thing) if has_past else None
         case _:
             key, record = (
@@ -93,6 +93,7 @@ def _job(job: Job) -> formats.Job:
         byte_seconds=job.byte_seconds,
         integrated_at=job.integrated_at,
         parking=_parking(job.parking) if job.parking else None,
+        pod=job.pod,
     )
 
 

@@ -14,9 +14,10 @@ def user_status(ledger: Ledger, peer: Peer) -> say.UserStatus:
     credit.collect_borrowed(ledger)  # unspent credit is no use
     config, user = ledger.config, entries.user_of(ledger, peer.uid, peer.user)
     shared_bytes = sum(buffer.size_bytes for buffer in user.buffers)
-    parts = user.claimed_bytes - shared_bytes, shared_bytes, user.unmanaged_bytes
-    own_bytes = config.user_quota_bytes.get(user.name, config.default_quota_bytes)
-    quotas = [say.QuotaStatus("user", user.name, own_bytes, sum(parts), *parts)]
+    # A namespace is many users of one name.
+    claimed_bytes = sum(each.claimed_bytes for each in ledger.users.values() if each.name == user.name)
+    parts = claimed_bytes - shared_bytes, shared_bytes, user.unmanaged_bytes
+    quotas = [say.QuotaStatus("user", user.name, config.quota_bytes_of(user.name), sum(parts), *parts)]
     for quota in entries.quotas_for(ledger, user, peer.groups):
         kind, _, name = quota.label.partition(" ")
         if kind == "group":

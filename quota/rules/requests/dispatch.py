@@ -1,15 +1,18 @@
 """Requests of the command and the Python API, and who may make them."""
 
+import dataclasses
+
 import msgspec
 
+from gpuquota.quota import claims
 from gpuquota.quota import messages as say
 from gpuquota.quota.bounds import MAX_PENDING_PER_USER, STOP_SLACK_SECONDS
 from gpuquota.quota.errors import InvalidValue, NoSuchBuffer, NoSuchJob, NotPermitted
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Control, Peer
-from gpuquota.quota.rules.jobs import lifecycle
+from gpuquota.quota.rules.jobs import joining, lifecycle
 from gpuquota.quota.rules.memory import buffers, credit, pressure
-from gpuquota.quota.rules.requests import accounts, moving, report, reserving, resizing
+from gpuquota.quota.rules.requests import accounts, moving, pods, report, reserving, resizing
 from gpuquota.quota.rules.state import priority
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Job, Member, PendingCommand
@@ -27,6 +30,9 @@ from gpuquota.quota.values import parse_priority
 
 def request(ledger: Ledger, event: Control) -> None:
     peer, body = event.peer, event.body
+    if claims.is_user_id(peer.uid):
+        peer = pods.sender(ledger, event)
+        event = dataclasses.replace(event, peer=peer)
     reply: say.ReplyBody | None = None
     match body:
         case say.Reserve():
@@ -67,6 +73,8 @@ def request(ledger: Ledger, event: Control) -> None:
         case say.StopWaiting():
             waiting = [job for job in _to_stop(ledger, peer, body) if job.waiters and job.started_at is None]
             _stop(ledger, event, waiting, GRACE_SECONDS)
+        case say.Claim() | say.Unclaim() | say.GetClaims():
+            reply = pods.request(ledger, event)
         case say.Remove():
             reply = _remove(ledger, peer, body)
         case _:
@@ -156,6 +164,8 @@ def _stop(ledger: Ledger, event: Control, chosen: list[Job], grace_seconds: floa
     peer = event.peer
     if not 0 <= grace_seconds <= MAX_SECONDS:
         raise InvalidValue(f"{grace_seconds} seconds is not a grace period")
+    for job in chosen:
+        pods.require_stoppable(job)
     out_of_reach = [job for job in chosen if ledger.only_uid not in (None, job.user.uid)]
     for job in out_of_reach:
         if peer.uid not in (0, job.user.uid) and (job.members or job.root):
@@ -211,8 +221,10 @@ def _jobs_of(ledger: Ledger, peer: Peer) -> list[Job]:
 
 def _find(ledger: Ledger, peer: Peer, text: str) -> list[Job]:
     text = printable(text.strip(), MAX_NAME_CHARS)
+    jobs = _jobs_of(ledger, peer) if claims.is_user_id(peer.uid) else ledger.jobs.values()
+    # A pod's name has its namespace in it, so anyone may use that.
     found = [
-        job for job in ledger.jobs.values() if job.id == text or (job.name, job.user.uid) == (text, peer.uid)
+        job for job in jobs if job.id == text or (job.name == text and (job.pod or job.user.uid == peer.uid))
     ]
     if not found:
         raise NoSuchJob(f"no job has the id {quoted(text)}, and none of yours that name. See gpuquota status")
@@ -235,6 +247,6 @@ def _own_job(ledger: Ledger, peer: Peer, token: str | None) -> Job:
     own = next((member.job for member in members if member.role == "cuda"), None)
     if own and own.user.uid == peer.uid and token in (None, own.token):
         return own
-    if job := ledger.by_token.get((peer.uid, token or "", "")):
+    if job := ledger.by_token.get((peer.uid, token or "", "")) or joining.pod_of(ledger, peer.uid):
         return job
     raise NoSuchJob("this process is in no job: it has no limit, or has not used a GPU yet")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gpuquota.quota import kinds
+from gpuquota.quota import claims, kinds
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules.inputs import HOST
 from gpuquota.quota.rules.jobs import admission, idle, placement
@@ -17,7 +17,7 @@ from gpuquota.quota.text import MAX_NAME_CHARS, printable
 
 def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
     cards = sorted(ledger.cards.values(), key=lambda card: card.index)
-    return say.Status(
+    status = say.Status(
         say.STATUS_SCHEMA,
         ledger.broker,
         [_card(ledger, card) for card in cards],
@@ -32,6 +32,11 @@ def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
         host_budget_bytes=ledger.host_budget_bytes,
         host_parked_bytes=ledger.parked_bytes,
     )
+    if claims.is_user_id(uid):  # a pod is not shown its neighbours
+        own = {job.id for job in ledger.jobs.values() if job.user.uid == uid}
+        status.jobs = [job for job in status.jobs if job.id in own]
+        status.unmanaged, status.buffers = [], []
+    return status
 
 
 def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobStatus:
@@ -212,6 +217,7 @@ def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
         utilization=card.utilization,
         parking=card.park_test,
         parking_detail=card.park_test_detail or kinds.why_no_parking(card.traits),
+        claimable_bytes=0 if card.problem else max(0, room.beside_reservations(card)),
     )
 
 

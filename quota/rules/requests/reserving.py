@@ -7,6 +7,7 @@ from gpuquota.quota.bounds import MAX_BOOKED, MAX_ID
 from gpuquota.quota.errors import Error, InvalidValue, NoSuchJob, NotPermitted
 from gpuquota.quota.options import Options
 from gpuquota.quota.reserve import options_of
+from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
 from gpuquota.quota.rules.jobs import admission, lifecycle, needs, placement, placing
 from gpuquota.quota.rules.memory import hold, spill
@@ -29,10 +30,18 @@ def reserve(ledger: Ledger, ticket: Ticket, peer: Peer, body: say.Reserve) -> No
     owner = job.owner
     assert owner
     owner.asked_auto = (ledger.config.defaults_of(peer.user) | options_of(body)).limit.is_auto
+    owner.gives_back = body.gives_back
+    owner.visible = ",".join(card.uuid for card in placement.visible(ledger, body.visible, body.cards))
+    await_answer(ledger, job, ticket)
+
+
+def await_answer(ledger: Ledger, job: Job, ticket: Ticket) -> None:
+    """The job's owner is told at `ticket` how it stands, and no longer at an earlier one."""
+    owner = job.owner
+    assert owner
     if owner.ticket != ticket and not owner.answered:
         ledger.tell_owner(job, say.Failure.of(Error("the request was sent again")))
-    owner.ticket, owner.answered, owner.gives_back = ticket, False, body.gives_back
-    owner.visible = ",".join(card.uuid for card in placement.visible(ledger, body.visible, body.cards))
+    owner.ticket, owner.answered = ticket, False
     if job.reserved_gpus:
         ledger.reserving[job] = None
     for waiter in job.waiters:
@@ -151,6 +160,9 @@ def confirm(ledger: Ledger) -> None:
         status, options = report.job_status(ledger, job), job.options
         limit = "auto" if owner.asked_auto else str(options.limit)
         ledger.tell_owner(job, say.Reserved(status, limit, peers, options.device_ids))
+        if job.pod:
+            ledger.actions.append(do.OpenClaimFolder(job.pod.uid))
+            owner.ticket = None  # or news for the pod's stderr would go to the driver
 
 
 def started(ledger: Ledger, peer: Peer, body: say.Started, root: Process | None) -> say.Done:

@@ -51,7 +51,7 @@ def _new_options(ledger: Ledger, job: Job, body: Resize) -> Options:
     if body.limit is None and body.request is None:
         raise InvalidValue("there is nothing to change. Give a limit, a request or both")
     old = job.options
-    new = old if body.limit is None else old.replace(limit=parse_size(body.limit))
+    new = old if body.limit is None else old.replace(limit=parse_size(body.limit), card_limits=None)
     if body.request is not None:
         return new.replace(request=parse_size(body.request))
     cards = [share.card for share in job.shares.values()] or ledger.cards.values()

@@ -1,5 +1,6 @@
 """Finds the ledger's entry for a user, a quota or a share, and makes it if there is none."""
 
+from gpuquota.quota import claims
 from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Quota, Share, SharedBuffer, User
@@ -18,7 +19,8 @@ def quotas_of(ledger: Ledger, payer: Job | SharedBuffer) -> list[Quota]:
 
 def quotas_for(ledger: Ledger, user: User, groups: tuple[str, ...]) -> list[Quota]:
     config, name = ledger.config, user.name
-    sizes = {f"user {name}": config.user_quota_bytes.get(name, config.default_quota_bytes)}
+    namespace = claims.namespace_of(name)
+    sizes = {f"namespace {namespace}" if namespace else f"user {name}": config.quota_bytes_of(name)}
     sizes |= {f"group {printable(group)}": config.group_quota_bytes.get(group) for group in groups}
     return [
         ledger.quotas.setdefault(label, Quota(label, quota_bytes))

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gpuquota.quota import kinds
+from gpuquota.quota.messages import Claim
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.inputs import Process, Reading, Seen, Stage, Ticket, WantBuffer
 from gpuquota.quota.rules.state.parking import Image, Parking, Standing
@@ -134,7 +135,7 @@ class Reservation(Undoable):
 
 @dataclass(slots=True, eq=False)
 class Quota(Undoable):
-    """A user's or a group's quota."""
+    """A user's, a group's or a namespace's quota."""
 
     label: str
     size_bytes: int
@@ -193,6 +194,7 @@ class Job(Undoable):
     branch: str = ""  # set if it split off from the job that has the token
     is_submitted: bool = False
     parking: Parking | None = None  # if it has agreed to be parked
+    pod: Claim | None = None  # if it is a Kubernetes pod's
 
     # Where it is in its life. Only `jobs/lifecycle.py` writes these.
     phase: Phase = Phase.NEW

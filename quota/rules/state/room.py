@@ -20,13 +20,16 @@ def takes_available(options: Options) -> bool:
 
 
 def limit_bytes(options: Options, card: Card) -> int:
+    for uuid, size_bytes in options.card_limits:
+        if uuid == card.uuid:
+            return size_bytes
     return options.limit.of(card.capacity_bytes)
 
 
 def least_request_bytes(options: Options, card: Card) -> int:
     if takes_available(options):
         return min(limit_bytes(options, card), SMALLEST_MAX_REQUEST_BYTES)
-    return (options.request or options.limit).of(card.capacity_bytes)
+    return options.request.of(card.capacity_bytes) if options.request else limit_bytes(options, card)
 
 
 def least_bytes(job: Job, card: Card) -> int:
@@ -134,7 +137,10 @@ def asked_of(resource: Card | Quota, waiter: Waiter) -> int:
 
 def ever_on_card(job: Job, card: Card) -> int:
     """What the job could be promised if nothing else ran."""
-    own = reservation_of(job, card)
+    return beside_reservations(card, reservation_of(job, card))
+
+
+def beside_reservations(card: Card, own: Reservation | None = None) -> int:
     if card.is_exclusive and card.reservations and not own:
         return 0
     return card.capacity_bytes - sum(

@@ -73,6 +73,8 @@ def denial(
             f"Guarantee more with: gpuquota resize {handle(job)} --request {enough}",
             f"If it has ended, start it with --request {enough}{otherwise}.",
         ]
+        if job.pod:
+            lines[1:] = [f"To guarantee more, give its claim the parameter request: {enough}"]
     elif wanted_bytes > card.capacity_bytes:
         lines = [f"No limit would be enough: the GPU has {fmt(card.capacity_bytes)} to give."]
     else:
@@ -81,9 +83,11 @@ def denial(
             f"Raise it with: gpuquota resize {handle(job)} --limit {enough}",
             f"If it has ended, start it with --limit {enough} or GPUQUOTA_LIMIT={enough}.",
         ]
-        if (
-            not used_bytes and account.member.role == "cuda"
-        ):  # a program with no context does not live to be resized
+        if job.pod:
+            lines = [
+                f"Give the pod a claim of {enough.removesuffix('B')} or more."
+            ]  # as Kubernetes spells it
+        elif not used_bytes and account.member.role == "cuda":  # it does not live to be resized
             lines = [f"The context counts against the limit. Start the job with {enough} or more."]
     if obstacles := [text for text in dict.fromkeys(account.spill_obstacles.values()) if text]:
         lines.insert(0, f"Nor can it spill: {'; '.join(obstacles)}.")

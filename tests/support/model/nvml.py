@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from gpuquota.quota import claims
 from gpuquota.quota.rules import inputs as on
 
 FOREIGN_PIDS = 1 << 21
@@ -47,6 +48,8 @@ class Nvml:
             return on.Seen(FOREIGN_PIDS + pid, figure, process.busy)
         who = (started, process.peer.uid, process.peer.user, process.peer.command) if process.alive else ()
         seen = on.Seen(pid, figure, process.busy, *who, groups=process.peer.groups)
+        if process.alive and claims.is_user_id(process.peer.uid):
+            seen.uid, seen.user, seen.claim_user = 0, "root", process.peer.uid
         if process.alive and not process.role:
             seen.lineage = tuple(map(on.Forebear, (process.identity, *process.peer.ancestors)))
         return seen

@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from collections import Counter, deque
 
-from gpuquota.quota import kinds
+from gpuquota.quota import claims, kinds
 from gpuquota.quota import messages as say
 from gpuquota.quota.config import parse_config
 from gpuquota.quota.rules import inputs as on
@@ -74,6 +74,9 @@ class World:
 
     @staticmethod
     def account(user):
+        """A claim's UID in place of a name is whoever comes through that claim's folder."""
+        if user.startswith("claim"):
+            return (uid := claims.user_id(user)), str(uid), ()
         return 0 if user == "root" else 1000 + int(user[4:]), user, GROUPS.get(user, ())
 
     # What tests do.
@@ -169,6 +172,7 @@ class World:
         self.rows, self.shown, self.tickets, self.members, self.watched = {}, {}, {}, {}, set()
         self.ballast, self.holders, self.wanted_samples = {}, {}, {}
         self.held_buffers = set()
+        self.claim_folders = set()  # those in which this broker listens
         self.looks = []  # each a `Weigh` or a `ProveRoom` that waits for NVML
         self.chores = deque()  # events on their way from the broker's threads and children
         for process in self.processes:
@@ -394,6 +398,10 @@ class World:
                 self.history.append(step.record)
             case do.Report():
                 self.reports.append((step.error, list(step.lines)))
+            case do.OpenClaimFolder():
+                self.claim_folders.add(step.claim)
+            case do.CloseClaimFolder():
+                self.claim_folders.discard(step.claim)
             case do.Log():
                 self.logs.append(step.text)
             case _:
