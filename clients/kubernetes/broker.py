@@ -25,7 +25,7 @@ class Broker:
         with self._channel(messages.GetStatus) as channel:
             return channel.call(messages.GetStatus(), messages.StatusReply, _TIMEOUT_SECONDS).status.gpus
 
-    def claims(self) -> dict[str, messages.Claim]:
+    def claims(self) -> dict[str, messages.ClaimStatus]:
         with self._channel(messages.GetClaims) as channel:
             reply = channel.call(messages.GetClaims(), messages.Claims, _TIMEOUT_SECONDS)
         return {claim.uid: claim for claim in reply.claims}

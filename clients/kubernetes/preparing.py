@@ -50,9 +50,8 @@ class Preparer:
             # A claim outlives its pod, and may have been given other GPUs since. Pods may also share one.
             if prepared and (prepared.limits, prepared.options) == (claim.limits, claim.options):
                 claim = msgspec.structs.replace(prepared, is_in_use=True)
-            elif prepared or self._broker.claims().get(uid, claim) != claim:
+            else:
                 self._specs.remove(uid)
-                self._broker.unclaim(uid)
             self._unreleased.discard(uid)
             reserved = self._broker.claim(claim)
             self._specs.write(msgspec.structs.replace(claim, is_in_use=False), reserved)
@@ -90,7 +89,7 @@ class Preparer:
         for uid in self._specs.uids() - known.keys():
             with contextlib.suppress(Error):  # and of this
                 if claim := self._specs.claim(uid):
-                    known[uid] = claim
+                    known[uid] = messages.ClaimStatus(uid, claim.namespace, claim.name)
         failure = None
         for claim in known.values():
             try:
@@ -103,7 +102,7 @@ class Preparer:
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS
         self._remove_unused_copies()
 
-    def _release_if_gone(self, claim: messages.Claim) -> None:
+    def _release_if_gone(self, claim: messages.ClaimStatus) -> None:
         # First without the lock, which a silent API server would keep from the others.
         if self._is_gone(claim):
             with self._lock(claim.uid):
@@ -111,7 +110,7 @@ class Preparer:
                     self._release(claim.uid)
                     self._log.say(f"released {claim.namespace}/{claim.name}, which no pod here has any more")
 
-    def _is_gone(self, claim: messages.Claim) -> bool:
+    def _is_gone(self, claim: messages.ClaimStatus) -> bool:
         found = self._cluster.claim(claim.namespace, claim.name)
         is_same = found is not None and found["metadata"]["uid"] == claim.uid
         return not (found and is_same and allocation.is_reserved(found, self._cluster.node))

@@ -20,7 +20,6 @@ from gpuquota.clients.kubernetes import NAME
 from gpuquota.quota import claims, messages
 from gpuquota.quota.errors import Error
 from gpuquota.quota.folder import claim_folder
-from gpuquota.quota.options import VARIABLE, given_in
 
 _KIND = f"{NAME}/claim"
 _CDI_VERSION = "0.6.0"  # the first with annotations. A runtime refuses any other field of ours
@@ -124,11 +123,13 @@ class Specs:
 
 
 def _variables(claim: messages.Claim, reserved: messages.Reserved) -> dict[str, str]:
-    options, known = claims.parse_parameters(claim.options).texts(), given_in(VARIABLE)
-    return (
-        {known[name].variable: text for name, text in options.items() if name in known}
-        | container.variables(reserved.limit)
-        | {"GPUQUOTA_JOB": claim.uid}
-        | {claims.VARIABLE_PREFIX + claim.uid.upper().replace("-", "_"): f"{claim.namespace}/{claim.name}"}
-        | ({} if reserved.job.park_after_seconds is None else {JOB_PARKS: "1"})
+    """The broker has the job's options. The shim needs two of them before it has reached the broker."""
+    variables = container.variables(reserved.limit) | {"GPUQUOTA_JOB": claim.uid}
+    variables[claims.VARIABLE_PREFIX + claim.uid.upper().replace("-", "_")] = (
+        f"{claim.namespace}/{claim.name}"
     )
+    if "wait" in claim.options:
+        variables["GPUQUOTA_WAIT"] = claim.options["wait"]
+    if reserved.job.park_after_seconds is not None:
+        variables[JOB_PARKS] = "1"
+    return variables
