@@ -24,6 +24,7 @@ NEED_COMPILER = $(if $(call works,echo 'int main(void) {}' | $(CC) -include stdi
 	gpuquota needs a C compiler to build. Install one (sudo apt install build-essential), or name one in CC))
 
 .PHONY: demo wheel test programs test-frameworks test-slow test-rules sanitize soak bench lint clean
+.PHONY: kubernetes-programs test-kubernetes
 
 demo: .venv/installed
 	$(BIN)/gpuquota demo
@@ -40,6 +41,12 @@ programs: .venv/frameworks
 
 test-frameworks: programs
 	$(PYTEST) -n 2 -m "frameworks and not slow"
+
+kubernetes-programs: .venv/kubernetes
+	scripts/kubernetes-programs build/kubernetes
+
+test-kubernetes: kubernetes-programs
+	$(PYTEST) -m kubernetes tests/system/kubernetes
 
 # Handed out one at a time, so that no worker is left with a long share.
 test-slow: programs
@@ -80,11 +87,11 @@ $(BIN)/pip:
 	touch $@
 
 # Only an extra's requirements are installed here, which saves building the C again.
-.venv/test .venv/lint .venv/frameworks .venv/bench .venv/wheel: pyproject.toml | $(BIN)/pip
+.venv/test .venv/lint .venv/frameworks .venv/bench .venv/wheel .venv/kubernetes: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))\
 	['project']['optional-dependencies']['$(@F)'], sep='\n')" > $@.txt
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@
 
 .venv/test .venv/lint: | .venv/installed
-.venv/frameworks .venv/bench: | .venv/test
+.venv/frameworks .venv/bench .venv/kubernetes: | .venv/test

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import GiB, MiB
+from support import ROOT, GiB, MiB
 from support.box import Box
 
 # These are about the broker's files and sockets, and the command's arguments and signals.
@@ -24,6 +24,13 @@ def pytest_configure():
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The cluster's tests must be asked for. They are not even imported, since they need an extra."""
+    if collection_path == ROOT / "tests/system/kubernetes" and config.getoption("markexpr") != "kubernetes":
+        return True
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
