@@ -31,7 +31,7 @@ _OPTIONS = {
     "jupyter": {"limit", "name", "user"},
     "slurm": set(),
     "ray": set(),
-    "kubernetes": {"image", "runtime_class", "kubelet_dir", "node_broker"},
+    "kubernetes": {"image", "runtime_class", "kubelet_dir", "node_broker", "allow_count"},
 }
 
 
@@ -50,6 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help='kubernetes: what gives the broker its GPUs (default: nvidia; "": none)',
     )
     broker("--node-broker", action="store_const", const=True, help="kubernetes: nodes run their own broker")
+    add("--allow-count", action="store_const", const=True, help="kubernetes 1.35 on: several GPUs a request")
     add_kubelet_dir(parser, "kubernetes: ")
     add("--file", metavar="NAME", help="print only this one of the files, such as gpuquota.service")
 
@@ -67,6 +68,7 @@ def main(options: argparse.Namespace) -> int:
         runtime_class=options.runtime_class,
         kubelet_dir=options.kubelet_dir,
         has_node_broker=bool(options.node_broker),
+        allows_count=bool(options.allow_count),
     )
     guide: Guide = importlib.import_module(f"gpuquota.cli.integrations.{options.program}").guide(choices)
     if options.file is not None and options.file not in guide.files:

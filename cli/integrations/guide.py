@@ -25,6 +25,7 @@ class Choices:
     runtime_class: str | None  # empty: the node's default runtime
     kubelet_dir: str | None
     has_node_broker: bool
+    allows_count: bool
 
 
 @dataclass

@@ -87,7 +87,7 @@ _DRIVER = """\
     - {{name: {node}, valueFrom: {{fieldRef: {{fieldPath: spec.nodeName}}}}}}
     - {{name: NVIDIA_VISIBLE_DEVICES, value: void}}
   resources:
-    requests: {{cpu: 50m, memory: 128Mi}}
+    requests: {{cpu: 50m, memory: 192Mi}}
   securityContext:
     allowPrivilegeEscalation: false
     readOnlyRootFilesystem: true
@@ -102,6 +102,36 @@ metadata: {name: gpuquota}
 spec:
   selectors:
     - cel: {expression: 'device.driver == "gpuquota"'}
+"""
+
+_POLICY = """\
+# The scheduler of Kubernetes 1.34 crashes on one request for several shared devices, so this refuses it.
+# It covers each DeviceClass whose name starts with gpuquota. From 1.35, leave it out with --allow-count.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: gpuquota}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        resources: [resourceclaims, resourceclaimtemplates]
+        operations: [CREATE]
+  variables:
+    - {name: spec, expression: "dyn(object).spec.?spec.orValue(object.spec)"}
+  validations:
+    - expression: >-
+        variables.spec.?devices.?requests.orValue([]).all(request,
+        request.?firstAvailable.orValue([request.?exactly.orValue({})]).all(choice,
+        !choice.?deviceClassName.orValue("").startsWith("gpuquota") || choice.?count.orValue(0) == 1))
+      message: >-
+        a request for several GPUs would crash the scheduler of Kubernetes 1.34. Make one request for each
+        GPU, and add constraints: [{distinctAttribute: gpuquota/uuid}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: gpuquota}
+spec: {policyName: gpuquota, validationActions: [Deny]}
 """
 
 _EXAMPLE = """\
@@ -156,6 +186,7 @@ def guide(choices: Choices) -> Guide:
     )
     steps.files = {
         "rbac.yaml": _RBAC,
+        **({} if choices.allows_count else {"policy.yaml": _POLICY}),
         "daemonset.yaml": _DAEMON_SET + textwrap.indent(_pod(choices, image), " " * 6),
         "deviceclass.yaml": _CLASS,
         "example.yaml": _EXAMPLE.format(image=image),

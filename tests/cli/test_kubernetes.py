@@ -44,6 +44,11 @@ def test_node_broker_leaves_out_the_broker_and_what_only_it_needs(box):
     ]
 
 
+def test_allow_count_leaves_out_only_the_admission_policy(box):
+    left_out = printed(box).keys() - printed(box, "--allow-count").keys()
+    assert left_out == {"ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
