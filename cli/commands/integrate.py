@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help='kubernetes: what gives the broker its GPUs (default: nvidia; "": none)',
     )
     broker("--node-broker", action="store_const", const=True, help="kubernetes: nodes run their own broker")
-    add("--allow-count", action="store_const", const=True, help="kubernetes 1.35 on: several GPUs a request")
+    add("--allow-count", action="store_const", const=True, help="kubernetes: for 1.35 on, allow count > 1")
     add_kubelet_dir(parser, "kubernetes: ")
     add("--file", metavar="NAME", help="print only this one of the files, such as gpuquota.service")
 

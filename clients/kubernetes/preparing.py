@@ -88,8 +88,8 @@ class Preparer:
             known, is_whole = self._broker.claims(), True
         for uid in self._specs.uids() - known.keys():
             with contextlib.suppress(Error):  # and of this
-                if claim := self._specs.claim(uid):
-                    known[uid] = messages.ClaimStatus(uid, claim.namespace, claim.name)
+                if prepared := self._specs.claim(uid):
+                    known[uid] = messages.ClaimStatus(uid, prepared.namespace, prepared.name)
         failure = None
         for claim in known.values():
             try:
