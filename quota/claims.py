@@ -24,7 +24,7 @@ _USER_PREFIX = "ns:"  # no Unix name has a colon
 _FIRST_UID = 1 << 52  # above every Unix uid. Twice this is still exact in JSON
 _INSTEAD = {
     "limit": "The limit is the memory that the claim requests",
-    "gpus": "Give the claim's request a count",
+    "gpus": "Give the claim one request for each GPU",
     "device": "Give the claim's request a selector",
     "time_limit": "Give the pod activeDeadlineSeconds",
 }

@@ -81,7 +81,7 @@ class GpuStatus(Report):
     utilization: int | None = None  # the percentage of about the last second in which it was working
     parking: Literal["untested", "running", "passed", "failed"] = "untested"  # the self-test of parking
     parking_detail: str | None = None  # why it is off, or has not been tested
-    claimable_bytes: int = 0  # what Kubernetes may hand out: the capacity, less the config's reservations
+    claimable_bytes: int = 0  # what Kubernetes may hand out, whatever runs now. 0 for a card with a problem
 
 
 class ShareStatus(Report):

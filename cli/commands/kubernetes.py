@@ -35,7 +35,7 @@ def main(options: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         if str(error.name).split(".")[0] not in _EXTRA:
             raise
-        raise Error("this needs an extra. Install it with: pip install 'gpuquota[kubernetes]'") from None
+        raise Error("this needs an extra. In a clone, run: pip install '.[kubernetes]'") from None
     if not (node := (options.node or os.environ.get(NODE_VARIABLE, "")).strip()):
         raise argparse.ArgumentError(None, f"name this node with --node, or in {NODE_VARIABLE}")
     serve(node, options.kubelet_dir or KUBELET_FOLDER, say)

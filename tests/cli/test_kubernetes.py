@@ -69,7 +69,7 @@ def test_without_the_extra_the_manifests_are_printed_and_the_driver_says_what_to
     code += "from gpuquota.cli.main import main; main({})"
     assert "kind: DaemonSet" in box.python(code.format(["integrate", "kubernetes"])).stdout
     done = box.python(code.format(["kubernetes", "--node", "a"]), check=False)
-    assert done.returncode == 1 and "pip install 'gpuquota[kubernetes]'" in done.stderr
+    assert done.returncode == 1 and "pip install '.[kubernetes]'" in done.stderr
 
 
 def result(request="gpu", device="gpu-a", memory="4Gi", **more):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gpuquota.quota import messages as say
-from gpuquota.quota.config import parse_config
+from gpuquota.quota.config import Config, parse_config
 from gpuquota.quota.errors import ConfigError
 from gpuquota.quota.rules import instructions as do
 from support import GiB, MiB
@@ -271,6 +271,16 @@ def test_kubernetes_is_offered_what_the_config_leaves_of_each_healthy_card():
     world.job("2GiB", name="chat")
     world.job("5GiB", index=1)
     assert [gpu.claimable_bytes for gpu in world.status().gpus] == [12 * GiB, 15 * GiB, 0]
+
+
+@pytest.mark.parametrize("traits", [[], ["integrated"]])
+def test_claim_of_all_that_was_offered_fits_after_a_reboot(traits):
+    world = World(config=Config(), traits={0: traits})
+    world.job("2GiB").kill()
+    (gpu,) = world.status().gpus
+    world.restart(lose_store=True)
+    assert gpu.capacity_bytes > world.status().gpus[0].capacity_bytes or traits
+    assert claim(world, "claim-a", gpu.claimable_bytes)[0].job.state == "running"
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuquota.quota.errors import InvalidValue
-from gpuquota.quota.folder import choose_folder, config_path, state_folder
+from gpuquota.quota.folder import choose_folder, claim_folder, config_path, state_folder
 from gpuquota.quota.sizes import format_bytes, format_duration, parse_duration, parse_size
 from gpuquota.quota.text import printable
 
@@ -82,6 +82,7 @@ def test_folder_config_and_state_follow_the_kind_of_broker():
         ("/run/gpuquota", "system"),
         ("/srv/q", "named"),
     ]
+    assert claim_folder(named.path, "6f1c") == "/srv/q/claims/6f1c"  # running pods have it mounted
     for environ, folder, expected in [
         ({}, system, ("/etc/gpuquota/config.toml", "/var/lib/gpuquota")),
         (

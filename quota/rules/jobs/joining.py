@@ -121,7 +121,7 @@ def find(ledger: Ledger, peer: Peer, greeting: Greeting, role: Role) -> Job | No
         if greeting.has_many_claims:
             raise NotPermitted(
                 "this container has several claims of gpuquota's, and can have only one. "
-                "For several GPUs, give one claim several requests, or a count"
+                "For several GPUs, give one claim a request for each"
             )
         return require_pod(ledger, peer)
     main = ledger.by_token.get((peer.uid, greeting.token, ""))

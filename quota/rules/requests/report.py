@@ -217,7 +217,7 @@ def _card(ledger: Ledger, card: Card) -> say.GpuStatus:
         utilization=card.utilization,
         parking=card.park_test,
         parking_detail=card.park_test_detail or kinds.why_no_parking(card.traits),
-        claimable_bytes=0 if card.problem else max(0, room.beside_reservations(card)),
+        claimable_bytes=room.claimable_bytes(card),
     )
 
 

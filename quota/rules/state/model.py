@@ -82,10 +82,12 @@ class Card(Undoable):
 
     @property
     def headroom_bytes(self) -> int:
+        # It only ever shrinks, or the fourth job of 25% might not fit.
+        return self.headroom_for(min(self.context_bytes or CONTEXT_GUESS_BYTES, CONTEXT_GUESS_BYTES))
+
+    def headroom_for(self, context_bytes: int) -> int:
         if self.set_headroom_bytes is not None:
             return self.set_headroom_bytes
-        # It only ever shrinks, or the fourth job of 25% might not fit.
-        context_bytes = min(self.context_bytes or CONTEXT_GUESS_BYTES, CONTEXT_GUESS_BYTES)
         host_bytes = self.total_bytes // HOST_HEADROOM_PARTS if kinds.INTEGRATED in self.traits else 0
         return max(context_bytes + HEADROOM_BEYOND_CONTEXT_BYTES, host_bytes)
 

@@ -6,6 +6,7 @@ from gpuquota.quota import errors, kinds
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules.state.model import Card, Job, Quota, Reservation, Share, Waiter
 from gpuquota.quota.rules.state.tuning import (
+    CONTEXT_GUESS_BYTES,
     HOST_OWN_USE_PARTS,
     RESTORE_MARGIN_BYTES,
     SMALLEST_MAX_REQUEST_BYTES,
@@ -137,10 +138,19 @@ def asked_of(resource: Card | Quota, waiter: Waiter) -> int:
 
 def ever_on_card(job: Job, card: Card) -> int:
     """What the job could be promised if nothing else ran."""
-    return beside_reservations(card, reservation_of(job, card))
+    return _beside_reservations(card, reservation_of(job, card))
 
 
-def beside_reservations(card: Card, own: Reservation | None = None) -> int:
+def claimable_bytes(card: Card) -> int:
+    """What a Kubernetes claim could be promised, also after a reboot, when no context has been measured."""
+    if card.problem:
+        return 0
+    measured_bytes = card.headroom_for(CONTEXT_GUESS_BYTES) - card.headroom_bytes
+    host_bytes = card.total_bytes // HOST_OWN_USE_PARTS if kinds.INTEGRATED in card.traits else 0
+    return max(0, _beside_reservations(card, None) - measured_bytes - host_bytes)
+
+
+def _beside_reservations(card: Card, own: Reservation | None) -> int:
     if card.is_exclusive and card.reservations and not own:
         return 0
     return card.capacity_bytes - sum(
