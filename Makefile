@@ -45,8 +45,9 @@ test-frameworks: programs
 kubernetes-programs: .venv/kubernetes
 	scripts/kubernetes-programs build/kubernetes
 
+# The tests share one cluster, so after a failure the rest would mostly wait for it.
 test-kubernetes: kubernetes-programs
-	$(PYTEST) -m kubernetes tests/system/kubernetes
+	$(PYTEST) --exitfirst -m kubernetes tests/system/kubernetes
 
 # Handed out one at a time, so that no worker is left with a long share.
 test-slow: programs

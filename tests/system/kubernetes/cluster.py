@@ -6,6 +6,7 @@ To try things by hand, as root: `PYTHONPATH=tests .venv/bin/python -m system.kub
 import contextlib
 import http.client
 import json
+import re
 import shlex
 import signal
 import socket
@@ -17,7 +18,7 @@ from system.kubernetes import images, settings
 from system.kubernetes.node import NAME, Node
 
 CONTEXT_BYTES = 256 * MiB
-PATIENCE_SECONDS = 120  # for any one step, also on a loaded machine
+PATIENCE_SECONDS = 60  # for any one step, also on a loaded machine
 RESOURCE_API = "/apis/resource.k8s.io/v1"
 
 
@@ -54,12 +55,12 @@ class Cluster:
         self.daemons[name] = self.node.start(*settings.COMMANDS[name].split())
 
     def kill(self, name):
-        self.daemons.pop(name).end()
+        self.node.kill(self.daemons.pop(name))
 
     def wait(self, condition, what):
         def is_so():
             for name, daemon in self.daemons.items():
-                assert daemon.poll() is None, f"{name} has ended:\n{daemon.stderr_text[-3000:]}"
+                assert daemon.poll() is None, f"{name} has ended"
             return condition()
 
         return wait_until(is_so, what, PATIENCE_SECONDS)
@@ -89,6 +90,12 @@ class Cluster:
     def items(self, path):
         return self.get(path)["items"]
 
+    def log(self, namespace, pod, container):
+        status, text = self._request(
+            "GET", f"/api/v1/namespaces/{namespace}/pods/{pod}/log?container={container}"
+        )
+        return text.decode() if status == 200 else ""
+
     def kubectl(self, *arguments, check=True):
         return self.node.run("kubectl", *arguments, check=check)
 
@@ -104,7 +111,10 @@ class Cluster:
         for path in sorted(self.node.path("/var/log/pods").glob("*/*/*.log")):
             with contextlib.suppress(FileNotFoundError):
                 logs["/".join(path.parts[-3:])] = path.read_text(errors="replace")
-        tails = {name: text.splitlines()[-12:] for name, text in logs.items()}
+        # Without the calls of a Go panic, which would push its cause out.
+        tails = {
+            name: re.findall(r"^(?!k8s.io|goroutine)\S.*", text, re.M)[-12:] for name, text in logs.items()
+        }
         for kind, order in (("events", "lastTimestamp"), ("pods", "metadata.name")):
             listed = self.kubectl(
                 "get", kind, "-A", f"--sort-by=.{order}", "--request-timeout=5s", check=False

@@ -1,5 +1,6 @@
 """The namespaces that are the cluster's one node: loopback alone, and the machine read-only."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -19,6 +20,21 @@ API_ADDRESS, ADDRESS = "192.0.2.1", "192.0.2.129"  # Kubernetes refuses 127.0.0.
 _NAMESPACES = {"net": "-n", "mnt": "-m", "pid": "-p", "uts": "-u", "ipc": "-i", "cgroup": "-C"}
 
 
+def machine_state():
+    """What Kubernetes and containerd would change, if they ran on the machine itself."""
+    settings = {path: Path(path).read_text() for path in init.SETTINGS}
+    cgroups = {folder for folder, _, _ in os.walk("/sys/fs/cgroup") if "kube" in folder or "k8s" in folder}
+    folders = (
+        "/var/lib/kubelet",
+        "/var/log/pods",
+        "/run/containerd",
+        "/opt/containerd",
+        "/etc/cdi",
+        "/run/cdi",
+    )
+    return settings, cgroups, list(filter(os.path.exists, folders)), os.uname().nodename
+
+
 class Node:
     def __init__(self, box):
         if os.geteuid():
@@ -31,6 +47,8 @@ class Node:
         path = ":".join(map(str, [*folders, "/usr/bin:/usr/sbin:/bin"]))
         # None of the caller's variables, which may name a proxy or another cluster.
         self.env = {"PATH": path, "HOME": "/run", "TMPDIR": "/dev/shm", "KUBECONFIG": "/etc/admin.conf"}
+        names = ("GPUQUOTA_SIM", "LD_LIBRARY_PATH", "LD_PRELOAD")
+        self.driver_env = {name: box.machine.env[name] for name in names}  # for the node's own GPU programs
 
         unshare = ["unshare", *_NAMESPACES.values(), "--fork", "--kill-child", "--mount-proc"]
         options = {"env": self.env, "stdin": subprocess.PIPE}
@@ -55,7 +73,7 @@ class Node:
         mounts = [line.split() for line in (proc / "mountinfo").read_text().splitlines()]
         for _, _, device, _, target, options, *rest in mounts:
             is_private = device not in own_devices and rest[rest.index("-") + 1] in ("tmpfs", "proc")
-            is_allowed = is_private or target in self._writable
+            is_allowed = is_private or target in self._writable or target.startswith("/run/netns/")
             assert is_allowed or options.startswith("ro"), f"the node can write {target}"
         for path in ("/proc/sys/vm/swappiness", "/sys/fs/cgroup", *init.SETTINGS):
             assert os.statvfs(self.path(path)).f_flag & os.ST_RDONLY, f"the node can write {path}"
@@ -78,7 +96,21 @@ class Node:
         return ["nsenter", "--target", str(self.init.pid), *_NAMESPACES.values()]
 
     def start(self, *command, **variables):
-        return self.box.start(*self.enter(), *command, options={"env": self.env | variables})
+        process = self.box.start(*self.enter(), *command, options={"env": self.env | variables})
+        self.box.on_close(self.kill, process)
+        return process
+
+    @staticmethod
+    def kill(process):
+        """The command and not its nsenter, which then reaps it. The node cannot end while it has a zombie."""
+
+        def has_ended():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children() if process.poll() is None else ():
+                    child.kill()
+            return process.poll() is not None
+
+        wait_until(has_ended, "the command has ended")
 
     def run(self, *command, check=True, **variables):
         return self.box.run(*self.enter(), *command, check=check, options={"env": self.env | variables})
