@@ -37,7 +37,9 @@ def make_all_read_only():
 
 def seal(writable_folders):
     mount("--bind", "/proc/sys", "/proc/sys")
-    mount("-t", "cgroup2", "none", "/sys/fs/cgroup")  # crun wants one kind of tree, even when it uses none
+    # crun wants one kind of tree, even when it uses none. The kernel puts no cgroup2 straight onto another.
+    for kind in ("tmpfs", "cgroup2"):
+        mount("-t", kind, "none", "/sys/fs/cgroup")
     make_all_read_only()
     for folder in writable_folders:
         mount("--bind", folder, folder)

@@ -18,7 +18,7 @@ def edit(config, settings, handler):
     config["ociVersion"] = "1.0.2"  # the newest that crun 1.8 takes
     env, devices = config["process"].setdefault("env", []), config["linux"].setdefault("devices", [])
     lent = settings["lent"].get(config["annotations"].get("io.kubernetes.cri.image-name"), [])
-    config["mounts"][:0] = [bind(folder, folder, "ro") for folder in lent]
+    config["mounts"] += [bind(folder, folder, "ro") for folder in lent]
 
     if handler == "nvidia" and "NVIDIA_VISIBLE_DEVICES=all" in env:
         edits = settings["all"]
@@ -28,6 +28,7 @@ def edit(config, settings, handler):
         ]
         null = {"type": "c", "major": 1, "minor": 3, "fileMode": 0o666}
         devices += [null | {"path": node["path"]} for node in edits["deviceNodes"]]
+    config["mounts"].sort(key=lambda mount: mount["destination"].count("/"))  # so that none hides another
 
     # A container can open only the cards whose device files it has.
     if cards := sorted(re.findall(r"/dev/nvidia(\d+)", " ".join(device["path"] for device in devices))):
