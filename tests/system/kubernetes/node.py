@@ -24,14 +24,7 @@ def machine_state():
     """What Kubernetes and containerd would change, if they ran on the machine itself."""
     settings = {path: Path(path).read_text() for path in init.SETTINGS}
     cgroups = {folder for folder, _, _ in os.walk("/sys/fs/cgroup") if "kube" in folder or "k8s" in folder}
-    folders = (
-        "/var/lib/kubelet",
-        "/var/log/pods",
-        "/run/containerd",
-        "/opt/containerd",
-        "/etc/cdi",
-        "/run/cdi",
-    )
+    folders = ("/var/lib/kubelet", "/var/log/pods", "/run/containerd", "/run/cdi", "/etc/cdi")
     return settings, cgroups, list(filter(os.path.exists, folders)), os.uname().nodename
 
 

@@ -37,10 +37,11 @@ def test_containers_of_different_uids_are_one_job_with_the_claims_limit(deployme
 
 
 def test_claims_of_4_10_and_10_run_and_one_of_12_is_pending_until_a_pod_is_deleted(pod):
-    small, *large = (pod(name, f"{size}Gi") for name, size in {"four": 4, "ten": 10, "other-ten": 10}.items())
-    small.probe.assert_capped(4 * GiB)
-    for each in large:
-        each.probe.assert_capped(10 * GiB)
+    running = []
+    for name, size in {"four": 4, "ten": 10, "other-ten": 10}.items():
+        running.append(pod(name, f"{size}Gi"))
+        running[-1].probe.assert_capped(size * GiB)
+    small, *large = running
     last = pod("twelve", "12Gi")
     last.assert_waits("FailedScheduling", "cannot allocate all claims")
 
@@ -68,16 +69,12 @@ def test_job_outside_keeps_its_guarantee_and_a_pod_waits_for_its_room(cluster, d
 
 def test_root_in_a_pod_reaches_only_its_own_job_and_its_variables_lift_no_cap(cluster, deployment, pod):
     variables = {"LD_AUDIT": "", "GPUQUOTA_LIMIT": "15GiB", "GPUQUOTA_DIR": "/tmp", "GPUQUOTA_JOB": "mine"}
-    in_spec = pod(
-        "in-spec", "2Gi", containers=[{"env": [{"name": k, "value": v} for k, v in variables.items()]}]
-    )
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    in_spec = pod("in-spec", "2Gi", containers=[{"env": env}])
     command = ["env", "GPUQUOTA_LIMIT=15GiB", "GPUQUOTA_JOB=mine", "probe", "/test.sock"]
     in_command = pod("in-command", "2Gi", containers=[{"command": command}])
-    pod(
-        "root",
-        "2Gi",
-        containers=[{"image": images.OURS, "command": ["sh", "-c", "trap exit TERM; sleep 600 & wait"]}],
-    )
+    idles = ["sh", "-c", "trap exit TERM; sleep 600 & wait"]
+    pod("root", "2Gi", containers=[{"image": images.OURS, "command": idles}])
     for each in (in_spec, in_command):
         each.probe.assert_capped(2 * GiB)
 
@@ -91,7 +88,7 @@ def test_root_in_a_pod_reaches_only_its_own_job_and_its_variables_lift_no_cap(cl
     jobs = deployment.jobs()
     for words in (["stop", jobs["team/in-spec"]["id"]], ["resize", jobs["team/root"]["id"], "--limit=8GiB"]):
         refused = inside("gpuquota", *words)
-        assert refused.returncode and ("in a pod" in refused.stderr or "no job" in refused.stderr), refused
+        assert refused.returncode and "cannot be done in a pod" in refused.stderr, refused
     in_spec.probe.assert_capped(2 * GiB)
     assert deployment.jobs()["team/root"]["gpus"][0]["limit_bytes"] == 2 * GiB
 

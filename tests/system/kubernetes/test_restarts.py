@@ -49,8 +49,9 @@ def test_claim_that_vanished_while_gpuquota_was_away_is_cleaned_up_and_others_st
     cluster.start("kubelet")
     deployment.start()
 
+    cluster.wait(lambda: "released team/goes" in deployment.log("driver"), "the driver has noticed")
     cluster.wait(lambda: list(deployment.jobs()) == ["team/stays"], "its job has gone")
-    assert goes.probe.held() == {} and "released team/goes" in deployment.log("driver")
+    assert goes.probe.held() == {}
     stays.probe.assert_capped(4 * GiB)
 
 
@@ -60,7 +61,9 @@ def test_nodes_own_broker_is_told_of_running_pods_and_of_one_deleted_while_it_wa
     old = pod("old", "4Gi")
     assert old.probe.ask(1 * GiB).result == SUCCESS
     deployment.stop()
-    for path in cluster.node.path("/var/lib/gpuquota").glob("store.*"):  # this broker knows nothing of the last one's jobs
+    for path in cluster.node.path("/var/lib/gpuquota").glob(
+        "store.*"
+    ):  # this broker knows nothing of the last one's jobs
         path.unlink()
     broker = cluster.node.start(GPUQUOTA, "serve", **cluster.node.driver_env)
     try:

@@ -1,5 +1,6 @@
 """The cluster leaves the machine that runs these tests as it was."""
 
+import os
 import subprocess
 import sys
 
@@ -35,6 +36,7 @@ def test_kubelet_is_not_started_where_it_could_write_to_the_machine(box):
     assert not cluster.daemons
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make the namespaces")
 def test_node_ends_when_its_test_is_killed(box):
     options = {"stdout": subprocess.PIPE}
     test = box.start(
