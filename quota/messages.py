@@ -200,7 +200,7 @@ EventKind = Literal[
 
 
 class QuotaStatus(Report):
-    kind: Literal["user", "group"]
+    kind: Literal["user", "group", "namespace"]
     name: str
     quota_bytes: int | None  # none: the user has no quota of their own
     used_bytes: int  # the sum of the next three
@@ -226,6 +226,7 @@ class ClaimStatus(Report):
     uid: str
     namespace: str
     name: str
+    has_processes: bool
 
 
 class Event(_Body, Report):
@@ -287,7 +288,8 @@ class Claim(_Body):
     """Makes a Kubernetes claim a job, until `Unclaim`. For admins. Final reply: `Reserved`.
 
     `Waiting` comes first if it has to wait, and it keeps its place if the sender leaves. Sent again, it finds
-    the same job, unless the limits or options differ. By the final reply `folder.claim_folder` has sockets.
+    the same job, unless the limits or options differ, and renames it for `pod`. By the final reply
+    `folder.claim_folder` has sockets.
     """
 
     uid: str  # the claim's, which is also the job's token

@@ -17,6 +17,8 @@ from gpuquota.cli.checks import machine, path_python, product
 from gpuquota.cli.checks.finding import Finding
 from gpuquota.cli.output import plain, print_json
 from gpuquota.cli.views.table import Style
+from gpuquota.quota import claims
+from gpuquota.quota.errors import NotPermitted
 from gpuquota.quota.messages import STATUS_SCHEMA
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "dim"}
@@ -29,6 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    if any(name.startswith(claims.VARIABLE_PREFIX) for name in os.environ):  # it would use the pod's memory
+        raise NotPermitted(claims.NOT_FROM_A_POD)
     style, findings = Style.of(sys.stdout), []
     proof = product.Proof()
     for finding in machine.findings():

@@ -64,6 +64,11 @@ _BROKER = """\
   env:
     - {{name: NVIDIA_VISIBLE_DEVICES, value: all}}
     - {{name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}}
+  startupProbe:  # so that a rollout with a bad config stops at the first node
+    exec: {{command: [gpuquota, quota]}}
+    periodSeconds: 2
+    timeoutSeconds: 10
+    failureThreshold: 90
   resources:
     requests: {{cpu: 100m, memory: 256Mi}}
   securityContext:

@@ -24,6 +24,16 @@ def is_reserved(found: Json, node: str) -> bool:
     return bool(_results(found, node) and found["status"].get("reservedFor"))
 
 
+def is_one_pods(found: Json) -> bool:
+    """Made from a template, for one pod. Any other may be shared, or used again."""
+    return any(owner["kind"] == "Pod" for owner in found["metadata"].get("ownerReferences") or [])
+
+
+def pod_of(found: Json) -> str:
+    """The first of those that have it."""
+    return str(found["status"]["reservedFor"][0]["name"])
+
+
 def read(found: Json, node: str) -> tuple[messages.Claim, list[Device]]:
     """Raises InvalidValue for a claim that cannot be a job."""
     if not is_reserved(found, node):
@@ -43,12 +53,7 @@ def read(found: Json, node: str) -> tuple[messages.Claim, list[Device]]:
     metadata, status = found["metadata"], found["status"]
     options = _parameters(status["allocation"]["devices"].get("config") or [], results)
     claim = messages.Claim(
-        metadata["uid"],
-        metadata["namespace"],
-        metadata["name"],
-        status["reservedFor"][0]["name"],
-        limits,
-        options,
+        metadata["uid"], metadata["namespace"], metadata["name"], pod_of(found), limits, options
     )
     return claim, [Device(_parent(result), result["pool"], result["device"]) for result in results]
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from gpuquota.clients.api.channel import Channel, is_too_new
-from gpuquota.clients.api.rendezvous import Rendezvous, Silence
+from gpuquota.clients.api.rendezvous import BrokerLost, Rendezvous, Silence
 from gpuquota.quota import messages
 from gpuquota.quota.errors import BrokerUnavailable, DeviceFull, Error
 from gpuquota.quota.folder import SYSTEM_FOLDER
@@ -54,6 +54,11 @@ class Broker:
         try:
             with Channel(self._rendezvous, start=False, timeout=_TIMEOUT_SECONDS) as channel:
                 yield channel
+        except BrokerLost:
+            raise BrokerUnavailable(
+                f"no broker is running in {self.folder} on this node. See the log of its gpuquota pod's "
+                "container broker, or of the node's own: journalctl -u gpuquota"
+            ) from None
         except Error as error:
             if is_too_new(request, error):
                 raise BrokerUnavailable(

@@ -1,7 +1,7 @@
 """Makes claims jobs and ends them, and keeps the broker, the CDI files and the API server in agreement.
 
-A CDI file is written after the broker has granted its claim, and removed before the broker is told to let go.
-So a claim with a file may be in use, and one without is not. Each has its own lock, and waits for no other.
+A CDI file is written after the broker has granted its claim, and removed after the broker has let go. So a
+claim with a file may be in use, and one without is not. Each has its own lock, and waits for no other.
 """
 
 import contextlib
@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from gpuquota.clients.kubernetes import allocation, nvidia
 from gpuquota.clients.kubernetes.broker import Broker
-from gpuquota.clients.kubernetes.cluster import Cluster
+from gpuquota.clients.kubernetes.cluster import Cluster, Json
 from gpuquota.clients.kubernetes.log import Log
 from gpuquota.clients.kubernetes.specs import Specs
 from gpuquota.quota import messages
@@ -33,13 +33,12 @@ class Preparer:
         self._cdi_folders = cdi_folders
         self._locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
         self._finding_lock = threading.Lock()
-        self._unreleased: set[str] = set()  # unprepared while the broker was away. A sweep finds them too
+        self._ending: set[str] = set()  # likely to go soon, so every sweep looks at them
         self._sweep_at = 0.0
 
     def prepare(self, namespace: str, name: str, uid: str) -> list[allocation.Device]:
         with self._lock(uid):
-            found = self._cluster.claim(namespace, name)
-            if found is None or found["metadata"]["uid"] != uid:
+            if (found := self._find(namespace, name, uid)) is None:
                 raise Error("the claim has been deleted, or replaced by another of its name")
             claim, devices = allocation.read(found, self._cluster.node)
             nvidia.check(claim.limits, self._cdi_folders)
@@ -48,85 +47,88 @@ class Preparer:
             except Error:  # damaged, and about to be written anew
                 prepared = claim
             # A claim outlives its pod, and may have been given other GPUs since. Pods may also share one.
-            if prepared and (prepared.limits, prepared.options) == (claim.limits, claim.options):
-                claim = msgspec.structs.replace(prepared, is_in_use=True)
-            else:
+            is_in_use = bool(
+                prepared and (prepared.limits, prepared.options) == (claim.limits, claim.options)
+            )
+            if not is_in_use:
                 self._specs.remove(uid)
-            self._unreleased.discard(uid)
-            reserved = self._broker.claim(claim)
-            self._specs.write(msgspec.structs.replace(claim, is_in_use=False), reserved)
+            self._ending.discard(uid)
+            job_id = self._hold(claim, is_in_use)
         sizes = ", ".join(f"{format_bytes(size)} of {uuid}" for uuid, size in claim.limits.items())
-        self._log.say(f"prepared {namespace}/{name} as job {reserved.job.id}: {sizes}")
+        self._log.say(f"prepared {namespace}/{name} as job {job_id}: {sizes}")
         return devices
 
     def unprepare(self, namespace: str, name: str, uid: str) -> None:
-        with self._lock(uid):
-            self._release(uid)
+        """What cannot be released now is left to the sweep, so that no pod is kept from ending."""
+        with self._lock(uid), contextlib.suppress(Error):
+            self._ending.add(uid)
+            found = self._find(namespace, name, uid)
+            # The kubelet of 1.34 may unprepare a shared claim while other pods still have it.
+            if found is None or allocation.is_one_pods(found):
+                self._release(uid)
         self._log.say(f"unprepared {namespace}/{name}")
 
     def restore(self) -> None:
-        """Tells the broker what it has missed or lost. It needs no API server."""
-        for uid in (self._specs.uids() - self._broker.claims().keys()) | self._unreleased:
+        """Tells the broker what it has lost. It needs no API server."""
+        for uid in self._specs.uids() - self._broker.claims().keys():
             if not (lock := self._lock(uid)).acquire(blocking=False):
                 continue
             try:
                 with self._log.attempt(f"tell the broker of claim {uid}"):
-                    if uid in self._unreleased:
-                        self._release(uid)
-                    elif (claim := self._specs.claim(uid)) and uid not in self._broker.claims():
-                        self._broker.claim(msgspec.structs.replace(claim, is_in_use=True))
+                    if (claim := self._specs.claim(uid)) and uid not in self._broker.claims():
+                        self._broker.claim(replace(claim, is_in_use=True))
                         self._log.say(f"restored {claim.namespace}/{claim.name}, which the broker had lost")
             finally:
                 lock.release()
 
     def sweep(self) -> None:
-        """Now and again, ends the claims that went without the kubelet saying so."""
-        if time.monotonic() < self._sweep_at:
+        """Ends the claims that no pod here has any more. It looks at all of them only now and again."""
+        is_whole = time.monotonic() >= self._sweep_at
+        if not (is_whole or self._ending):
             return
-        known, is_whole = {}, False
-        with contextlib.suppress(BrokerUnavailable):  # `restore` tells of it
-            known, is_whole = self._broker.claims(), True
+        try:
+            known = self._broker.claims()
+        except BrokerUnavailable:  # `restore` tells of it
+            return
         for uid in self._specs.uids() - known.keys():
             with contextlib.suppress(Error):  # and of this
-                if prepared := self._specs.claim(uid):
-                    known[uid] = messages.ClaimStatus(uid, prepared.namespace, prepared.name)
-        failure = None
-        for claim in known.values():
-            try:
-                self._release_if_gone(claim)
-            except (Error, OSError) as error:
-                failure = failure or error
-        if failure:
-            raise failure
+                if claim := self._specs.claim(uid):
+                    known[uid] = messages.ClaimStatus(uid, claim.namespace, claim.name, has_processes=False)
+        self._ending.intersection_update(known)
+        for status in known.values():
+            if is_whole or status.uid in self._ending:
+                with self._log.attempt(f"check the claim {status.namespace}/{status.name}"):
+                    self._check(status)
         if is_whole:
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS
-        self._remove_unused_copies()
+            self._specs.remove_old_copies()
 
-    def _release_if_gone(self, claim: messages.ClaimStatus) -> None:
-        # First without the lock, which a silent API server would keep from the others.
-        if self._is_gone(claim):
-            with self._lock(claim.uid):
-                if self._is_gone(claim):
-                    self._release(claim.uid)
-                    self._log.say(f"released {claim.namespace}/{claim.name}, which no pod here has any more")
+    def _check(self, status: messages.ClaimStatus) -> None:
+        with self._lock(uid := status.uid):
+            found = self._find(status.namespace, status.name, uid)
+            if found and allocation.is_reserved(found, self._cluster.node):
+                claim, pod = self._specs.claim(uid), allocation.pod_of(found)
+                if claim and claim.pod != pod:  # the first of those that share it has gone
+                    self._hold(replace(claim, pod=pod), is_in_use=True)
+            elif status.has_processes:  # a pod that is deleted by force runs on for its grace period
+                self._ending.add(uid)
+            else:
+                self._release(uid)
+                self._log.say(f"released {status.namespace}/{status.name}, which no pod here has any more")
 
-    def _is_gone(self, claim: messages.ClaimStatus) -> bool:
-        found = self._cluster.claim(claim.namespace, claim.name)
-        is_same = found is not None and found["metadata"]["uid"] == claim.uid
-        return not (found and is_same and allocation.is_reserved(found, self._cluster.node))
+    def _find(self, namespace: str, name: str, uid: str) -> Json | None:
+        found = self._cluster.claim(namespace, name)
+        return found if found and found["metadata"]["uid"] == uid else None
+
+    def _hold(self, claim: messages.Claim, is_in_use: bool) -> str:
+        reserved = self._broker.claim(replace(claim, is_in_use=is_in_use))
+        self._specs.write(claim, reserved)
+        return reserved.job.id
 
     def _release(self, uid: str) -> None:
-        """A broker that is away keeps no pod from ending."""
+        self._broker.unclaim(uid)
         self._specs.remove(uid)
-        self._unreleased.add(uid)
-        self._remove_unused_copies()
-        with contextlib.suppress(BrokerUnavailable):
-            self._broker.unclaim(uid)
-            self._unreleased.discard(uid)
-
-    def _remove_unused_copies(self) -> None:
-        with self._log.attempt("remove unused copies of the shim"):
-            self._specs.remove_unused_copies()
+        self._ending.discard(uid)
 
     def _lock(self, uid: str) -> threading.Lock:
         with self._finding_lock:

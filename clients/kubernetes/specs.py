@@ -13,6 +13,7 @@ import threading
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from gpuquota.clients import container
 from gpuquota.clients.environment import AUDIT_MODULE, JOB_PARKS, library_path
@@ -54,6 +55,7 @@ class Specs:
                     copy = record[1]
             if copy is None or not (copy / AUDIT_MODULE).exists():
                 copy = self._copy_libraries()
+            os.utime(copy)
             mounts = container.mounts(claim_folder(self._broker_folder, claim.uid), str(copy))
             edits = {
                 "env": [f"{key}={value}" for key, value in _variables(claim, reserved).items()],
@@ -77,12 +79,16 @@ class Specs:
     def remove(self, uid: str) -> None:
         self._path(uid).unlink(missing_ok=True)
 
-    def remove_unused_copies(self) -> None:
-        """Raises Error, and removes none, while a damaged file may name any of them."""
+    def remove_old_copies(self) -> None:
+        """Those that no claim has had since the boot. A container that lost its copy would have no limit.
+
+        Raises Error, and removes none, while a damaged file may name any of them.
+        """
         with self._writing:
             used = {record[1] for uid in self.uids() if (record := self._read(uid))}
             for copy in set(self._copies.glob("lib-*")) - used:
-                shutil.rmtree(copy)
+                if copy.stat().st_mtime < psutil.boot_time():
+                    shutil.rmtree(copy)
 
     def _path(self, uid: str) -> Path:
         return self._folder / f"{NAME}-{claims.parse_uid(uid)}.json"

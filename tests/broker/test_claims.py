@@ -43,7 +43,12 @@ def test_whoever_comes_through_a_claims_folder_is_that_claim_and_no_admin(box):
 
     shown = box.gpuquota("status", **pod).stdout
     assert "team/train" in shown and "outside" not in shown
-    for command in (("stop", box.job("outside")["id"]), ("history",), ("run", "--limit", "1GiB", "true")):
+    for command in (
+        ("stop", box.job("outside")["id"]),
+        ("history",),
+        ("doctor",),
+        ("run", "--limit", "1GiB", "true"),
+    ):
         assert "cannot be done in a pod" in box.gpuquota(*command, check=False, **pod).stderr
     outside.alloc(2 * MiB)
     assert Path(pod["dir"]).parent.stat().st_mode & 0o777 == 0o700

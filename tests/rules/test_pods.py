@@ -105,6 +105,11 @@ def test_namespace_has_its_own_quota_and_none_of_the_users_defaults():
     assert "namespace team has 4.0 GiB of a 6.0 GiB quota in use" in replies[0].message
     (quota,) = world.ask(say.GetQuota(), "claim-d").user.quotas
     assert (quota.name, quota.quota_bytes, quota.used_bytes) == ("ns:team", 6 * GiB, 4 * GiB)
+    seen_by = {user: world.ask(say.GetQuota(), user).user.quotas[1:] for user in ("root", "user0")}
+    assert seen_by == {
+        "root": [say.QuotaStatus("namespace", "team", 6 * GiB, 4 * GiB, 4 * GiB, 0, 0)],
+        "user0": [],
+    }
     world.send(say.Unclaim("claim-a"), "root")
     assert replies[-1].job.state == "running"
 
@@ -125,8 +130,38 @@ def test_claim_has_its_own_size_on_each_gpu_also_after_a_restart():
     assert process.alloc(2 * GiB, 1) is False
     assert process.context(0) is True and process.alloc(5 * GiB, 0) is True
     assert process.context(2) is False and "GPU 2 is not in this pod's claim" in process.heard[-1]
+    world.send(say.Resize("team/pod-a", request="1GiB"), "root")
+    assert "has its claim's limits and a request of 1GiB" in world.events[-1].message
     resized = world.ask(say.Resize("team/pod-a", "8GiB"), "root").job
     assert [each.limit_bytes for each in resized.gpus] == [8 * GiB] * 2
+
+
+@pytest.mark.parametrize("is_parked", [False, True])
+def test_pod_gets_back_a_card_that_one_broker_lacked(is_parked):
+    world = World(cards=(16 * GiB,) * 2)
+    claim(world, "claim-a", {GPU0: 8 * GiB, GPU1: 8 * GiB}, park_after="1h")
+    process = container(world, "claim-a")
+    if is_parked:
+        world.send(say.Park("team/pod-a"), "root")
+    size_bytes = world.sizes.pop(GPU1)
+    world.restart()
+    world.sizes[GPU1] = size_bytes
+    world.restart()
+    world.reconnect()
+    assert world.send(say.Wake("team/pod-a"), "root")[-1].job.state == "running"
+    assert world.available(1) == 8 * GiB and process.context(1) is True
+
+
+def test_shared_claim_goes_by_the_pod_that_has_it_now():
+    world = World()
+    job_id = claim(world, "claim-a", 4 * GiB)[0].job.id
+    assert not world.ask(say.GetClaims(), "root").claims[0].has_processes
+    container(world, "claim-a")
+    job = world.ask(say.Claim("claim-a", "team", "gpu", "second", {GPU0: 4 * GiB}), "root").job
+    assert (job.id, job.name) == (job_id, "team/second")
+    assert world.ask(say.GetClaims(), "root").claims[0].has_processes
+    assert world.ask(say.Stop("team/second"), "root").message.endswith("--namespace team second")
+    assert "park_after in its claim" in world.ask(say.Park("team/second"), "root").message
 
 
 def test_only_a_claim_can_have_a_size_for_each_gpu():

@@ -3,7 +3,7 @@
 from gpuquota.quota import claims
 from gpuquota.quota.bounds import MAX_JOBS_PER_USER
 from gpuquota.quota.errors import DeviceFull, Error, NoSuchJob, NotPermitted, QuotaExceeded
-from gpuquota.quota.messages import Failure, JobRecord, ShareRecord
+from gpuquota.quota.messages import Claim, Failure, JobRecord, ShareRecord
 from gpuquota.quota.options import Options
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Peer, Process, Ticket
@@ -53,7 +53,7 @@ def enter(ledger: Ledger, job: Job, root: Process | None = None) -> None:
         ledger.parkable[job] = None
     ledger.jobs[job.key] = ledger.by_token[job.user.uid, job.token, job.branch] = job
     job.user.jobs[job] = ledger.unsaved[ledger] = None
-    job.user.names[job.name] = job.user.names.get(job.name, 0) + 1
+    _count_name(job, 1)
     _set_root_and_owner(ledger, job, root, None)
 
 
@@ -79,6 +79,32 @@ def own(ledger: Ledger, job: Job, owner: Owner, caller: Process) -> None:
 def keep(job: Job, cards: list[Card]) -> None:
     """These stay the job's, used or not, for as long as it is `kept`."""
     job.reserved_gpus = [card.uuid for card in cards]
+
+
+def resume_pod(ledger: Ledger, job: Job, claim: Claim) -> None:
+    """For a pod that runs. On each card that it lacks, it gets its request as soon as there is room."""
+    cards = [ledger.cards[uuid] for uuid in claim.limits if uuid in ledger.cards]
+    for share in [
+        entries.share_of(ledger, job, card) for card in cards if card.uuid not in job.reserved_gpus
+    ]:
+        if not job.is_parked:
+            admit(ledger, share, 0)
+            if job.options.hold:
+                hold.begin(ledger, share)
+    keep(job, cards)
+
+
+def rename(ledger: Ledger, job: Job, name: str) -> None:
+    _count_name(job, -1)
+    job.options, ledger.unsaved[job] = job.options.replace(name=name), None
+    _count_name(job, 1)
+
+
+def _count_name(job: Job, change: int) -> None:
+    names = job.user.names
+    names[job.name] = names.get(job.name, 0) + change
+    if not names[job.name]:
+        del names[job.name]
 
 
 def set_root(ledger: Ledger, job: Job, root: Process) -> None:
@@ -304,9 +330,7 @@ def _end(ledger: Ledger, job: Job) -> None:
         ended = Failure.of(NoSuchJob(f"{wording.named(job)} has ended"))
         ledger.answers += [do.Respond(ticket, ended) for ticket in job.parking.callers]
     ledger.by_token.pop((job.user.uid, job.token, job.branch), None)
-    job.user.names[job.name] -= 1
-    if not job.user.names[job.name]:
-        del job.user.names[job.name]
+    _count_name(job, -1)
     for share in job.all_shares:
         del share.card.shares[share]
         share.card.may_borrow.pop(share, None)

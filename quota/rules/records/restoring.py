@@ -133,6 +133,7 @@ def _load_job(ledger: Ledger, data: bytes) -> None:
     if job.owner and not (job.reserved_gpus or job.waiters):  # it will ask again, and be told
         lifecycle.turn_away(ledger, job, Error("its GPUs have gone"))
     if job.pod and job.owner and job.reserved_gpus:
+        lifecycle.resume_pod(ledger, job, job.pod)  # the last broker may have lacked one of its cards
         ledger.actions.append(do.OpenClaimFolder(job.pod.uid))
 
 

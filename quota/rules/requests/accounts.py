@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from gpuquota.quota import claims
 from gpuquota.quota import messages as say
 from gpuquota.quota.rules.inputs import Peer
 from gpuquota.quota.rules.jobs import lifecycle, unmanaged
@@ -14,9 +15,7 @@ def user_status(ledger: Ledger, peer: Peer) -> say.UserStatus:
     credit.collect_borrowed(ledger)  # unspent credit is no use
     config, user = ledger.config, entries.user_of(ledger, peer.uid, peer.user)
     shared_bytes = sum(buffer.size_bytes for buffer in user.buffers)
-    # A namespace is many users of one name.
-    claimed_bytes = sum(each.claimed_bytes for each in ledger.users.values() if each.name == user.name)
-    parts = claimed_bytes - shared_bytes, shared_bytes, user.unmanaged_bytes
+    parts = _claimed_bytes(ledger, user.name) - shared_bytes, shared_bytes, user.unmanaged_bytes
     quotas = [say.QuotaStatus("user", user.name, config.quota_bytes_of(user.name), sum(parts), *parts)]
     for quota in entries.quotas_for(ledger, user, peer.groups):
         kind, _, name = quota.label.partition(" ")
@@ -24,6 +23,11 @@ def user_status(ledger: Ledger, peer: Peer) -> say.UserStatus:
             shared_bytes = sum(each.size_bytes for each in ledger.buffers.values() if quota in each.quotas)
             parts = quota.claimed_bytes - shared_bytes, shared_bytes, quota.unmanaged_bytes
             quotas.append(say.QuotaStatus("group", name, quota.size_bytes, sum(parts), *parts))
+    for name, quota_bytes in (
+        config.namespace_quota_bytes.items() if config.is_admin(peer.uid, peer.user) else ()
+    ):
+        used_bytes = _claimed_bytes(ledger, claims.user_name(name))
+        quotas.append(say.QuotaStatus("namespace", name, quota_bytes, used_bytes, used_bytes, 0, 0))
     leave = config.leaves.get(user.name)
     return say.UserStatus(
         user=user.name,
@@ -33,6 +37,11 @@ def user_status(ledger: Ledger, peer: Peer) -> say.UserStatus:
         high_until=leave.last_day if leave and leave.holds_at(ledger.epoch + ledger.now) else None,
         defaults=config.defaults_of(user.name).texts(),
     )
+
+
+def _claimed_bytes(ledger: Ledger, name: str) -> int:
+    """A namespace is many users of one name."""
+    return sum(user.claimed_bytes for user in ledger.users.values() if user.name == name)
 
 
 def running(ledger: Ledger, uid: int, is_admin: bool) -> list[say.JobRecord]:

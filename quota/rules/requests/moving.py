@@ -18,9 +18,10 @@ from gpuquota.quota.text import printable
 
 def park(ledger: Ledger, event: Control, job: Job) -> None:
     if not job.parking:
+        way = "the parameter park_after in its claim" if job.pod else "--park-after or GPUQUOTA_PARK_AFTER"
         raise NotPermitted(
             f"{wording.named(job)} has not agreed to be parked, which it can do only as it starts. "
-            "Start it with --park-after or GPUQUOTA_PARK_AFTER"
+            f"Start it with {way}"
         )
     _add(ledger, job, event.ticket, Caller("park", event.peer.user, job.parking.count - _is_resting(job)))
 

@@ -10,9 +10,7 @@ from gpuquota.quota.options import Options
 from gpuquota.quota.rules import instructions as do
 from gpuquota.quota.rules.inputs import Control, Peer
 from gpuquota.quota.rules.jobs import joining, lifecycle, placement
-from gpuquota.quota.rules.memory import hold
 from gpuquota.quota.rules.requests import reserving
-from gpuquota.quota.rules.state import entries
 from gpuquota.quota.rules.state.ledger import Ledger
 from gpuquota.quota.rules.state.model import Card, Job, Owner, Waiter
 from gpuquota.quota.sizes import MAX_BYTES, Size
@@ -51,8 +49,8 @@ def request(ledger: Ledger, event: Control) -> say.ReplyBody | None:
             lifecycle.release(ledger, old, peer.process)
         ledger.actions.append(do.CloseClaimFolder(body.uid))
         return say.Done()
-    held = [job.pod for job in ledger.jobs.values() if job.pod and job.owner]
-    return say.Claims([say.ClaimStatus(claim.uid, claim.namespace, claim.name) for claim in held])
+    held = [(job.pod, bool(job.members)) for job in ledger.jobs.values() if job.pod and job.owner]
+    return say.Claims([say.ClaimStatus(pod.uid, pod.namespace, pod.name, runs) for pod, runs in held])
 
 
 def _job_for(ledger: Ledger, peer: Peer, claim: say.Claim) -> Job:
@@ -61,6 +59,8 @@ def _job_for(ledger: Ledger, peer: Peer, claim: say.Claim) -> Job:
     options, cards = _options(ledger, claim, user), _cards(ledger, claim)
     if old := joining.pod_of(ledger, uid):
         if old.pod and (old.pod.limits, old.pod.options) == (claim.limits, claim.options):
+            old.pod = claim
+            lifecycle.rename(ledger, old, options.name)
             return old
         lifecycle.release(ledger, old, peer.process)  # the claim has been allocated anew
 
@@ -74,15 +74,10 @@ def _job_for(ledger: Ledger, peer: Peer, claim: say.Claim) -> Job:
     job.pod = claim
     lifecycle.enter(ledger, job)
     lifecycle.own(ledger, job, Owner(None, visible=",".join(claim.limits)), peer.process)
-    if not claim.is_in_use:
+    if claim.is_in_use:
+        lifecycle.resume_pod(ledger, job, claim)
+    else:
         lifecycle.enqueue(ledger, Waiter(job, cards, len(cards), ledger.now, None, reserves=True))
-        return job
-    # Its processes have their memory already, so it gets its request as room appears, ahead of the queue.
-    for card in cards:
-        lifecycle.admit(ledger, share := entries.share_of(ledger, job, card), 0)
-        if options.hold:
-            hold.begin(ledger, share)
-    lifecycle.keep(job, cards)
     return job
 
 

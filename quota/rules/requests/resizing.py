@@ -42,7 +42,8 @@ def resize(ledger: Ledger, job: Job, body: Resize) -> None:
     ledger.unsaved[job] = None
     ledger.unsettled = True
     request = f" and a request of {options.request}" if options.request else ""
-    text = f"{wording.named(job)} now has a limit of {options.limit}{request}"
+    limit = "its claim's limits" if options.card_limits else f"a limit of {options.limit}"
+    text = f"{wording.named(job)} now has {limit}{request}"
     size_bytes = next((share.stated_limit_bytes for share in job.shares.values()), None)
     ledger.publish("resized", job, text, size_bytes=size_bytes)
 

@@ -5,7 +5,7 @@ import json
 import yaml
 
 from support.box import GPUQUOTA
-from system.kubernetes import images
+from system.kubernetes import images, settings
 from system.kubernetes.cluster import RESOURCE_API
 from system.kubernetes.node import NAME
 
@@ -78,6 +78,10 @@ class Deployment:
     def jobs(self):
         return {job["name"]: job for job in self.status().get("jobs", [])}
 
+    def calls(self):
+        """The driver's, from the API server's audit log. The last line may be half written."""
+        return list(map(json.loads, self.node.path(settings.AUDIT_LOG).read_text().split("\n")[:-1]))
+
     def offers(self):
         """The memory in the ResourceSlices, by UUID."""
         slices = self.cluster.items(f"{RESOURCE_API}/resourceslices")
@@ -87,8 +91,10 @@ class Deployment:
     def leftovers(self):
         """All that claims have on the cards, in the cluster and on the node."""
         machine = self.node.box.machine
-        folders = ("/run/cdi", "/run/gpuquota/claims", "/var/lib/kubelet/plugins/gpuquota")
+        folders = ("/run/cdi", "/run/gpuquota/claims")
         found = [path.name for folder in folders for path in self.node.path(folder).glob("*")]
+        # The driver keeps its one copy of the shim for the next pod.
+        found += [path.name for path in self.node.path("/var/lib/kubelet/plugins/gpuquota").glob("*")][1:]
         found += [claim["metadata"]["name"] for claim in self.cluster.items(f"{RESOURCE_API}/resourceclaims")]
         found += [f"{used} bytes on GPU {card}" for card in (0, 1) if (used := machine.used_bytes(card))]
         return found or list(self.jobs())

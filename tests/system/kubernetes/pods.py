@@ -65,31 +65,46 @@ class Probe:
 
 
 class Pod:
-    """Its claim has a GPU for each size. Each of `containers` has the fields that differ from the usual."""
+    """Its claim has a GPU for each size, or is `shared`. `containers` has their unusual fields."""
 
-    def __init__(self, cluster, name, *sizes, namespace="team", card=None, parameters=None, containers=({},)):
+    def __init__(
+        self,
+        cluster,
+        name,
+        *sizes,
+        namespace="team",
+        card=None,
+        parameters=None,
+        containers=({},),
+        shared=None,
+        volumes=(),
+    ):
         self._cluster, self.name = cluster, name
         self.path = f"/api/v1/namespaces/{namespace}/pods/{name}"
         self.probes = [Probe(cluster) for _ in containers]
         self.probe = self.probes[0]
 
-        devices = {"requests": [_request(f"gpu{n}", size, card) for n, size in enumerate(sizes)]}
+        devices = {"requests": [request_for(f"gpu{n}", size, card) for n, size in enumerate(sizes)]}
         if len(sizes) > 1:  # a request's own `count` would crash the scheduler of 1.34.3
             devices["constraints"] = [{"distinctAttribute": "gpuquota/uuid"}]
         if parameters:
             devices["config"] = [{"opaque": {"driver": "gpuquota", "parameters": parameters}}]
-        template = {"metadata": {"generateName": f"{name}-"}, "spec": {"spec": {"devices": devices}}}
-        template = cluster.create(f"{RESOURCE_API}/namespaces/{namespace}/resourceclaimtemplates", template)
+        source = {"resourceClaimName": shared}
+        if not shared:
+            template = {"metadata": {"generateName": f"{name}-"}, "spec": {"spec": {"devices": devices}}}
+            made = cluster.create(f"{RESOURCE_API}/namespaces/{namespace}/resourceclaimtemplates", template)
+            source = {"resourceClaimTemplateName": made["metadata"]["name"]}
 
         spec = {
             "restartPolicy": "Never",
             "automountServiceAccountToken": False,
-            "resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": template["metadata"]["name"]}],
+            "resourceClaims": [{"name": "gpu"} | source],
             "volumes": [
                 {"name": f"c{n}", "hostPath": {"path": probe.address}} for n, probe in enumerate(self.probes)
             ],
             "containers": [_container(f"c{n}") | fields for n, fields in enumerate(containers)],
         }
+        spec["volumes"] += volumes
         pod = cluster.create(self.path.rpartition("/")[0], {"metadata": {"name": name}, "spec": spec})
         self._events = f"/api/v1/events?fieldSelector=involvedObject.uid%3D{pod['metadata']['uid']}"
 
@@ -111,7 +126,7 @@ class Pod:
         return not self._cluster.get(self.path)
 
 
-def _request(name, size, card):
+def request_for(name, size, card=None):
     exactly = {"deviceClassName": "gpuquota", "capacity": {"requests": {"memory": size}}}
     if card is not None:
         exactly["selectors"] = [{"cel": {"expression": f'device.attributes["gpuquota"].index == {card}'}}]

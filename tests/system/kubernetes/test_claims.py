@@ -8,7 +8,7 @@ from support import OUT_OF_MEMORY, SUCCESS, GiB, MiB, wait_for_value
 from support.box import GPUQUOTA
 from system.kubernetes import images, nvidia
 from system.kubernetes.cluster import CONTEXT_BYTES, RESOURCE_API
-from system.kubernetes.pods import Probe
+from system.kubernetes.pods import Probe, request_for
 
 pytestmark = pytest.mark.kubernetes
 UNPREPARED = "FailedPrepareDynamicResources"
@@ -119,6 +119,37 @@ def test_claim_of_two_gpus_has_the_limit_that_the_scheduler_gave_it_on_each(clus
         request = given[cluster.box.machine.uuid(card).lower()]
         probe.assert_capped({"gpu0": 3 * GiB, "gpu1": 5 * GiB}[request], card)
     assert list(deployment.jobs()) == ["team/pair"]
+
+
+def test_shared_claim_outlasts_a_pod_that_never_started_and_takes_the_name_of_the_next(
+    cluster, deployment, pod
+):
+    claims = f"{RESOURCE_API}/namespaces/team/resourceclaims"
+    devices = {"requests": [request_for("gpu", "4Gi")]}
+    cluster.create(claims, {"metadata": {"name": "ours"}, "spec": {"devices": devices}})
+    try:
+        first = pod("first", shared="ours")
+        assert first.probe.ask().result == SUCCESS
+        job_id = deployment.jobs()["team/first"]["id"]
+        typo = {"name": "settings", "configMap": {"name": "mistyped"}}
+        mounts = {"volumeMounts": [{"name": "settings", "mountPath": "/settings"}]}
+        broken = pod("broken", shared="ours", volumes=[typo], containers=[mounts])
+        broken.assert_waits("FailedMount", "mistyped")
+        broken.delete()
+        cluster.wait(broken.is_gone, "the pod has gone")
+        assert "unprepared team/ours" in deployment.log("driver")  # the kubelet's mistake
+        assert deployment.jobs()["team/first"]["id"] == job_id
+        first.probe.assert_capped(4 * GiB)
+
+        second = pod("second", shared="ours")
+        assert second.probe.ask().result == OUT_OF_MEMORY
+        first.delete()
+        cluster.wait(first.is_gone, "the pod has gone")
+        wait_for_value(
+            lambda: [(name, job["id"]) for name, job in deployment.jobs().items()], [("team/second", job_id)]
+        )
+    finally:
+        cluster.call("DELETE", f"{claims}/ours")
 
 
 def test_request_that_would_crash_the_scheduler_is_refused(cluster, deployment):

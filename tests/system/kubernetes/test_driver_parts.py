@@ -120,8 +120,11 @@ def test_a_claim_keeps_its_copy_of_the_shim_over_an_upgrade(box, monkeypatch, re
     specs.remove("a")
     (cdi / "gpuquota-c.json").write_text("{")
     with pytest.raises(Error, match="damaged"):
-        specs.remove_unused_copies()
-    assert first.exists()
+        specs.remove_old_copies()
     specs.remove("c")
-    specs.remove_unused_copies()
+    specs.remove_old_copies()
+    assert first.exists()  # a container may outlive its claim
+    for module in (first, second):
+        os.utime(module.parent, (0, 0))  # before the boot
+    specs.remove_old_copies()
     assert list(copies.iterdir()) == [second.parent]

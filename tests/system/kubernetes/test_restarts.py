@@ -1,5 +1,7 @@
 """Pods run on, still capped, whatever restarts under them."""
 
+from pathlib import Path
+
 import pytest
 
 from support import OUT_OF_MEMORY, SUCCESS, GiB
@@ -29,6 +31,47 @@ def test_killed_part_leaves_pods_running_and_capped_and_new_ones_start(cluster, 
     old.probe.assert_capped(4 * GiB)
     after = deployment.jobs()["team/old"]
     assert (after["id"], after["pids"], after["gpus"][0]["used_bytes"]) == (job["id"], job["pids"], 4 * GiB)
+
+
+def test_bad_config_keeps_the_daemon_sets_pod_from_being_ready(cluster, deployment, pod):
+    def brokers_status():
+        (own,) = cluster.items("/api/v1/namespaces/gpuquota/pods")
+        return own["status"]["containerStatuses"][0]
+
+    deployment.configure('qouta = "4GiB"')
+    restarts = brokers_status()["restartCount"]
+    deployment.signal("broker", "SIGKILL")
+    cluster.wait(lambda: brokers_status()["restartCount"] > restarts, "it has been started again")
+
+    def has_failed_again():
+        status = brokers_status()
+        assert not status["ready"]
+        return status["restartCount"] > restarts + 1
+
+    cluster.wait(has_failed_again, "it has failed")
+    cluster.kubectl("delete", "configmap", "--namespace=gpuquota", "gpuquota")
+    deployment.config = ""
+    cluster.wait(lambda: brokers_status()["ready"], "it is ready")
+
+
+def test_pod_deleted_by_force_keeps_its_claim_while_it_uses_the_gpu(cluster, deployment, pod):
+    def looks_in_vain():
+        calls = deployment.calls()
+        return sum(
+            "/slow-gpu" in call["requestURI"] and call["responseStatus"]["code"] == 404 for call in calls
+        )
+
+    command = ["sh", "-c", "trap 'touch /dev/shm/told' TERM; probe /test.sock & wait; wait"]
+    slow = pod("slow", "4Gi", containers=[{"command": command}])
+    assert slow.probe.ask(1 * GiB).result == SUCCESS
+    slow.delete("?gracePeriodSeconds=600")
+    cluster.wait(Path(f"/proc/{slow.probe.pid}/root/dev/shm/told").exists, "its grace has begun")
+    slow.delete("?gracePeriodSeconds=0")
+    cluster.wait(lambda: not cluster.items(f"{RESOURCE_API}/resourceclaims"), "its claim has gone")
+    restart(cluster, deployment, "driver")
+    cluster.wait(lambda: looks_in_vain() > 1, "the driver has seen that, and has looked again")
+    assert deployment.jobs()["team/slow"]["state"] == "running"
+    slow.probe.assert_capped(4 * GiB)
 
 
 def test_claim_that_vanished_while_gpuquota_was_away_is_cleaned_up_and_others_stay(cluster, deployment, pod):
@@ -61,9 +104,8 @@ def test_nodes_own_broker_is_told_of_running_pods_and_of_one_deleted_while_it_wa
     old = pod("old", "4Gi")
     assert old.probe.ask(1 * GiB).result == SUCCESS
     deployment.stop()
-    for path in cluster.node.path("/var/lib/gpuquota").glob(
-        "store.*"
-    ):  # this broker knows nothing of the last one's jobs
+    # This broker knows nothing of the last one's jobs.
+    for path in cluster.node.path("/var/lib/gpuquota").glob("store.*"):
         path.unlink()
     broker = cluster.node.start(GPUQUOTA, "serve", **cluster.node.driver_env)
     try:

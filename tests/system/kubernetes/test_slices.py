@@ -36,7 +36,7 @@ def test_slices_follow_the_config_and_a_lost_card_with_just_the_printed_rights(c
         machine.set("lost_gpu", -1)
     wait_for_value(deployment.offers, {first: "13Gi", second: "13Gi"}, PATIENCE_SECONDS)
 
-    calls = list(map(json.loads, cluster.node.path(settings.AUDIT_LOG).read_text().splitlines()))
+    calls = deployment.calls()
     assert not [call for call in calls if call["responseStatus"]["code"] == 403]
     used = {(call["verb"], call["objectRef"]["resource"]) for call in calls}
     assert allowed(cluster, settings.ACCOUNT) - allowed(cluster, f"{settings.ACCOUNT}-of-nobody") == used
