@@ -72,6 +72,7 @@ def test_pod_deleted_by_force_keeps_its_claim_while_it_uses_the_gpu(cluster, dep
     cluster.wait(lambda: looks_in_vain() > 1, "the driver has seen that, and has looked again")
     assert deployment.jobs()["team/slow"]["state"] == "running"
     slow.probe.assert_capped(4 * GiB)
+    slow.probe.close()  # which ends the pod
 
 
 def test_claim_that_vanished_while_gpuquota_was_away_is_cleaned_up_and_others_stay(cluster, deployment, pod):
