@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from gpuquota.quota.errors import InvalidValue
 from gpuquota.quota.options import OPTIONS, Options
+from gpuquota.quota.sizes import spell_bytes
 from gpuquota.quota.text import quoted
 
 # Each claim gives a container one variable that starts so. The shim counts them.
@@ -58,6 +59,11 @@ def parse_parameters(given: Mapping[str, str]) -> Options:
     if options.spill.peer_bytes:
         raise InvalidValue("a pod has only the GPUs of its claim, so it can spill only to the host")
     return options
+
+
+def quantity(size_bytes: int) -> str:
+    """As Kubernetes spells a size."""
+    return spell_bytes(size_bytes).removesuffix("B")
 
 
 def user_id(claim_uid: str) -> int:

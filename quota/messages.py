@@ -300,6 +300,10 @@ class Claim(_Body):
     options: dict[str, str] = {}  # of `claims.PARAMETERS`
     is_in_use: bool = False  # it was prepared before. If the broker has lost it, it does not wait again
 
+    def has_terms_of(self, other: "Claim | None") -> bool:
+        """Whether one job serves both."""
+        return other is not None and (self.limits, self.options) == (other.limits, other.options)
+
 
 class Unclaim(_Body):
     """For admins. Final reply: `Done`, also for a claim that has gone."""

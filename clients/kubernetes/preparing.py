@@ -47,9 +47,7 @@ class Preparer:
             except Error:  # damaged, and about to be written anew
                 prepared = claim
             # A claim outlives its pod, and may have been given other GPUs since. Pods may also share one.
-            is_in_use = bool(
-                prepared and (prepared.limits, prepared.options) == (claim.limits, claim.options)
-            )
+            is_in_use = claim.has_terms_of(prepared)
             if not is_in_use:
                 self._specs.remove(uid)
             self._ending.discard(uid)

@@ -10,9 +10,9 @@ from gpuquota.clients.kubernetes import CAPACITY, NAME
 from gpuquota.clients.kubernetes.broker import Broker
 from gpuquota.clients.kubernetes.cluster import GROUP, VERSION, Cluster, Json
 from gpuquota.clients.kubernetes.log import Log
-from gpuquota.quota import kinds
+from gpuquota.quota import claims, kinds
 from gpuquota.quota.messages import GpuStatus
-from gpuquota.quota.sizes import MIB, spell_bytes
+from gpuquota.quota.sizes import MIB
 
 GATE = "Turn on the feature gate DRAConsumableCapacity in the API server, the scheduler and the kubelet"
 _LEAST_BYTES = 256 * MIB  # less would not hold a context
@@ -101,10 +101,10 @@ class Publisher:
 
 
 def _device(gpu: GpuStatus) -> Json:
-    whole = _quantity(gpu.claimable_bytes)
+    whole = claims.quantity(gpu.claimable_bytes)
     # The scheduler raises a claim to the minimum. With no step, it leaves a larger one as it is.
     is_shared = kinds.EXCLUSIVE not in gpu.traits and gpu.claimable_bytes > _LEAST_BYTES
-    policy = {"default": whole, "validRange": {"min": _quantity(_LEAST_BYTES) if is_shared else whole}}
+    policy = {"default": whole, "validRange": {"min": claims.quantity(_LEAST_BYTES) if is_shared else whole}}
     return {
         "name": gpu.uuid.lower(),
         "allowMultipleAllocations": True,
@@ -115,7 +115,3 @@ def _device(gpu: GpuStatus) -> Json:
         },
         "capacity": {CAPACITY: {"value": whole, "requestPolicy": policy}},
     }
-
-
-def _quantity(size_bytes: int) -> str:
-    return spell_bytes(size_bytes).removesuffix("B")

@@ -23,11 +23,10 @@ def user_status(ledger: Ledger, peer: Peer) -> say.UserStatus:
             shared_bytes = sum(each.size_bytes for each in ledger.buffers.values() if quota in each.quotas)
             parts = quota.claimed_bytes - shared_bytes, shared_bytes, quota.unmanaged_bytes
             quotas.append(say.QuotaStatus("group", name, quota.size_bytes, sum(parts), *parts))
-    for name, quota_bytes in (
-        config.namespace_quota_bytes.items() if config.is_admin(peer.uid, peer.user) else ()
-    ):
-        used_bytes = _claimed_bytes(ledger, claims.user_name(name))
-        quotas.append(say.QuotaStatus("namespace", name, quota_bytes, used_bytes, used_bytes, 0, 0))
+    if config.is_admin(peer.uid, peer.user):
+        for name, quota_bytes in config.namespace_quota_bytes.items():
+            used_bytes = _claimed_bytes(ledger, claims.user_name(name))
+            quotas.append(say.QuotaStatus("namespace", name, quota_bytes, used_bytes, used_bytes, 0, 0))
     leave = config.leaves.get(user.name)
     return say.UserStatus(
         user=user.name,

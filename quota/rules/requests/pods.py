@@ -58,7 +58,7 @@ def _job_for(ledger: Ledger, peer: Peer, claim: say.Claim) -> Job:
     user = claims.user_name(claims.parse_namespace(claim.namespace))
     options, cards = _options(ledger, claim, user), _cards(ledger, claim)
     if old := joining.pod_of(ledger, uid):
-        if old.pod and (old.pod.limits, old.pod.options) == (claim.limits, claim.options):
+        if claim.has_terms_of(old.pod):
             old.pod = claim
             lifecycle.rename(ledger, old, options.name)
             return old

@@ -17,26 +17,24 @@ from gpuquota.quota.text import MAX_NAME_CHARS, printable
 
 def status(ledger: Ledger, uid: int, is_admin: bool) -> say.Status:
     cards = sorted(ledger.cards.values(), key=lambda card: card.index)
-    status = say.Status(
+    sees_all = not claims.is_user_id(uid)  # a pod is not shown its neighbours
+    jobs = [job for job in ledger.jobs.values() if sees_all or job.user.uid == uid]
+    return say.Status(
         say.STATUS_SCHEMA,
         ledger.broker,
         [_card(ledger, card) for card in cards],
-        [job_status(ledger, job, is_admin or job.user.uid == uid) for job in ledger.jobs.values()],
+        [job_status(ledger, job, is_admin or job.user.uid == uid) for job in jobs],
         [
             _unmanaged(ledger, card, process, is_admin or process.seen.uid == uid)
             for card in cards
+            if sees_all
             for process in card.unmanaged.values()
         ],
-        buffers=[buffer_status(buffer) for buffer in ledger.buffers.values()],
+        buffers=[buffer_status(buffer) for buffer in ledger.buffers.values() if sees_all],
         host_spilled_bytes=ledger.host_bytes,
         host_budget_bytes=ledger.host_budget_bytes,
         host_parked_bytes=ledger.parked_bytes,
     )
-    if claims.is_user_id(uid):  # a pod is not shown its neighbours
-        own = {job.id for job in ledger.jobs.values() if job.user.uid == uid}
-        status.jobs = [job for job in status.jobs if job.id in own]
-        status.unmanaged, status.buffers = [], []
-    return status
 
 
 def job_status(ledger: Ledger, job: Job, with_command: bool = True) -> say.JobStatus:

@@ -1,6 +1,6 @@
 """What the rules say about a denial or a wait: what happened, the numbers, and what to do."""
 
-from gpuquota.quota import kinds
+from gpuquota.quota import claims, kinds
 from gpuquota.quota.rules.state import room
 from gpuquota.quota.rules.state.model import Account, Card, Demand, Job, Quota, Share, Waiter
 from gpuquota.quota.sizes import GIB, spell_bytes
@@ -78,15 +78,14 @@ def denial(
     elif wanted_bytes > card.capacity_bytes:
         lines = [f"No limit would be enough: the GPU has {fmt(card.capacity_bytes)} to give."]
     else:
-        enough = spell_bytes(min(enough_bytes, card.capacity_bytes))
+        enough_bytes = min(enough_bytes, card.capacity_bytes)
+        enough = spell_bytes(enough_bytes)
         lines = [
             f"Raise it with: gpuquota resize {handle(job)} --limit {enough}",
             f"If it has ended, start it with --limit {enough} or GPUQUOTA_LIMIT={enough}.",
         ]
         if job.pod:
-            lines = [
-                f"Give the pod a claim of {enough.removesuffix('B')} or more."
-            ]  # as Kubernetes spells it
+            lines = [f"Give the pod a claim of {claims.quantity(enough_bytes)} or more."]
         elif not used_bytes and account.member.role == "cuda":  # it does not live to be resized
             lines = [f"The context counts against the limit. Start the job with {enough} or more."]
     if obstacles := [text for text in dict.fromkeys(account.spill_obstacles.values()) if text]:
